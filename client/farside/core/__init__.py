@@ -1,0 +1,1 @@
+"""Names, dtypes, errors and encodings that the client and the worker share."""

@@ -1,0 +1,34 @@
+"""The dtypes that a tensor can have. They are NumPy's own dtype objects, in native byte order."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from farside.core.errors import DTypeError
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = np.ndarray[Any, Any]
+
+# The standard's dtypes, and float16 because NumPy's promotion produces it (the sine of an int8, say).
+_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
+BY_NAME: dict[str, DType] = {name: np.dtype(name) for name in _NAMES.split()}
+# `dtype.name` is computed in Python on each access, which is too slow for dispatch.
+NAMES: dict[DType, str] = {dtype: name for name, dtype in BY_NAME.items()}
+_CANONICAL: dict[DType, DType] = {variant: d for d in BY_NAME.values() for variant in (d.newbyteorder(), d)}
+
+
+def as_dtype(value: Any) -> DType:
+    """The supported dtype that `value` names, in any spelling that NumPy accepts."""
+    if not isinstance(value, np.dtype):
+        try:
+            if value is None:
+                raise TypeError
+            value = np.dtype(value)
+        except (TypeError, ValueError):
+            raise DTypeError(f"{value!r} is not a dtype; use one such as farside.float32") from None
+    dtype = _CANONICAL.get(value)
+    if dtype is None:
+        raise DTypeError(f"tensors hold booleans and numbers, not dtype {value}; convert to one of {', '.join(BY_NAME)}")
+    return dtype

@@ -1,0 +1,1 @@
+"""The op table. Importing this package defines every built-in op."""

@@ -1,0 +1,93 @@
+"""The op table: what the client and the worker both know about each op.
+
+The runtime knows nothing of particular ops. It asks an op's rule for the specs of its outputs, on the client so that
+issuing needs no reply and again on the worker, which trusts no message, and then calls its kernel.
+"""
+
+from __future__ import annotations
+
+import difflib
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from farside.core.errors import InvalidArgumentError, translate
+from farside.core.tensor_spec import TensorSpec
+
+Attrs: TypeAlias = Mapping[str, Any]
+Kernel: TypeAlias = Callable[..., Any]
+Rule: TypeAlias = Callable[..., TensorSpec | Sequence[TensorSpec]]
+
+
+class Scalars(enum.Enum):
+    """The dtype that a Python scalar takes as an operand. Rules and kernels see only the resulting 0-d array."""
+
+    OWN = enum.auto()  # NumPy's default for its type: bool, int64, float64 or complex128
+    WEAK = enum.auto()  # promoted with the other operands as in NumPy 2; an integer that does not fit is an error
+    WEAK_OR_OWN = enum.auto()  # as WEAK, but an integer that does not fit keeps its value (comparisons, division)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """One operation.
+
+    Attributes are None, bools, ints, floats, complex numbers, strings, bytes, dtypes and tuples of these. Each new
+    combination of input specs and attributes is registered with the worker once, so what changes from call to call (an
+    index, a fill value) is cheaper as a 0-d operand. `device` is not available as an attribute's name.
+    """
+
+    name: str
+    # `infer(*specs, **attrs)` gives one spec, or a sequence for any other number of outputs. It accepts unknown
+    # dimensions, and raises for whatever is wrong with shapes, dtypes or attributes.
+    infer: Rule
+    # `kernel(*arrays, **attrs)` gives an array, or a sequence where the rule does. It never writes to an input, but
+    # may return an input or a view of one.
+    kernel: Kernel
+    # `inplace(*arrays, **attrs)` writes the one output into the first array, which has the output's shape and dtype.
+    inplace: Kernel | None = None
+    scalars: Scalars = Scalars.OWN
+    # The operands that take part in weak promotion, such as all but the condition of `where`. Others are OWN.
+    promoted: slice | None = None
+    # `specialize(*specs, **attrs)` gives a kernel of the arrays alone, for ops with work to do once per signature.
+    specialize: Callable[..., Kernel] | None = None
+    # The kernel takes an `Environment` before its arrays. The op is never folded, dropped or moved.
+    stateful: bool = False
+    # The op runs where its first input lives, whatever the scope says.
+    pinned: bool = False
+    # Empty for a built-in op. An op with a version comes from a plug-in: a worker must have the same version, and its
+    # results are checked against its rule.
+    version: str = ""
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+
+OPS: dict[str, Op] = {}
+
+
+def define(name: str, infer: Rule, kernel: Kernel, **traits: Any) -> Op:
+    """Add an op to the table. `traits` are the other fields of `Op`."""
+    if name in OPS:
+        raise InvalidArgumentError(f"an op named {name!r} exists already; choose another name")
+    op = OPS[name] = Op(name, infer, kernel, **traits)
+    return op
+
+
+def lookup(name: str) -> Op:
+    op = OPS.get(name)
+    if op is None:
+        close = difflib.get_close_matches(str(name)[:100], OPS, n=1)
+        raise InvalidArgumentError(f"there is no op named {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+    return op
+
+
+def infer_outputs(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> tuple[tuple[TensorSpec, ...], bool]:
+    """The specs of an op's outputs, and whether its kernel returns a sequence rather than one bare array."""
+    try:
+        result = op.infer(*specs, **attrs)
+    except Exception as cause:
+        error = translate(cause)
+        error.op = error.op or op.name
+        raise error from None
+    return ((result,), False) if isinstance(result, TensorSpec) else (tuple(result), True)

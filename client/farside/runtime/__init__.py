@@ -1,0 +1,1 @@
+"""Contexts, executors, handles, placement and dispatch."""
