@@ -1,0 +1,61 @@
+"""`LocalCluster`: worker daemons on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from farside.launch.base import LaunchedCluster, PathOrName, tasks_of, worker_arguments
+from farside.launch.process import Command
+
+
+class LocalCluster(LaunchedCluster):
+    """Real worker processes on loopback, which end at `close()` or with this process, however it ends.
+
+    `jobs` is a number of workers or `{job: number of tasks}`. The other arguments apply to each worker, as the flags
+    of `farside worker` do. Without `threads`, the cores are shared out between the workers' BLAS pools.
+    """
+
+    def __init__(
+        self,
+        jobs: int | Mapping[str, int] = 2,
+        *,
+        plugins: PathOrName | Iterable[PathOrName] = (),
+        data_dir: PathOrName | None = None,
+        devices: int | None = None,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+    ) -> None:
+        tasks = tasks_of(jobs)
+        arguments = worker_arguments(
+            "127.0.0.1:0",
+            plugins=plugins,
+            data_dir=data_dir,
+            devices=devices,
+            threads=_fair_share(len(tasks)) if threads is None else threads,
+            memory_limit=memory_limit,
+        )
+        # Workers import what this process would: the same Farside, and the same plug-in modules.
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
+        super().__init__(dict.fromkeys(tasks, Command([sys.executable, *arguments, "--die-with-parent"], env)))
+
+
+def _fair_share(workers: int) -> int:
+    share = max(1, _usable_cores() // workers)
+    limits = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"))
+    return min([share, *(int(limit) for limit in limits if limit.isdecimal() and int(limit) > 0)])
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A container's CPU quota, under cgroup v2 and v1. "max" and -1 mean that there is none.
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = (int(word) for file in files for word in Path("/sys/fs/cgroup", file).read_text().split())
+            if quota > 0:
+                return min(cores, math.ceil(quota / period))
+    return cores

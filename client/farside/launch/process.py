@@ -1,0 +1,148 @@
+"""One launched worker, seen through the three standard streams of the command that runs it.
+
+That is all that ssh and srun pass on, so it is the whole protocol: the token is the first line of standard input, the
+end of standard input tells the worker to stop, and the worker prints a line with its address when it is ready.
+
+A thread starts the command and lives until the command ends, reading its output so that the pipe never fills. Linux's
+parent-death signal follows the thread that made a process, so it must be this thread and not the caller's.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import os
+import re
+import signal
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+_log = logging.getLogger("farside.launch")
+_READY = re.compile(r"farside worker .*listening on (\S+:[0-9]+)$")
+_KEPT_LINES = 40
+_LONGEST_LINE = 4096
+
+
+@dataclass(frozen=True)
+class Command:
+    """How to run one worker. `host` is the name that others dial, where it is not the one that the worker binds."""
+
+    argv: Sequence[str]
+    env: Mapping[str, str] | None = None
+    host: str | None = None
+
+
+class WorkerProcess:
+    """A worker's command. `changed` is set when it becomes ready or ends."""
+
+    def __init__(self, name: str, command: Command, token: str, changed: threading.Event) -> None:
+        self.name = name
+        self.address: str | None = None
+        self._changed = changed
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lifeline: IO[bytes] | None = None
+        self._lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
+        self._spawned = threading.Event()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, args=(command, token), name=f"farside {name}", daemon=True)
+
+    def start(self) -> None:
+        """Begin to start the command, without waiting for it."""
+        self._thread.start()
+
+    @property
+    def pid(self) -> int | None:
+        """The command's process id, once it has one."""
+        return self._process.pid if self._process else None
+
+    @property
+    def exit_status(self) -> int | None:
+        """None while the command runs; negative for a signal; 127 if it could not be run."""
+        if not self._spawned.is_set():
+            return None
+        return self._process.poll() if self._process else 127
+
+    def output(self) -> str:
+        """The last lines that the worker wrote, indented to stand under a message."""
+        if self.exit_status is not None and threading.current_thread() is not self._thread:
+            self._thread.join(1.0)
+        return "\n".join(f"    {line}" for line in self._lines.copy()) or "    (nothing)"
+
+    def ask_to_stop(self) -> None:
+        """Have the worker drain and exit, even if it is suspended."""
+        self._stopping = True
+        if self._thread.ident is not None:
+            self._spawned.wait()
+        self.drop_lifeline()
+        self._signal(signal.SIGCONT)
+        if self.address is None:
+            self._signal(signal.SIGTERM)
+
+    def reap(self, timeout: float) -> None:
+        """Wait for the command to end, and kill it and its children after `timeout` seconds or on an interrupt."""
+        if self._process is None:
+            return
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(timeout)
+        finally:
+            self._signal(signal.SIGKILL)
+            self._process.wait()
+        self._thread.join(1.0)
+
+    def drop_lifeline(self) -> None:
+        """Close this process's end of the worker's standard input."""
+        if self._lifeline is not None:
+            self._lifeline.close()
+
+    def _signal(self, number: int) -> None:
+        if self._process is not None and self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, number)
+
+    def _run(self, command: Command, token: str) -> None:
+        try:
+            reader, writer = os.pipe()
+            self._lifeline = open(writer, "wb", buffering=0)  # noqa: SIM115 - open for as long as the worker should live
+            with open(reader, "rb", buffering=0) as stdin:
+                self._lifeline.write(f"{token}\n".encode())
+                # A session of its own keeps the terminal's Ctrl-C away from the worker.
+                self._process = subprocess.Popen(
+                    command.argv,
+                    env=command.env,
+                    stdin=stdin,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                )
+        except (OSError, ValueError) as error:
+            self._lines.append(f"cannot run {command.argv[0]}: {error}")
+        finally:
+            self._spawned.set()
+        if self._process is not None:
+            self._follow(self._process)
+        self._changed.set()
+
+    def _follow(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout is not None
+        with process.stdout as stream:
+            while chunk := stream.readline(_LONGEST_LINE):
+                line = chunk.decode(errors="replace").rstrip()
+                if self.address is None and (ready := _READY.search(line)):
+                    self.address = ready[1]
+                    self._changed.set()
+                else:
+                    self._lines.append(line)
+                    _log.info("%s: %s", self.name, line)
+        status = process.wait()
+        if self.address is not None and not self._stopping and status not in (0, -signal.SIGKILL):
+            _log.warning("%s crashed (%s). It wrote:\n%s", self.name, describe_exit(status), self.output())
+
+
+def describe_exit(status: int) -> str:
+    """An exit status in words."""
+    return f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
