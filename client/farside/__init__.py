@@ -1,1 +1,103 @@
-"""Farside."""
+"""Farside: arrays that live on many machines, driven from one Python process.
+
+This module is a Python Array API namespace. Its names load on first use, because the worker daemon imports
+`farside.core` and `farside.ops` and should not pay for the rest.
+"""
+
+# ruff: noqa: F403
+
+import importlib as _importlib
+import typing as _typing
+
+__version__ = "0.1.0"
+__array_api_version__ = "2024.12"
+
+_SUBMODULES = (
+    "errors",
+    "fft",
+    "linalg",
+    "random",
+)
+
+# A new public name needs a line here and one under TYPE_CHECKING below.
+_EXPORTS = {
+    "core.device_spec": "DeviceSpec",
+    "core.server_def": "ServerDef",
+    "core.tensor_spec": "TensorSpec",
+    "runtime.context": "Context connect",
+    "runtime.executor": "Executor clear_error wait",
+    "runtime.scopes": "device placement_policy",
+    "launch.local": "LocalCluster",
+    "array_api.tensor": "Tensor",
+    "array_api.by_name": "debug_info execute infer_shapes",
+    "array_api.constants": "e inf nan newaxis pi",
+    "array_api.creation": """
+        arange asarray empty empty_like eye from_dlpack full full_like linspace meshgrid ones ones_like tril triu zeros
+        zeros_like""",
+    "array_api.data_types": """
+        astype bool can_cast complex64 complex128 finfo float16 float32 float64 iinfo int8 int16 int32 int64 isdtype
+        result_type uint8 uint16 uint32 uint64""",
+    "array_api.elementwise": """
+        abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or
+        bitwise_right_shift bitwise_xor ceil clip conj copysign cos cosh divide equal exp expm1 floor floor_divide
+        greater greater_equal hypot imag isfinite isinf isnan less less_equal log log1p log2 log10 logaddexp logical_and
+        logical_not logical_or logical_xor maximum minimum multiply negative nextafter not_equal positive pow real
+        reciprocal remainder round sign signbit sin sinh sqrt square subtract tan tanh trunc""",
+    "array_api.indexing": "take take_along_axis",
+    "array_api.inspection": "__array_namespace_info__",
+    "array_api.linear_algebra": "matmul matrix_transpose tensordot vecdot",
+    "array_api.manipulation": """
+        broadcast_arrays broadcast_to concat expand_dims flip moveaxis permute_dims repeat reshape roll squeeze stack
+        tile unstack""",
+    "array_api.searching": "argmax argmin count_nonzero nonzero searchsorted where",
+    "array_api.sets": "unique_all unique_counts unique_inverse unique_values",
+    "array_api.sorting": "argsort sort",
+    "array_api.statistical": "cumulative_prod cumulative_sum max mean min prod std sum var",
+    "array_api.utility": "all any diff",
+}
+
+if _typing.TYPE_CHECKING:
+    from farside import errors as errors
+    from farside import fft as fft
+    from farside import linalg as linalg
+    from farside import random as random
+    from farside.array_api.by_name import *
+    from farside.array_api.constants import *
+    from farside.array_api.creation import *
+    from farside.array_api.data_types import *
+    from farside.array_api.elementwise import *
+    from farside.array_api.indexing import *
+    from farside.array_api.inspection import __array_namespace_info__ as __array_namespace_info__
+    from farside.array_api.linear_algebra import *
+    from farside.array_api.manipulation import *
+    from farside.array_api.searching import *
+    from farside.array_api.sets import *
+    from farside.array_api.sorting import *
+    from farside.array_api.statistical import *
+    from farside.array_api.tensor import Tensor as Tensor
+    from farside.array_api.utility import *
+    from farside.core.device_spec import DeviceSpec as DeviceSpec
+    from farside.core.server_def import ServerDef as ServerDef
+    from farside.core.tensor_spec import TensorSpec as TensorSpec
+    from farside.launch.local import LocalCluster as LocalCluster
+    from farside.runtime.context import Context as Context
+    from farside.runtime.context import connect as connect
+    from farside.runtime.executor import Executor as Executor
+    from farside.runtime.executor import clear_error as clear_error
+    from farside.runtime.executor import wait as wait
+    from farside.runtime.scopes import device as device
+    from farside.runtime.scopes import placement_policy as placement_policy
+else:
+    _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+    __all__ = sorted([*_HOMES, *_SUBMODULES])
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"farside.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'farside' has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module(f"farside.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__array_api_version__", "__version__"]
