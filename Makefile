@@ -1,0 +1,66 @@
+# Needs only Python 3.11 or later and make. To choose the interpreter: make PYTHON=/path/to/python
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check
+
+# Generated code refuses to load on a protobuf older than its generator's, so the generator is old, pinned and kept
+# apart. The floors of grpcio and protobuf in pyproject.toml match it.
+GRPCIO_TOOLS := 1.66.2
+PROTO_VENV := .venv-protos
+PROTOC := $(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iprotos $(wildcard protos/farside_protos/*.proto)
+
+.PHONY: help demo test lint format protos check-protos check-wheel
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-14s %s\n", $$1, $$2}'
+
+demo: $(VENV)/.installed ## Compute on two local workers, fail an op and recover
+	@$(BIN)/python -m farside_server demo
+
+test: $(VENV)/.installed-test ## Run the tests; pass options with ARGS="-k name"
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev ## Check style, types and the layering of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-dev ## Format the code and sort its imports
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+protos: $(PROTO_VENV)/.installed-$(GRPCIO_TOOLS) ## Generate Python from the .proto files
+	$(PROTOC) --python_out=protos --pyi_out=protos
+
+check-protos: $(PROTO_VENV)/.installed-$(GRPCIO_TOOLS) ## Fail if the generated code is out of date
+	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
+	$(PROTOC) --python_out="$$out" --pyi_out="$$out" && \
+	diff -ru -x '*.proto' -x '__*' -x py.typed protos/farside_protos "$$out/farside_protos" || \
+	{ echo "The generated code is out of date: run 'make protos'."; exit 1; }
+
+check-wheel: $(VENV)/.installed-dev ## Build the sdist and its wheel, and run the demo from it outside the checkout
+	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && set -x && \
+	$(BIN)/python -m build --no-isolation --outdir "$$out" . >/dev/null && \
+	$(BIN)/python -m venv "$$out/venv" && cd "$$out" && unset PYTHONPATH && \
+	venv/bin/python $(INSTALL) farside-*.whl && \
+	ls venv/lib/python*/site-packages/farside_protos/*.proto && \
+	venv/bin/farside demo
+
+$(BIN)/pip $(PROTO_VENV)/bin/pip:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later was not found: run 'make PYTHON=/path/to/python'."; exit 1; }
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python $(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python $(INSTALL) --editable '.[$*]'
+	@touch $(VENV)/.installed $@
+
+$(PROTO_VENV)/.installed-$(GRPCIO_TOOLS): | $(PROTO_VENV)/bin/pip
+	$(PROTO_VENV)/bin/python $(INSTALL) grpcio-tools==$(GRPCIO_TOOLS)
+	@touch $@
