@@ -1,0 +1,78 @@
+"""Ops that work element by element."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from farside.core.dtypes import Array, as_dtype
+from farside.core.errors import DTypeError, InvalidArgumentError
+from farside.core.tensor_spec import TensorSpec
+from farside.ops.shapes import broadcast, check_keeps_imaginary
+from farside.ops.table import Kernel, Rule, Scalars, define
+
+# NumPy 2 has each of these under the standard's name.
+_UNARY = """
+    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor imag isfinite isinf isnan log
+    log1p log2 log10 logical_not negative positive real reciprocal round sign signbit sin sinh sqrt square tan tanh
+    trunc"""
+_ARITHMETIC = """
+    add bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor floor_divide maximum minimum multiply
+    remainder subtract"""
+# Their result is never an integer, so a Python integer need not fit the other operand's dtype.
+_NON_INTEGER = """
+    atan2 copysign divide equal greater greater_equal hypot less less_equal logaddexp logical_and logical_or logical_xor
+    nextafter not_equal"""
+
+
+def _rule(name: str, kernel: Kernel, arity: int) -> Rule:
+    def infer(*specs: TensorSpec, **attrs: Any) -> TensorSpec:
+        if len(specs) != arity:
+            raise InvalidArgumentError(f"{name} takes {arity} input{'s' * (arity > 1)}, not {len(specs)}")
+        if attrs:
+            raise InvalidArgumentError(f"{name} takes no attributes, but got {', '.join(attrs)}")
+        try:
+            dtype = kernel(*[np.empty(0, spec.dtype) for spec in specs]).dtype
+        except TypeError:
+            dtypes = " and ".join(str(spec.dtype) for spec in specs)
+            raise DTypeError(f"{name} is not defined for {dtypes}; convert with astype first") from None
+        return TensorSpec(broadcast(*[spec.shape for spec in specs]), dtype)
+
+    return infer
+
+
+def _into_first(ufunc: Kernel) -> Kernel:
+    return lambda x1, x2: ufunc(x1, x2, out=x1)
+
+
+def _pow_in_place(x1: Array, x2: Array) -> Any:
+    # NumPy would stop at the first such element, with the earlier ones written.
+    if x1.dtype.kind in "iu" and x1.size and (x2 < 0).any():
+        raise InvalidArgumentError("integers cannot be raised to negative integer powers; convert to a float first")
+    return np.pow(x1, x2, out=x1)
+
+
+def _astype_rule(x: TensorSpec, /, *, dtype: Any) -> TensorSpec:
+    check_keeps_imaginary(x.dtype, as_dtype(dtype))
+    return TensorSpec(x.shape, dtype)
+
+
+def _astype(x: Array, /, *, dtype: Any) -> Array:
+    return x.astype(dtype)
+
+
+def _where_rule(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec, /) -> TensorSpec:
+    return TensorSpec(broadcast(condition.shape, x1.shape, x2.shape), np.result_type(x1.dtype, x2.dtype))
+
+
+for _name in _UNARY.split():
+    _kernel = getattr(np, _name)
+    define(_name, _rule(_name, _kernel, 1), _kernel)
+for _names, _scalars in ((_ARITHMETIC, Scalars.WEAK), (_NON_INTEGER, Scalars.WEAK_OR_OWN)):
+    for _name in _names.split():
+        _kernel = getattr(np, _name)
+        define(_name, _rule(_name, _kernel, 2), _kernel, inplace=_into_first(_kernel), scalars=_scalars)
+define("pow", _rule("pow", np.pow, 2), np.pow, inplace=_pow_in_place, scalars=Scalars.WEAK)
+define("astype", _astype_rule, _astype)
+define("where", _where_rule, np.where, scalars=Scalars.WEAK, promoted=slice(1, None))

@@ -1,0 +1,51 @@
+"""What a stateful kernel can reach beyond its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping
+from typing import Any, Protocol
+
+from farside.core.dtypes import Array, DType
+
+
+class Resource:
+    """A value that is not a tensor and may change, such as a variable.
+
+    It has an id and a lifetime like any tensor, and queues of its own device share it, but it never leaves the device.
+    """
+
+    array: Array  # what it holds now, for the worker's memory accounts
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+
+class Environment(Protocol):
+    """The surroundings of the op that is running. `peer` indexes the devices that the op was issued to together."""
+
+    @property
+    def device_name(self) -> str: ...
+
+    @property
+    def shared(self) -> MutableMapping[str, Any]:
+        """Resources by name, for all clients of this device. An entry lives while something else refers to it."""
+
+    @property
+    def data_dir(self) -> str | None: ...
+
+    def send(self, peer: int, slot: int, value: Array) -> None:
+        """Start a value on its way to the same op on a peer. Never blocks. The value must not change afterwards."""
+
+    def receive(self, peer: int, slot: int) -> Any:
+        """Wait for what a peer sent to this slot. Each slot is used once, whichever peer fills it."""
+
+    def reserve(self, nbytes: int) -> None:
+        """Raise ResourceExhaustedError unless this much more memory may be allocated."""
+
+    def check_cancelled(self) -> None:
+        """Raise if the op should stop. A loop calls this between iterations."""
