@@ -1,0 +1,35 @@
+"""The text of a tensor, for which only the elements that are shown are fetched."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from farside.array_api.storage import Storage
+from farside.ops.table import OPS
+from farside.runtime.dispatch import peek
+
+
+def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
+    """The elements as NumPy would print them, or the reason why there are none. Never raises."""
+    try:
+        options = np.get_printoptions()
+        if math.prod([size or 0 for size in tensor._shape()]) <= options["threshold"]:
+            array = tensor._read()
+            return np.array2string(array, separator=separator, prefix=prefix) if array.ndim else str(array)
+        edges = peek(OPS["edges"], tensor._handle(), {"count": options["edgeitems"]})
+        return np.array2string(edges, separator=separator, prefix=prefix, threshold=0)
+    except Exception as error:
+        return f"<{type(error).__name__}: {error}>"
+
+
+def describe(tensor: Storage) -> str:
+    prefix = f"{type(tensor).__name__}("
+    text = elements(tensor, ", ", prefix)
+    spec = tensor._spec()
+    try:
+        shape = tensor._shape()
+    except Exception:
+        shape = spec.shape
+    return f"{prefix}{text}, shape={shape}, dtype={spec.dtype}, device='{tensor._device()}')"
