@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from farside.array_api.tensor import DeviceLike, Tensor, TensorLike, call, plain
+from farside.array_api.tensor import Tensor, TensorLike, call, plain
 from farside.core.dtypes import as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import integer, number
+from farside.runtime.devices import DeviceLike
 
 __all__ = [
     "fft",

@@ -77,7 +77,8 @@ def _components(x: TensorLike, axis: int) -> list[Any]:
     axis = one_axis(axis, x.ndim)
     if known_size(x, axis) != 3:
         raise InvalidArgumentError(f"a cross product needs 3 elements along axis {axis}, not shape {x.shape}")
-    return [x[*[slice(None)] * axis, position] for position in range(3)]
+    before: Any = (slice(None),) * axis
+    return [x[*before, position] for position in range(3)]
 
 
 def det(x: TensorLike, /) -> Tensor:

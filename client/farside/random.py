@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.data_types import astype
-from farside.array_api.tensor import Axes, DeviceLike, Tensor, TensorLike, call, known_size, plain, shaped
+from farside.array_api.tensor import Axes, Tensor, TensorLike, call, known_size, plain, shaped
 from farside.core.dtypes import as_dtype
 from farside.core.errors import InvalidArgumentError
 from farside.ops.shapes import broadcast, check_broadcasts_to, integers, one_axis
+from farside.runtime.devices import DeviceLike
 from farside.runtime.dispatch import device_near
 
 __all__ = ["Generator", "default_rng"]

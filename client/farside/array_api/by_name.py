@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
-from farside.array_api.tensor import DeviceLike, Tensor, TensorLike, plain_attrs, wrap
+from farside.array_api.tensor import Tensor, TensorLike, plain_attrs, wrap
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.table import infer_outputs, lookup
+from farside.ops.table import Attrs, Op, infer_outputs, lookup
+from farside.runtime.devices import DeviceLike
 from farside.runtime.dispatch import apply
 from farside.runtime.handles import DebugInfo
 
 
 def execute(op_name: str, /, *inputs: TensorLike, device: DeviceLike | None = None, **attrs: Any) -> Any:
     """Run an op, such as `execute("sum", x, axis=0)`. It gives a tensor, or a tuple if the op has several outputs."""
-    outputs = tuple(map(wrap, apply(lookup(op_name), inputs, plain_attrs(attrs), device)))
+    op = lookup(op_name)
+    try:
+        outputs = tuple(map(wrap, apply(op, inputs, plain_attrs(attrs), device)))
+    except DTypeError:
+        _check_signature(op, inputs, attrs)
+        raise
     return outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -25,6 +32,7 @@ def infer_shapes(op_name: str, /, *specs: TensorSpec | Tensor, **attrs: Any) -> 
     for spec in inputs:
         if not isinstance(spec, TensorSpec):
             raise DTypeError(f"describe each input as TensorSpec(shape, dtype), not as {spec!r}", op=op.name)
+    _check_signature(op, specs, attrs)
     outputs, _ = infer_outputs(op, inputs, plain_attrs(attrs))
     return outputs[0] if len(outputs) == 1 else outputs
 
@@ -34,3 +42,13 @@ def debug_info(t: Tensor, /) -> DebugInfo:
     if not isinstance(t, Tensor):
         raise DTypeError(f"debug_info takes a tensor, not {type(t).__name__}")
     return t._handle().debug_info()
+
+
+def _check_signature(op: Op, inputs: tuple[Any, ...], attrs: Attrs) -> None:
+    """Python's own complaint would name the op's rule rather than the op."""
+    signature = inspect.signature(op.infer)
+    try:
+        signature.bind(*inputs, **attrs)
+    except TypeError as error:
+        names = [name for name, parameter in signature.parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
+        raise DTypeError(f"{op.name}: {error}; its attributes are: {', '.join(names) or 'none'}", op=op.name) from None

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import numpy as np
 
 from farside.array_api.data_types import astype
-from farside.array_api.tensor import Axes, DeviceLike, Tensor, TensorLike, call, call_many, shaped, wrap
+from farside.array_api.tensor import Axes, Tensor, TensorLike, call, call_many, shaped, wrap
 from farside.core.dtypes import Array, DType, as_dtype
 from farside.core.errors import DTypeError, IntegerOverflowError, InvalidArgumentError, translate
 from farside.ops.shapes import check_keeps_imaginary, choice
+from farside.runtime.devices import DeviceLike
 from farside.runtime.dispatch import device_near, from_array, resolve_device
 
 
@@ -47,6 +48,8 @@ def _first_tensor(obj: Any) -> Tensor | None:
 def _host_array(obj: Any, dtype: DType | None, copy: bool | None) -> Array:
     if isinstance(obj, np.ndarray | np.generic) and dtype is not None:
         check_keeps_imaginary(obj.dtype, dtype)
+    if isinstance(obj, np.ma.MaskedArray):
+        raise DTypeError("a masked array would lose its mask; pass array.filled(value) instead")
     if obj is None or isinstance(obj, str):
         raise DTypeError(f"tensors hold booleans and numbers, not {obj!r}")
     try:

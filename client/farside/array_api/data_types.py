@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from farside.array_api.tensor import DeviceLike, Tensor, TensorLike, call
+from farside.array_api.tensor import Tensor, TensorLike, call
 from farside.core.dtypes import BY_NAME, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import choice
+from farside.runtime.devices import DeviceLike
 from farside.runtime.dispatch import resolve_device
 
 bool = BY_NAME["bool"]

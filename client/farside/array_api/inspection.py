@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from farside.array_api.data_types import isdtype
-from farside.array_api.tensor import DeviceLike
 from farside.core.dtypes import BY_NAME, DType
 from farside.core.tensor_spec import MAX_RANK
-from farside.runtime.devices import Device
+from farside.runtime.devices import Device, DeviceLike
 from farside.runtime.dispatch import all_devices, default_device, resolve_device
 
 

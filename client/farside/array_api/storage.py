@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from farside.ops.table import OPS, Attrs, Op
 from farside.runtime.devices import Device
 from farside.runtime.dispatch import apply, peek, update
 from farside.runtime.handles import ABSENT, Handle, Operand
+from farside.runtime.operands import UnsupportedOperand
 
 _GETITEM, _GATHER, _SETITEM = OPS["getitem"], OPS["gather"], OPS["setitem"]
 
@@ -77,7 +78,9 @@ class Storage(Operand):
     def _write(self, op: Op, operands: tuple[Any, ...], attrs: Attrs) -> None:
         """Replace the value by `op(self, *operands)`. Every write comes through here."""
         if self._origin is None:
-            if self._views:
+            if self._views is not None:
+                # An operand may be one of the views, and must not take a handle to keep once they are recalled.
+                operands = tuple([x._handle() if isinstance(x, Storage) and x._origin else x for x in operands])
                 self._recall()
             update(op, self, operands, attrs)
         else:
@@ -112,11 +115,13 @@ class Storage(Operand):
                 raise translate(error) from None
         return value
 
-    def _combine(self, op: Op, other: Any) -> None:
+    def _combine(self, op: Op, other: Any) -> Self:
         """`self += other` and its kin."""
         try:
             self._write(op, (other,), {})
-            return
+            return self
+        except UnsupportedOperand:
+            return NotImplemented  # type: ignore[no-any-return]
         except DTypeError:
             pass  # The result may only need narrowing, as in float32 += float64. Any other fault is met again below.
         (result,) = apply(op, (self, other), {}, self._device())
@@ -126,6 +131,7 @@ class Storage(Operand):
         if theirs.ndim != ours.ndim:
             raise InvalidArgumentError(f"a result of shape {theirs.shape} does not fit {ours.shape}", op=op.name)
         self._write(_SETITEM, (result,), {"index": (ELLIPSIS,)})
+        return self
 
     def _read(self, timeout: float | None = None) -> Array:
         try:
@@ -135,7 +141,7 @@ class Storage(Operand):
             if self._origin is None or self._origin.key.selection is None:
                 raise
             base, key, _ = self._origin
-            return peek(_GETITEM, base._handle(), {"index": keys.without_operands(key.selection or ())})
+            return peek(_GETITEM, base._handle(), {"index": keys.without_operands(key.selection or ())}, timeout)
         return handle.read(timeout)
 
     def _export(self) -> Array:

@@ -13,19 +13,17 @@ import numpy as np
 
 from farside.array_api import keys, printing
 from farside.array_api.storage import Storage
-from farside.core.device_spec import DeviceSpec
 from farside.core.dtypes import Array, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.ops.shapes import product
 from farside.ops.table import OPS
-from farside.runtime.devices import Device
+from farside.runtime.devices import Device, DeviceLike
 from farside.runtime.dispatch import apply, copy_to
 from farside.runtime.fastpath import fast_paths
 from farside.runtime.handles import Handle
 from farside.runtime.operands import UnsupportedOperand
 
 TensorLike: TypeAlias = "Tensor | Array | np.generic | complex | list[Any] | tuple[Any, ...]"
-DeviceLike: TypeAlias = Device | DeviceSpec | str
 Axes: TypeAlias = int | tuple[int, ...]
 
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
@@ -108,11 +106,7 @@ class Tensor(Storage):
         """The same elements on `device`. Between workers they travel directly."""
         if stream is not None:
             raise InvalidArgumentError(f"devices have no streams to choose from; pass None, not {stream!r}")
-        source = self._handle()
-        moved = copy_to(source, device)
-        if moved is source and source.device.is_local:  # Either may yet be shared with the outside.
-            return call("astype", source, dtype=self.dtype, device=source.device)
-        return wrap(moved)
+        return wrap(copy_to(self._handle(), device))
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block until the tensor is computed, and raise if it failed. Nothing is downloaded."""
@@ -316,8 +310,7 @@ class Tensor(Storage):
         return binary(_ADD, other, self)
 
     def __iadd__(self, other: TensorLike, /) -> Self:
-        self._combine(_ADD, other)
-        return self
+        return self._combine(_ADD, other)
 
     def __sub__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -329,8 +322,7 @@ class Tensor(Storage):
         return binary(_SUBTRACT, other, self)
 
     def __isub__(self, other: TensorLike, /) -> Self:
-        self._combine(_SUBTRACT, other)
-        return self
+        return self._combine(_SUBTRACT, other)
 
     def __mul__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -342,8 +334,7 @@ class Tensor(Storage):
         return binary(_MULTIPLY, other, self)
 
     def __imul__(self, other: TensorLike, /) -> Self:
-        self._combine(_MULTIPLY, other)
-        return self
+        return self._combine(_MULTIPLY, other)
 
     def __truediv__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -355,8 +346,7 @@ class Tensor(Storage):
         return binary(_DIVIDE, other, self)
 
     def __itruediv__(self, other: TensorLike, /) -> Self:
-        self._combine(_DIVIDE, other)
-        return self
+        return self._combine(_DIVIDE, other)
 
     def __floordiv__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -368,8 +358,7 @@ class Tensor(Storage):
         return binary(_FLOOR_DIVIDE, other, self)
 
     def __ifloordiv__(self, other: TensorLike, /) -> Self:
-        self._combine(_FLOOR_DIVIDE, other)
-        return self
+        return self._combine(_FLOOR_DIVIDE, other)
 
     def __mod__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -381,8 +370,7 @@ class Tensor(Storage):
         return binary(_REMAINDER, other, self)
 
     def __imod__(self, other: TensorLike, /) -> Self:
-        self._combine(_REMAINDER, other)
-        return self
+        return self._combine(_REMAINDER, other)
 
     def __pow__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -394,8 +382,7 @@ class Tensor(Storage):
         return binary(_POW, other, self)
 
     def __ipow__(self, other: TensorLike, /) -> Self:
-        self._combine(_POW, other)
-        return self
+        return self._combine(_POW, other)
 
     def __matmul__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -407,8 +394,7 @@ class Tensor(Storage):
         return binary(_MATMUL, other, self)
 
     def __imatmul__(self, other: TensorLike, /) -> Self:
-        self._combine(_MATMUL, other)
-        return self
+        return self._combine(_MATMUL, other)
 
     def __and__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -420,8 +406,7 @@ class Tensor(Storage):
         return binary(_BITWISE_AND, other, self)
 
     def __iand__(self, other: TensorLike, /) -> Self:
-        self._combine(_BITWISE_AND, other)
-        return self
+        return self._combine(_BITWISE_AND, other)
 
     def __or__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -433,8 +418,7 @@ class Tensor(Storage):
         return binary(_BITWISE_OR, other, self)
 
     def __ior__(self, other: TensorLike, /) -> Self:
-        self._combine(_BITWISE_OR, other)
-        return self
+        return self._combine(_BITWISE_OR, other)
 
     def __xor__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -446,8 +430,7 @@ class Tensor(Storage):
         return binary(_BITWISE_XOR, other, self)
 
     def __ixor__(self, other: TensorLike, /) -> Self:
-        self._combine(_BITWISE_XOR, other)
-        return self
+        return self._combine(_BITWISE_XOR, other)
 
     def __lshift__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -459,8 +442,7 @@ class Tensor(Storage):
         return binary(_BITWISE_LEFT_SHIFT, other, self)
 
     def __ilshift__(self, other: TensorLike, /) -> Self:
-        self._combine(_BITWISE_LEFT_SHIFT, other)
-        return self
+        return self._combine(_BITWISE_LEFT_SHIFT, other)
 
     def __rshift__(self, other: TensorLike, /) -> Tensor:
         try:
@@ -472,8 +454,7 @@ class Tensor(Storage):
         return binary(_BITWISE_RIGHT_SHIFT, other, self)
 
     def __irshift__(self, other: TensorLike, /) -> Self:
-        self._combine(_BITWISE_RIGHT_SHIFT, other)
-        return self
+        return self._combine(_BITWISE_RIGHT_SHIFT, other)
 
 
 unary, binary = fast_paths(Tensor)

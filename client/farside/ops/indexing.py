@@ -240,7 +240,7 @@ def _edges(x: Array, /, *, count: int) -> Any:
     return x[np.ix_(*kept)]
 
 
-define("getitem", _getitem_rule, _getitem, pinned=True)
+define("getitem", _getitem_rule, _getitem, pinned=True, allocates=False)
 # The same for indices that are tensors. It makes no view, so it is placed like any other op.
 define("gather", _getitem_rule, _getitem)
 define(

@@ -172,7 +172,7 @@ def _pinv_rule(x: TensorSpec, rtol: TensorSpec | None = None, /) -> TensorSpec:
     return TensorSpec((*stack, columns, rows), _lapack(x))
 
 
-def _pinv(x: Array, rtol: Array | None = None, /) -> Any:
+def _pinv(x: Array, rtol: Any = None, /) -> Any:
     return np.linalg.pinv(_finite(x if x.dtype.kind in "fc" else x.astype(np.float64)), rtol=rtol)
 
 

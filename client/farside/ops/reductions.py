@@ -42,7 +42,7 @@ def _position_rule(x: TensorSpec, /, *, axis: Any = None, keepdims: Any = False)
 
 
 def _reduction(ufunc: np.ufunc, default: Any = None) -> Kernel:
-    reduce = ufunc.reduce
+    reduce: Kernel = ufunc.reduce
     return lambda x, axis=None, dtype=default, keepdims=False: reduce(x, axis, dtype, None, keepdims)
 
 

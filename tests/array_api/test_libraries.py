@@ -1,0 +1,87 @@
+"""scikit-learn and SciPy on a worker.
+
+SciPy reads SCIPY_ARRAY_API once, when it is imported, so the checks run in another process: this file, as a script.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import farside as far
+
+WORKER = "/job:worker/replica:0/task:0/device:CPU:0"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "sklearn_on_a_worker.py"
+
+
+def fitted(estimator, x, y, method, *attributes):
+    estimator.fit(x, y)
+    return [getattr(estimator, method)(x), *[getattr(estimator, name) for name in attributes]]
+
+
+def uses():
+    from scipy import fft, stats
+    from sklearn.decomposition import PCA
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+    from sklearn.linear_model import Ridge
+    from sklearn.mixture import GaussianMixture
+    from sklearn.preprocessing import StandardScaler
+
+    mixture = {"reg_covar": 1, "init_params": "random_from_data", "random_state": 0}
+    return {
+        "PCA": lambda x, y: fitted(PCA(10, svd_solver="full"), x, y, "transform", "components_"),
+        "PCA by covariance": lambda x, y: fitted(PCA(10), x, y, "transform", "explained_variance_"),
+        "Ridge": lambda x, y: fitted(Ridge(solver="svd"), x, y, "predict", "coef_"),
+        "LDA": lambda x, y: fitted(LinearDiscriminantAnalysis(), x, y, "predict_proba", "coef_", "means_"),
+        "StandardScaler": lambda x, y: fitted(StandardScaler(), x, y, "transform", "scale_"),
+        "GaussianMixture": lambda x, y: fitted(GaussianMixture(3, **mixture), x, y, "predict", "covariances_"),
+        "zscore": lambda x, y: [stats.zscore(x, axis=1)],
+        "rfft": lambda x, y: [fft.rfft(x)],
+    }
+
+
+def compare(cluster):
+    import sklearn
+    from sklearn.datasets import load_digits
+
+    x, y = load_digits(return_X_y=True)
+    expected = {name: use(x, y) for name, use in uses().items()}
+    sklearn.set_config(array_api_dispatch=True)
+    for asynchronous in (True, False):
+        with far.connect(cluster, asynchronous=asynchronous):
+            for name, use in uses().items():
+                results = use(far.asarray(x, device=WORKER), far.asarray(y, device=WORKER))
+                for result, wanted in zip(results, expected[name], strict=True):
+                    assert str(result.device) == WORKER, name
+                    np.testing.assert_allclose(result.numpy(), wanted, rtol=1e-6, atol=1e-7, err_msg=name)
+                print(name)
+
+
+def run(*arguments, **environment):
+    environment = {**os.environ, "SCIPY_ARRAY_API": "1", **environment}
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_estimators_give_numpys_numbers_under_both_executors(cluster):
+    pytest.importorskip("sklearn")
+    output = run(__file__, json.dumps(cluster.cluster), FARSIDE_TOKEN=getattr(cluster, "token", None) or "")
+    assert len(output.splitlines()) == 16
+
+
+def test_the_example_moves_little_of_200_mb():
+    pytest.importorskip("sklearn")
+    digits, pca = run(EXAMPLE).splitlines()
+    assert float(digits.split()[1].rstrip("%")) > 85
+    assert digits.endswith(WORKER)
+    assert pca.startswith("PCA of 200 MB")
+    assert float(pca.split(": ")[1].split()[0]) < 1000
+
+
+if __name__ == "__main__":
+    compare(json.loads(sys.argv[1]))

@@ -1,0 +1,45 @@
+"""The ways in which the op suite runs.
+
+A mode is a context manager that takes pytest's `request`, for fixtures, and gives a function `run(function, inputs)`.
+That puts the NumPy `inputs` on a device, calls `function` on them and gives the resulting list of tensors. To add a
+mode, write one and name it in `MODES`.
+"""
+
+import contextlib
+
+import farside as far
+
+WORKER = "/job:worker/replica:0/task:0/device:CPU:0"
+CLIENT = "/job:localhost/replica:0/task:0/device:CPU:0"
+
+
+def _eagerly_on(device):
+    def run(function, inputs):
+        with far.device(device):
+            results = function(*[far.asarray(x) for x in inputs])
+        assert all(str(result.device) == device for result in results)
+        return results
+
+    return run
+
+
+@contextlib.contextmanager
+def local(request):
+    yield _eagerly_on(CLIENT)
+
+
+@contextlib.contextmanager
+def remote(request):
+    request.getfixturevalue("context")
+    yield _eagerly_on(WORKER)
+
+
+@contextlib.contextmanager
+def remote_synchronous(request):
+    request.getfixturevalue("context")
+    with far.Executor(asynchronous=False):
+        yield _eagerly_on(WORKER)
+
+
+# Each with the number of examples that it runs for a case.
+MODES = {"local": (local, 30), "remote": (remote, 12), "remote_synchronous": (remote_synchronous, 4)}
