@@ -78,11 +78,11 @@ def _with_identity(server_def: ServerDef, job: str | None, task: str | None) -> 
 
 
 def _token(path: str | None, server_def: ServerDef | None) -> str | None:
+    """The same order as `connect`'s, so that one cluster file and environment give both sides the same token."""
+    if path is None and server_def is not None:
+        path = server_def.token_file
     if path is None:
-        if token := os.environ.get("FARSIDE_TOKEN", "").strip():
-            return token
-        if server_def is None or (path := server_def.token_file) is None:
-            return None
+        return os.environ.get("FARSIDE_TOKEN", "").strip() or None
     data = read_limited(Path(os.path.expanduser(path)))
     with located(path):
         token = (decode_text(data) or "").strip()
