@@ -30,5 +30,15 @@ def as_dtype(value: Any) -> DType:
             raise DTypeError(f"{value!r} is not a dtype; use one such as farside.float32") from None
     dtype = _CANONICAL.get(value)
     if dtype is None:
-        raise DTypeError(f"tensors hold booleans and numbers, not dtype {value}; convert to one of {', '.join(BY_NAME)}")
+        raise DTypeError(
+            f"tensors hold booleans and numbers, not dtype {value}; convert to one of {', '.join(BY_NAME)}"
+        )
+    return dtype
+
+
+def named_dtype(name: str) -> DType:
+    """The dtype with exactly this name. For text from outside, which NumPy's dtype parser should never see."""
+    dtype = BY_NAME.get(name)
+    if dtype is None:
+        raise DTypeError(f"{name[:40]!r} is not the name of a dtype")
     return dtype

@@ -53,6 +53,8 @@ class Op:
     specialize: Callable[..., Kernel] | None = None
     # The kernel takes an `Environment` before its arrays. The op is never folded, dropped or moved.
     stateful: bool = False
+    # False if the result is usually a view of an input, so that a worker short of memory need not refuse the op.
+    allocates: bool = True
     # The op runs where its first input lives, whatever the scope says.
     pinned: bool = False
     # Empty for a built-in op. An op with a version comes from a plug-in: a worker must have the same version, and its
@@ -78,7 +80,9 @@ def lookup(name: str) -> Op:
     op = OPS.get(name)
     if op is None:
         close = difflib.get_close_matches(str(name)[:100], OPS, n=1)
-        raise InvalidArgumentError(f"there is no op named {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        raise InvalidArgumentError(
+            f"there is no op named {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+        )
     return op
 
 

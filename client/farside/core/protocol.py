@@ -1,0 +1,51 @@
+"""The constants and limits of the wire protocol. `Segment` in worker.proto describes the instruction format."""
+
+from __future__ import annotations
+
+import struct
+
+VERSION = 1
+
+MIB = 1 << 20
+MAX_MESSAGE_BYTES = 32 * MIB
+MAX_SEGMENT_BYTES = 4 * MIB
+# A tensor up to this size rides in a reply or a parcel; a larger one goes in chunks beside the stream.
+MAX_INLINE_VALUE_BYTES = 256 << 10
+# An upload up to this size is copied into its instruction, so the call need not wait for the network.
+MAX_INLINE_UPLOAD_BYTES = 4 * MIB
+# The signature table of one queue. The client empties it when either bound is reached.
+MAX_SIGNATURES = 2048
+MAX_SIGNATURE_BYTES = 128 * MIB
+
+DEFINE, FORGET, RESUME = 0, 1, 2
+FIRST_SLOT = 8
+WORD = 8
+NEVER = 1 << 62  # above every op id
+
+_DEVICE_BITS = 16
+MAX_DEVICES = 1 << _DEVICE_BITS
+
+pack_word = struct.Struct("<q").pack
+pack_pair = struct.Struct("<qq").pack
+
+
+def padded(nbytes: int) -> int:
+    """A size rounded up to whole words."""
+    return -(-nbytes // WORD) * WORD
+
+
+def define_instruction(slot: int, signature: bytes) -> bytes:
+    return struct.pack(f"<qqq{padded(len(signature))}s", DEFINE, slot, len(signature), signature)
+
+
+def queue_id(executor: int, device: int) -> int:
+    return executor << _DEVICE_BITS | device
+
+
+def split_queue_id(queue: int) -> tuple[int, int]:
+    """The executor and the device."""
+    return divmod(queue, MAX_DEVICES)
+
+
+def task_name(job: str, index: int, replica: int = 0) -> str:
+    return f"/job:{job}/replica:{replica}/task:{index}"

@@ -1,0 +1,69 @@
+"""Large uploads and downloads, as a user's thread waits for them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from farside.core.codec import decode_layout, encode_value
+from farside.core.dtypes import Array
+from farside.core.errors import UnavailableError
+from farside.runtime.link import Link
+from farside.runtime.waiting import Deadline, in_background
+from farside.transport.bulk import Transfer, TransferChannel
+from farside.transport.channels import Broken, Dialer
+from farside_protos import worker_pb2 as pb
+
+T = TypeVar("T")
+
+
+class BulkClient:
+    """Uses a connection of its own, so that small ops do not queue behind a large tensor."""
+
+    def __init__(self, link: Link, dialer: Dialer) -> None:
+        self._link = link
+        self._dialer = dialer
+        self._channel: TransferChannel | None = None
+        self.next_ticket = itertools.count(1).__next__
+
+    def abort(self) -> None:
+        """End the transfers in progress and close their connection."""
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.close()
+
+    def upload(self, session: bytes, ticket: int, array: Array, deadline: Deadline) -> None:
+        """Leave an array on the worker under a ticket. The array is read in place, so this returns when it is all sent."""
+        header = pb.PutHeader(session=session, ticket=ticket, spec=encode_value(array, with_data=False).spec)
+        self._run(lambda transfer: transfer.put(header, array), deadline, "an upload")
+
+    def download(self, session: bytes, queue: int, tensor: int, spec: pb.Spec, deadline: Deadline) -> Array:
+        shape, dtype, _ = decode_layout(spec)
+        array = np.empty(shape, dtype)
+        request = pb.GetRequest(session=session, queue=queue, tensor=tensor)
+        self._run(lambda transfer: transfer.get(request, array), deadline, "a download")
+        return array
+
+    def _open(self) -> TransferChannel:
+        link = self._link
+        if link.down is not None:
+            raise UnavailableError(link.down)
+        channel = self._channel
+        if channel is None or channel.address != link.address:
+            self.abort()
+            channel = self._channel = TransferChannel(self._dialer, link.address)
+        return channel
+
+    def _run(self, work: Callable[[Transfer], None], deadline: Deadline, what: str) -> None:
+        link = self._link
+        transfer = Transfer(self._open, link.cluster.traffic, self._dialer.heartbeat_timeout)
+        try:
+            in_background(lambda: work(transfer)).result(deadline, what)
+        except Broken as broken:
+            link.cluster.check_open()
+            raise UnavailableError(link.down or link.describe(f"did not complete {what}: {broken.reason}")) from None
+        finally:
+            transfer.cancel()

@@ -1,0 +1,27 @@
+"""Which line of the user's program issued an op. It is kept as a code object and an offset, and formatted on failure."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import CodeType, FrameType
+
+_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def user_frame(frame: FrameType | None = None) -> FrameType:
+    """The innermost frame outside this library, starting from `frame` or the caller."""
+    frame = frame or sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_LIBRARY) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def format_site(code: CodeType, offset: int) -> str:
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return f"{code.co_filename}:{line or code.co_firstlineno}"
+
+
+def current_site() -> str:
+    frame = user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

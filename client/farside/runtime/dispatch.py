@@ -1,0 +1,153 @@
+"""The one function that every op passes through, and the ways in to it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from farside.core.dtypes import Array
+from farside.core.errors import InvalidArgumentError
+from farside.ops.state import TO_DEVICE
+from farside.ops.table import Attrs, Op
+from farside.runtime.call import Call
+from farside.runtime.devices import LOCAL, Device, DeviceLike, RemoteDevice, VirtualDevice, all_devices, resolve_device
+from farside.runtime.executor import Executor, current_pipeline, pipeline_for
+from farside.runtime.handles import Handle, LocalHandle, Operand
+from farside.runtime.issue import run_remotely
+from farside.runtime.local import run_locally
+from farside.runtime.operands import native, to_handles
+from farside.runtime.placement import check_copy, cluster_of, default_device, place
+from farside.runtime.remote_handle import RemoteHandle
+from farside.runtime.scopes import SCOPE, Scope, within
+
+__all__ = [
+    "all_devices",
+    "apply",
+    "copy_to",
+    "default_device",
+    "device_near",
+    "dispatch",
+    "from_array",
+    "peek",
+    "resolve_device",
+    "update",
+]
+
+
+def dispatch(call: Call) -> tuple[Handle, ...]:
+    """Give an op to the innermost interceptor, or if there is none, place it and run or issue it."""
+    scope = SCOPE.get()
+    if scope.interceptors:
+        try:
+            SCOPE.set(scope.outer())
+            return scope.interceptors[0].intercept(call)
+        finally:
+            SCOPE.set(scope)
+    for handle in call.inputs:
+        if handle.spec.nbytes is None:
+            handle.known_spec()
+    device = place(call, scope)
+    if isinstance(device, RemoteDevice):
+        return run_remotely(call, device, scope)
+    if isinstance(device, VirtualDevice):
+        if call.device is None and scope.device is not None and call.target is None and not call.op.pinned:
+            call.device = scope.device
+        with within(scope.bare()):
+            return device.intercept(call)
+    return _run_on_client(call, scope)
+
+
+def _run_on_client(call: Call, scope: Scope) -> tuple[Handle, ...]:
+    cluster = cluster_of(call.inputs)
+    if pipeline := current_pipeline(scope) if cluster is None else pipeline_for(cluster, scope):
+        pipeline.check_healthy()
+    inputs: list[Any] = list(call.inputs)
+    if cluster is not None:
+        for position, handle in enumerate(inputs):
+            if isinstance(handle, RemoteHandle):
+                check_copy(call, handle, LOCAL, scope, cluster)
+                inputs[position] = _download(handle, keep=call.op is not TO_DEVICE)
+    return run_locally(call, inputs)
+
+
+def _download(handle: RemoteHandle, *, keep: bool) -> Handle:
+    copy = handle.copies.get(LOCAL) if handle.copies else None
+    if copy is None:
+        copy = LocalHandle(handle.read())
+        if keep:
+            handle.copies = {**(handle.copies or {}), LOCAL: copy}
+    return copy
+
+
+def apply(op: Op, operands: Sequence[Any], attrs: Attrs, device: DeviceLike | None = None) -> tuple[Handle, ...]:
+    """Run an op on tensors, handles, NumPy arrays or Python scalars."""
+    return dispatch(Call(op, to_handles(op, operands, keep=bool(SCOPE.get().interceptors)), attrs, device))
+
+
+def _holders(operand: Operand) -> int:
+    return sys.getrefcount(operand._h)
+
+
+def _sole_holder() -> int:
+    operand = Operand()
+    operand._h = Handle()
+    return _holders(operand)
+
+
+_ALONE = _sole_holder()  # measured, because what a call adds to a reference count differs between Python versions
+
+
+def update(op: Op, target: Operand, operands: Sequence[Any], attrs: Attrs) -> None:
+    """Bind `target` to `op(target, *operands)`, computed where it lives and in its own buffer if no one else sees it."""
+    intercepted = bool(SCOPE.get().interceptors)
+    reuse = op.inplace is not None and not intercepted and _holders(target) == _ALONE
+    inputs = to_handles(op, (target, *operands), keep=intercepted)
+    if reuse:
+        inputs[0].copies = None
+    (target._h,) = dispatch(Call(op, inputs, attrs, target=target, reuse=reuse))
+
+
+def from_array(array: Array, device: DeviceLike | None = None, *, share: bool = False) -> Handle:
+    """A tensor with the value that the array has now, or with `share`, one that goes on sharing its memory."""
+    converted = native(array)
+    if not share:
+        return apply(TO_DEVICE, (converted,), {}, device)[0]
+    target = default_device() if device is None else resolve_device(device)
+    if target is not LOCAL:
+        raise InvalidArgumentError(f"an array cannot get to {target} without a copy; leave out copy=False")
+    if converted.dtype != array.dtype:
+        raise InvalidArgumentError("an array in foreign byte order has to be copied; leave out copy=False")
+    if pipeline := current_pipeline(SCOPE.get()):
+        pipeline.check_healthy()
+    return LocalHandle(np.asarray(converted), shared=True)
+
+
+def copy_to(handle: Handle, device: DeviceLike) -> Handle:
+    """An explicit copy, which every placement policy allows."""
+    return dispatch(Call(TO_DEVICE, (handle,), {}, device))[0]
+
+
+def device_near(handle: Handle, device: DeviceLike | None) -> Device:
+    """The given device, or else the scope's, or else the handle's."""
+    if device is None:
+        scope = SCOPE.get()
+        if scope.device is None:
+            return handle.device
+        device = scope.spec if scope.by_name and isinstance(scope.device, RemoteDevice) else scope.device
+    return resolve_device(device, cluster_of((handle,)))
+
+
+def peek(op: Op, handle: Handle, attrs: Attrs, timeout: float | None = None) -> Array:
+    """Run an op beside its one input and read the result, whatever the scopes and the executor's state."""
+    if isinstance(handle, LocalHandle):
+        return run_locally(Call(op, (handle,), attrs), (handle,))[0].read()
+    scope = Scope()
+    if isinstance(handle, RemoteHandle):
+        handle.wait(timeout)
+        scope.executors = (Executor._of(handle.device.cluster, True),)
+    with within(scope):
+        alias = copy_to(handle, handle.device)  # explicit, so that the tensor does not keep it
+        return dispatch(Call(op, (alias,), attrs))[0].read(timeout)

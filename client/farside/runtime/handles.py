@@ -1,0 +1,97 @@
+"""Handles. Each stands for one immutable value on one device; a tensor is a name bound to a handle."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from farside.core.codec import cached_spec
+from farside.core.dtypes import Array
+from farside.core.errors import FailedPreconditionError
+from farside.core.tensor_spec import TensorSpec
+from farside.ops.binding import is_exclusive
+from farside.runtime.devices import LOCAL, Device
+
+if TYPE_CHECKING:
+    from farside.runtime.lane import Lane
+
+
+@dataclass(frozen=True)
+class DebugInfo:
+    state: str  # "pending", "ready", "failed", "discarded" or "lost"
+    nbytes: int | None  # None while the shape depends on values that are not computed yet
+    device: str
+
+
+class Handle:
+    __slots__ = ("copies", "spec")
+
+    spec: TensorSpec
+    copies: dict[Any, Handle] | None  # by where they are; they die with this handle
+    lane: Lane | None = None  # None for every kind of handle that the fast path must not take
+    # A Python scalar or NumPy array given as an operand. It has no say in placement, and no policy applies to it.
+    literal = False
+    # The memory is the caller's too, so the value can change: it is never cached, and nothing else may view it.
+    shared = False
+
+    @property
+    def device(self) -> Device:
+        raise NotImplementedError
+
+    def known_spec(self, timeout: float | None = None) -> TensorSpec:
+        """The spec, after waiting for any dimension that depends on values."""
+        return self.spec
+
+    def read(self, timeout: float | None = None) -> Array:
+        """The value, as a writable array that is the caller's own."""
+        raise NotImplementedError
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until the value is computed, and raise if it never will be."""
+
+    def share(self) -> Array:
+        """The very memory of the value, for export without a copy."""
+        raise FailedPreconditionError(f"a tensor on {self.device} has no memory in this process")
+
+    def debug_info(self) -> DebugInfo:
+        return DebugInfo("ready", self.spec.nbytes, self.device.name)
+
+
+class LocalHandle(Handle):
+    __slots__ = ("array", "literal", "shared")
+
+    def __init__(self, array: Array, *, literal: bool = False, shared: bool = False) -> None:
+        self.spec = cached_spec(array.shape, array.dtype)
+        self.copies = None
+        self.array = array
+        self.literal = literal
+        self.shared = shared
+
+    @property
+    def device(self) -> Device:
+        return LOCAL
+
+    def read(self, timeout: float | None = None) -> Array:
+        return self.array.copy()
+
+    def share(self) -> Array:
+        if not self.shared:
+            if not is_exclusive([self.array]):
+                self.array = self.array.copy()
+            self.shared = True
+            self.copies = None
+        return self.array
+
+
+ABSENT = Handle()  # what an operand holds while it has to work out its value
+
+
+class Operand:
+    """The base of tensors and variables: something that has a handle."""
+
+    __slots__ = ("_h",)
+
+    _h: Handle
+
+    def _handle(self) -> Handle:
+        return self._h

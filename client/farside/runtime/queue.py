@@ -1,0 +1,124 @@
+"""The client's end of one queue: its unsent instructions and its signature table."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from farside.core import protocol
+from farside.core.attrs import encode_attr
+from farside.core.codec import encode_spec
+from farside.core.errors import ResourceExhaustedError, UnavailableError, UnimplementedError
+from farside.core.tensor_spec import TensorSpec
+from farside.ops.state import RECEIVE
+from farside.ops.table import Attrs, Op, infer_outputs
+from farside.runtime.devices import RemoteDevice
+from farside_protos import worker_pb2 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    op: Op
+    specs: Sequence[TensorSpec]
+    inline: Sequence[bool]
+    attrs: Attrs
+    reuse: bool = False
+    peers: Sequence[Queue] = ()
+
+    def encode(self) -> bytes:
+        return pb.Signature(
+            op=self.op.name,
+            inputs=[
+                pb.Signature.Input(spec=encode_spec(spec), inline=inline)
+                for spec, inline in zip(self.specs, self.inline, strict=True)
+            ],
+            attrs={name: encode_attr(value) for name, value in self.attrs.items()},
+            reuse=self.reuse,
+            peers=[peer.endpoint for peer in self.peers],
+        ).SerializeToString()
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A signature that the worker has been given."""
+
+    slot: int
+    name: str
+    outputs: tuple[TensorSpec, ...]
+    pack: Callable[..., bytes]  # slot, op id, inputs
+    counted: bool  # False for a receive, which is not an op
+
+
+class Queue:
+    """The ordered instructions of one executor for one device, within one session.
+
+    `code` is only ever appended to by one atomic call, and emptied from the front by the link. So a finaliser needs no
+    lock, an interrupted call leaves no half instruction, and a release follows every use of its tensor. The signature
+    table is guarded by the executor's lock.
+    """
+
+    def __init__(self, executor: int, device: RemoteDevice) -> None:
+        self.id = protocol.queue_id(executor, device.index)
+        self.device = device
+        self.link = device.link
+        self.session = self.link.session
+        self.code = bytearray()
+        self.plans: dict[Hashable, Plan] = {}
+        self._signature_bytes = 0
+        # What a signature that names this queue as a peer depends on.
+        self.key = (self.session.id, self.id)
+
+    @property
+    def endpoint(self) -> pb.Endpoint:
+        link = self.link
+        return pb.Endpoint(task=link.task, address=link.peer_address, session=self.session.id, queue=self.id)
+
+    def check_reachable(self) -> None:
+        """Raise unless the tensors of this queue can be had."""
+        if self.session.lost is not None:
+            self.device.cluster.check_open()
+            raise UnavailableError(f"this tensor was lost: {self.session.lost}", device=self.device.name)
+        if self.link.down is not None:
+            raise UnavailableError(self.link.down, device=self.device.name)
+
+    def is_full(self) -> bool:
+        too_large = self._signature_bytes > protocol.MAX_SIGNATURE_BYTES // 2
+        return too_large or len(self.plans) >= protocol.MAX_SIGNATURES
+
+    def forget(self) -> None:
+        self.plans = {}
+        self.code += protocol.pack_word(protocol.FORGET)
+        self._signature_bytes = 0
+
+    def define(self, key: Hashable, signature: Signature) -> Plan:
+        """Check a signature and register it."""
+        op = signature.op
+        outputs, _ = infer_outputs(op, signature.specs, signature.attrs)
+        if op.version:
+            self._check_plugin(op)
+        encoded = signature.encode()
+        if len(encoded) > protocol.MAX_SIGNATURE_BYTES // 2:
+            limit = protocol.MAX_SIGNATURE_BYTES // 2
+            raise ResourceExhaustedError(f"the attributes take {len(encoded)} bytes; the limit is {limit}", op=op.name)
+        layout = "".join(
+            f"{protocol.padded(spec.nbytes or 0)}s" if inline else "q"
+            for spec, inline in zip(signature.specs, signature.inline, strict=True)
+        )
+        slot = protocol.FIRST_SLOT + len(self.plans)
+        plan = Plan(slot, op.name, outputs, struct.Struct(f"<qq{layout}").pack, op is not RECEIVE)
+        self._signature_bytes += len(encoded)
+        self.code += protocol.define_instruction(slot, encoded)
+        self.plans[key] = plan
+        return plan
+
+    def _check_plugin(self, op: Op) -> None:
+        theirs = self.link.welcome.plugin_ops.get(op.name)
+        if theirs != op.version:
+            has = "does not have this op" if theirs is None else f"has this op from {theirs}"
+            raise UnimplementedError(
+                f"{self.link.task} {has}, and the client has it from {op.version}; "
+                "start the worker with `farside worker --plugin` and the same plug-in",
+                op=op.name,
+                device=self.device.name,
+            )

@@ -1,0 +1,105 @@
+"""The client's record of one session with a worker: what waits to be sent, and what was sent but not confirmed."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections import deque
+from typing import TYPE_CHECKING, TypeVar
+
+from farside.core.outbox import Outbox
+from farside.core.protocol import MAX_SEGMENT_BYTES
+from farside_protos import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from farside.runtime.lane import Lane
+    from farside.runtime.pipeline import Pipeline
+    from farside.runtime.queue import Queue
+
+T = TypeVar("T")
+
+_CONTROLS_PER_MESSAGE = 1024
+
+
+def _drain(items: deque[T]) -> list[T]:
+    return [items.popleft() for _ in range(len(items))]
+
+
+class Session:
+    """Any thread may append work. Only the link's threads take it."""
+
+    def __init__(self) -> None:
+        self.id = secrets.token_bytes(16)
+        self.established = False
+        self.lost: str | None = None  # why the worker no longer has it
+        self.queues: dict[int, tuple[Queue, Pipeline]] = {}
+        self.controls: deque[pb.Control] = deque()
+        self.queries: deque[pb.Query] = deque()
+        self.halts: dict[int, list[pb.Halt]] = {}  # by queue, for the Hello of a stream that follows a break
+        self.closing = False
+        self.outbox = Outbox()
+        self.received = 0
+        self._acknowledged = 0
+        self._close_sent = False
+        self._collecting = threading.Lock()  # the senders of an old stream and a new one can overlap
+
+    def attach(self, lane: Lane) -> None:
+        self.queues[lane.queue.id] = (lane.queue, lane.pipeline)
+
+    def halt(self, halt: pb.Halt) -> None:
+        # Not only the latest: a worker that was cut off may be some epochs behind.
+        self.halts[halt.queue] = [*self.halts.get(halt.queue, ())[-7:], halt]
+        self.controls.append(pb.Control(halt=halt))
+
+    def has_work(self) -> bool:
+        if self.controls or self.queries or self.closing != self._close_sent:
+            return True
+        return any(queue.code for queue, _ in list(self.queues.values()))
+
+    def collect(self) -> None:
+        """Move all that is waiting into the outbox.
+
+        The order of taking matters. A query has to follow the releases issued before it, and a fetch or a send has to
+        precede the release of its tensor, so queries are taken first and controls last.
+        """
+        with self._collecting:
+            close = self.closing and not self._close_sent
+            queries = _drain(self.queries)
+            codes = []
+            for queue, _ in list(self.queues.values()):
+                if code := bytes(queue.code):
+                    del queue.code[: len(code)]
+                    codes.append((queue.id, code))
+            controls = _drain(self.controls)
+            if not (close or queries or codes or controls):
+                return
+
+            message = pb.ClientMessage()
+            for start in range(0, len(controls), _CONTROLS_PER_MESSAGE):
+                if start:
+                    message = self._post(message)
+                message.controls.extend(controls[start : start + _CONTROLS_PER_MESSAGE])
+            size = 0
+            for queue_id, code in codes:
+                for start in range(0, len(code), MAX_SEGMENT_BYTES):
+                    if size >= MAX_SEGMENT_BYTES:
+                        message, size = self._post(message), 0
+                    piece = code[start : start + MAX_SEGMENT_BYTES]
+                    message.segments.add(queue=queue_id, code=piece, more=start + len(piece) < len(code))
+                    size += len(piece)
+            message.queries.extend(queries)
+            if close:
+                message.close = self._close_sent = True
+            self._post(message)
+
+    def _post(self, message: pb.ClientMessage) -> pb.ClientMessage:
+        message.received = self._acknowledged = self.received
+        self.outbox.add(message)
+        return pb.ClientMessage()
+
+    def acknowledgement(self) -> bytes | None:
+        """A message that only confirms what has arrived, if no other has done so."""
+        if self._acknowledged == self.received:
+            return None
+        self._acknowledged = self.received
+        return pb.ClientMessage(received=self._acknowledged).SerializeToString()

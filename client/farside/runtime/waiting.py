@@ -1,0 +1,97 @@
+"""Waiting that Ctrl-C can interrupt at any moment.
+
+`threading.Condition` and `Event` are written in Python, and a KeyboardInterrupt between two of their lines can leave a
+lock held. Everything that a user's thread blocks on is therefore built on `SimpleQueue`, whose methods are atomic.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import math
+import numbers
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
+
+from farside.core.errors import DeadlineExceededError, InvalidArgumentError
+
+T = TypeVar("T")
+
+# A signal that lands on another thread does not wake this one, so no single sleep is longer than this.
+_SLICE = 0.2
+
+
+def check_seconds(name: str, value: float, *, zero: bool = False) -> float:
+    if not isinstance(value, numbers.Real) or not (value >= 0 if zero else value > 0):
+        raise InvalidArgumentError(f"{name} is a {'' if zero else 'positive '}number of seconds, not {value!r}")
+    return float(value)
+
+
+class Deadline:
+    __slots__ = ("_end", "timeout")
+
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = timeout
+        self._end = math.inf if timeout is None else time.monotonic() + check_seconds("timeout", timeout, zero=True)
+
+    def next_sleep(self, what: str) -> float:
+        """How long to sleep before looking again. Raises once the time is up."""
+        left = self._end - time.monotonic()
+        if left <= 0:
+            raise DeadlineExceededError(f"gave up waiting for {what} after {self.timeout:g} s; the work goes on")
+        return min(left, _SLICE)
+
+
+class Signal:
+    """Wakes the threads that wait for some state to change. Change the state first, then notify."""
+
+    def __init__(self) -> None:
+        self._waiters: set[SimpleQueue[None]] = set()
+
+    def notify(self) -> None:
+        for waiter in tuple(self._waiters):
+            waiter.put(None)
+
+    def wait_until(self, ready: Callable[[], object], deadline: Deadline, what: str) -> None:
+        waiter: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._waiters.add(waiter)
+            while not ready():
+                with contextlib.suppress(Empty):
+                    waiter.get(timeout=deadline.next_sleep(what))
+        finally:
+            self._waiters.discard(waiter)
+
+
+class Promise(SimpleQueue[T | Exception], Generic[T]):
+    """One result or exception, put by any thread and taken by one."""
+
+    def result(self, deadline: Deadline, what: str) -> T:
+        while True:
+            try:
+                outcome = self.get(timeout=deadline.next_sleep(what)) if self.empty() else self.get()
+            except Empty:
+                continue
+            if not isinstance(outcome, Exception):
+                return outcome
+            try:
+                raise outcome
+            finally:
+                del outcome  # or the traceback, and the tensors in its frames, would be left in a cycle
+
+
+def in_background(work: Callable[[], T]) -> Promise[T]:
+    """Run blocking work that is not safe to interrupt on a thread of its own."""
+    promise: Promise[T] = Promise()
+    pending = [work]
+
+    def run() -> None:
+        try:
+            promise.put(pending.pop()())
+        except Exception as error:
+            promise.put(error.with_traceback(None))
+
+    _thread.start_new_thread(run, ())
+    return promise

@@ -1,0 +1,90 @@
+"""Opening channels to workers, and telling apart the ways in which a call can break."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import os
+import re
+
+# gRPC's core logs routine events, such as a peer going away, to stderr. Farside reports those itself.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+import grpc
+
+from farside.core.errors import (
+    FailedPreconditionError,
+    FarsideError,
+    ResourceExhaustedError,
+    UnauthenticatedError,
+)
+from farside.transport.credentials import TLS, TOKEN_KEY, read_pem, token_bytes
+from farside.transport.options import Options, channel_options
+
+SERVICE = "farside.Worker"
+
+
+class Fault(enum.Enum):
+    REFUSED = enum.auto()  # nothing listens on the port
+    SILENT = enum.auto()  # pings went unanswered for the heartbeat timeout
+    OTHER = enum.auto()
+
+
+class Broken(Exception):
+    """A call ended for a reason that may pass."""
+
+    def __init__(self, fault: Fault, reason: str) -> None:
+        super().__init__(reason)
+        self.fault = fault
+        self.reason = reason
+
+
+def diagnose(error: Exception) -> Broken | FarsideError:
+    """What a failed call means: `Broken` if another try may work, else the error to give the user."""
+    if not isinstance(error, grpc.Call):
+        return Broken(Fault.OTHER, str(error))
+    code, details = error.code(), error.details() or ""
+    if code is grpc.StatusCode.UNAUTHENTICATED:
+        return UnauthenticatedError(details)
+    if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return ResourceExhaustedError(details)
+    if code is grpc.StatusCode.UNIMPLEMENTED:
+        return FailedPreconditionError("it is a gRPC server, but not a Farside worker; check the address")
+    if re.search("CERTIFICATE_VERIFY_FAILED|Hostname Verification|not in peer certificate", details):
+        return UnauthenticatedError(f"its TLS certificate is not trusted; check tls=TLS(ca=, server_name=): {details}")
+    if re.search("connection refused", details, re.IGNORECASE):
+        return Broken(Fault.REFUSED, "connection refused")
+    if re.search("ping timeout|keepalive", details, re.IGNORECASE):
+        return Broken(Fault.SILENT, "no answer to pings")
+    reason = details.rpartition("last error: ")[2][:300] or code.name.lower()
+    if "last error" in details and re.search("socket closed|reset by peer|end of tcp|ssl|tls", reason, re.IGNORECASE):
+        reason += "; if it is running, check that both sides use TLS or neither, and any client certificate"
+    return Broken(Fault.OTHER, reason)
+
+
+class Dialer:
+    """The credentials and the patience with which this process calls workers."""
+
+    def __init__(self, token: str | None, tls: TLS | None, heartbeat_timeout: float) -> None:
+        self.heartbeat_timeout = heartbeat_timeout
+        secret = token_bytes(token)
+        self.metadata = () if secret is None else ((TOKEN_KEY, secret),)
+        self._credentials: grpc.ChannelCredentials | None = None
+        self._options: Options = []
+        if tls is not None:
+            ca, cert, key = read_pem(tls)
+            self._credentials = grpc.ssl_channel_credentials(ca, key, cert)
+            if tls.server_name:
+                self._options = [("grpc.ssl_target_name_override", tls.server_name)]
+
+    def with_heartbeat(self, heartbeat_timeout: float) -> Dialer:
+        dialer = copy.copy(self)
+        dialer.heartbeat_timeout = heartbeat_timeout
+        return dialer
+
+    def channel(self, address: str) -> grpc.Channel:
+        target = f"dns:///{address}"  # so that a host named "unix" is a host
+        options = channel_options(self.heartbeat_timeout) + self._options
+        if self._credentials is None:
+            return grpc.insecure_channel(target, options)
+        return grpc.secure_channel(target, self._credentials, options)

@@ -1,0 +1,72 @@
+"""Cutting a tensor into `Chunk` messages and putting it together again, with one copy each way.
+
+A chunk's two fields are written and read here directly, since protobuf's own code would copy each twice more.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from farside.core.dtypes import Array
+from farside_protos import worker_pb2 as pb
+
+CHUNK_BYTES = 1 << 20
+
+_OFFSET_TAG, _DATA_TAG = 1 << 3 | 1, 2 << 3 | 2
+_PREFIX = struct.Struct("<BQB")
+
+
+def flat_bytes(array: Array) -> memoryview:
+    """The memory of a contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _blocks(array: Array) -> Iterator[Array]:
+    """Consecutive parts of an array in row-major order, each contiguous or else small enough to copy."""
+    if array.flags.c_contiguous or array.nbytes <= CHUNK_BYTES:
+        yield array
+    elif (row := array.nbytes // len(array)) > CHUNK_BYTES:
+        for part in array:
+            yield from _blocks(part)
+    else:
+        step = CHUNK_BYTES // row
+        for start in range(0, len(array), step):
+            yield array[start : start + step]
+
+
+def pieces(array: Array, offset: int) -> Iterator[tuple[int, memoryview]]:
+    """The bytes of an array from an offset on, as pieces with their offsets."""
+    position = 0
+    for block in _blocks(array):
+        if position + block.nbytes > offset:
+            data = flat_bytes(np.ascontiguousarray(block))
+            for start in range(max(0, offset - position), len(data), CHUNK_BYTES):
+                yield position + start, data[start : start + CHUNK_BYTES]
+        position += block.nbytes
+
+
+def _prefix(offset: int, size: int) -> bytes:
+    varint = bytearray()
+    while size > 0x7F:
+        varint.append(size & 0x7F | 0x80)
+        size >>= 7
+    return _PREFIX.pack(_OFFSET_TAG, offset, _DATA_TAG) + varint + bytes([size])
+
+
+def encode_chunks(array: Array, offset: int) -> Iterator[bytes]:
+    for position, data in pieces(array, offset):
+        yield b"".join((_prefix(position, len(data)), data))
+
+
+def decode_chunk(message: bytes) -> tuple[int, memoryview] | pb.Chunk:
+    """The offset and bytes of a chunk of data, or the whole message if it is of another kind."""
+    if len(message) > _PREFIX.size and message[0] == _OFFSET_TAG:
+        offset = _PREFIX.unpack_from(message)[1]
+        start = next((at + 1 for at in range(_PREFIX.size, min(len(message), 16)) if message[at] < 0x80), 0)
+        if start and message.startswith(_prefix(offset, len(message) - start)):
+            return offset, memoryview(message)[start:]
+    chunk = pb.Chunk.FromString(message)
+    return (chunk.offset, memoryview(chunk.data)) if chunk.HasField("offset") else chunk

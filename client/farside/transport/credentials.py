@@ -1,0 +1,86 @@
+"""Tokens and TLS settings. Nothing here imports gRPC."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from farside.core.errors import InvalidArgumentError
+
+TOKEN_KEY = "farside-token-bin"
+_MAX_TOKEN_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class TLS:
+    """The PEM files for TLS.
+
+    On a client, `ca` verifies the workers (by default the system's roots do), and `cert` and `key` are needed only for
+    mutual TLS. On a worker, `cert` and `key` identify it, to its peers too, and `ca` verifies those peers and, with
+    `require_client_cert`, every caller. `server_name` is the name to expect in certificates instead of the address's.
+    """
+
+    ca: str | os.PathLike[str] | None = None
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+    require_client_cert: bool = False
+    server_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.cert is None) != (self.key is None):
+            raise InvalidArgumentError("a TLS certificate and its key go together; give both or neither")
+        if self.require_client_cert and self.ca is None:
+            raise InvalidArgumentError("requiring client certificates needs a CA to verify them with")
+
+
+def read_pem(tls: TLS) -> tuple[bytes | None, bytes | None, bytes | None]:
+    """The CA, certificate and key. They are checked here, since gRPC would only log that something is wrong."""
+    import ssl
+
+    if not isinstance(tls, TLS):
+        raise InvalidArgumentError(f"tls is a farside.TLS(ca=..., cert=..., key=...), not {type(tls).__name__}")
+    ca, cert, key = (None if path is None else _read(path, "TLS file") for path in (tls.ca, tls.cert, tls.key))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if tls.ca is not None:
+            context.load_verify_locations(os.path.expanduser(tls.ca))
+    except ssl.SSLError:
+        raise InvalidArgumentError(f"{tls.ca} holds no PEM certificate") from None
+    try:
+        if tls.cert is not None and tls.key is not None:
+            context.load_cert_chain(os.path.expanduser(tls.cert), os.path.expanduser(tls.key), password="")
+    except ssl.SSLError:
+        raise InvalidArgumentError(
+            f"{tls.cert} and {tls.key} are not a PEM certificate and its unencrypted key"
+        ) from None
+    return ca, cert, key
+
+
+def _read(path: str | os.PathLike[str], what: str) -> bytes:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return file.read(1 << 22)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read the {what} {path}: {error.strerror}") from None
+
+
+def read_token(path: str | os.PathLike[str]) -> str:
+    data = _read(path, "token file")
+    try:
+        token = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise InvalidArgumentError(f"the token file {path} is not text; make one with `openssl rand -hex 32`") from None
+    if not token:
+        raise InvalidArgumentError(f"the token file {path} is empty; make one with `openssl rand -hex 32`")
+    return token
+
+
+def token_bytes(token: str | None) -> bytes | None:
+    """The token as it is sent and compared. An empty one is none."""
+    if token is not None and not isinstance(token, str):
+        raise InvalidArgumentError(f"a token is a string, not {type(token).__name__}")
+    data = (token or "").strip().encode(errors="surrogateescape")
+    if len(data) > _MAX_TOKEN_BYTES:
+        raise InvalidArgumentError(f"a token has at most {_MAX_TOKEN_BYTES} bytes, not {len(data)}")
+    return data or None

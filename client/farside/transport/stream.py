@@ -1,0 +1,55 @@
+"""One attempt at the session stream."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import grpc
+
+from farside.core.traffic import TrafficMeter
+from farside.transport.channels import SERVICE, Broken, Dialer, Fault, diagnose
+
+
+class SessionStream:
+    """Has a channel of its own, so that an error always describes this attempt and not an earlier one."""
+
+    def __init__(self, dialer: Dialer, address: str, outgoing: Iterable[bytes], traffic: TrafficMeter) -> None:
+        self._traffic = traffic
+        self._decided = threading.Event()
+        self._channel = dialer.channel(address)
+        method: Any = self._channel.stream_stream(f"/{SERVICE}/Session")
+        self._call = method(self._send(outgoing), metadata=dialer.metadata)
+        if not self._call.add_callback(self._decided.set):
+            self._decided.set()
+
+    def _send(self, outgoing: Iterable[bytes]) -> Iterator[bytes]:
+        for data in outgoing:
+            self._traffic.sent(len(data))
+            yield data
+            if not self._decided.is_set():
+                self._decided.set()  # gRPC asks for more only once the last message is written
+
+    def await_connection(self, timeout: float) -> None:
+        """Wait for the transport alone. From then on pings judge the worker, which may be too busy to answer yet."""
+        if not self._decided.wait(min(timeout, threading.TIMEOUT_MAX)):
+            raise Broken(Fault.OTHER, "no answer")
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for data in self._call:
+                self._traffic.received(len(data))
+                yield data
+        except grpc.RpcError as error:
+            raise diagnose(error) from None
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._call.cancel()
+        self._channel.close()

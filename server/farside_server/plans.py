@@ -1,0 +1,106 @@
+"""Checking a signature from a client, and preparing to run it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+from farside.core.attrs import decode_attr
+from farside.core.codec import cached_spec, decode_layout
+from farside.core.dtypes import DType
+from farside.core.errors import FarsideError, InvalidArgumentError, translate
+from farside.core.protocol import WORD, padded
+from farside.core.tensor_spec import TensorSpec
+from farside.ops.binding import bind
+from farside.ops.state import RECEIVE
+from farside.ops.table import Kernel, Op, infer_outputs, lookup
+from farside_protos import worker_pb2 as pb
+from farside_server.memory import TENSOR_OVERHEAD
+
+# An op that allocates no more than this draws on its queue's credit instead of asking the budget.
+SMALL_BYTES = 64 << 10
+
+
+class Route(enum.IntEnum):
+    """How much of the runner's care an op needs."""
+
+    GENERAL = 0
+    ONE = 1  # one stored input and one small output
+    TWO = 2  # two stored inputs and one small output
+
+
+class Input(NamedTuple):
+    at: int  # in words, from the start of the instruction
+    shape: tuple[int, ...]
+    dtype: DType
+    inline: bool
+
+
+@dataclass(slots=True)
+class Plan:
+    name: str
+    inputs: tuple[Input, ...]
+    width: int  # of an instruction, in words
+    size: int  # of the signature, in bytes
+    kernel: Kernel
+    op: Op | None = None  # None if the signature was refused, in which case the kernel raises the reason
+    attrs: dict[str, Any] = field(default_factory=dict)
+    peers: tuple[pb.Endpoint, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    multiple: bool = False
+    inplace: Callable[..., Any] | None = None
+    charge: int = 0  # bytes to reserve before running
+    unsized: bool = False  # it may allocate more than that, which is counted afterwards
+    counted: bool = True
+    route: int = Route.GENERAL
+    first_shape: tuple[int, ...] = ()
+    second_shape: tuple[int, ...] = ()
+
+
+def compile_plan(encoded: bytes) -> Plan:
+    """Raises only if the instruction's layout cannot be known. Any other fault fails each op that uses the plan."""
+    signature = pb.Signature.FromString(encoded)
+    inputs, width, inline_bytes = [], 2, 0
+    for item in signature.inputs:
+        shape, dtype, nbytes = decode_layout(item.spec)
+        inputs.append(Input(width, shape, dtype, item.inline))
+        width += padded(nbytes) // WORD if item.inline else 1
+        inline_bytes += nbytes * item.inline
+    plan = Plan(signature.op[:200], tuple(inputs), width, len(encoded), _raiser(InvalidArgumentError()))
+    try:
+        _resolve(plan, signature, inline_bytes)
+    except Exception as error:
+        return Plan(plan.name, plan.inputs, width, plan.size, _raiser(translate(error)))
+    return plan
+
+
+def _raiser(error: FarsideError) -> Kernel:
+    kind, message = type(error), error.message
+
+    def kernel(*arrays: Any) -> NoReturn:
+        raise kind(message)
+
+    return kernel
+
+
+def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int) -> None:
+    op = plan.op = lookup(signature.op)
+    specs = [cached_spec(item.shape, item.dtype) for item in plan.inputs]
+    plan.attrs = {name: decode_attr(value) for name, value in signature.attrs.items()}
+    plan.peers = tuple(signature.peers)
+    plan.outputs, plan.multiple = infer_outputs(op, specs, plan.attrs)
+    plan.kernel = bind(op, specs, plan.attrs, plan.outputs, plan.multiple)
+    plan.counted = op is not RECEIVE
+    if signature.reuse and specs and plan.outputs == (specs[0],):
+        plan.inplace = op.inplace
+
+    output_bytes = sum(spec.nbytes or 0 for spec in plan.outputs)
+    small = output_bytes <= SMALL_BYTES
+    plan.charge = TENSOR_OVERHEAD * len(plan.outputs) + (output_bytes if op.allocates or small else inline_bytes)
+    plan.unsized = any(spec.nbytes is None for spec in plan.outputs) or not (op.allocates or small)
+    plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
+    if plain and small and len(specs) in (1, 2):
+        plan.route = int(Route(len(specs)))
+        plan.first_shape, plan.second_shape = plan.inputs[0].shape, plan.inputs[-1].shape

@@ -1,0 +1,121 @@
+"""What a session has to tell its client, and the stream that tells it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+from farside.core.outbox import Outbox
+from farside.core.protocol import MAX_SEGMENT_BYTES
+from farside_protos import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from farside_server.session import Session
+
+_TICK = 0.02  # how often a long segment's progress is reported
+_DOZE_AFTER = 1.0
+# A status should reflect the releases that were sent before it was asked for, unless they are stuck behind real work.
+_STATUS_PATIENCE = 0.1
+
+
+class Replies:
+    def __init__(self, session: Session) -> None:
+        self.outbox = Outbox()
+        self.ready: deque[pb.Reply | pb.Undelivered] = deque()
+        self.drain_notice: int | None = None  # the number of the message that said that the worker is stopping
+        self._session = session
+        self._statuses: deque[tuple[float, int]] = deque()
+        self._reported: dict[int, tuple[int, object]] = {}
+        self._acknowledged = 0
+        self._lock = threading.Lock()  # an old stream and a new one can overlap
+
+    def ask_status(self, request: int) -> None:
+        self._statuses.append((time.monotonic() + _STATUS_PATIENCE, request))
+
+    def collect(self) -> None:
+        """Move all that there is to say into the outbox. Progress is read last and sent first, so it covers each reply."""
+        session = self._session
+        with self._lock:
+            while self._statuses and (not session.busy or self._statuses[0][0] < time.monotonic()):
+                self.ready.append(pb.Reply(request=self._statuses.popleft()[1], status=session.worker.status()))
+            items = [self.ready.popleft() for _ in range(len(self.ready))]
+            message = pb.WorkerMessage()
+            for runner in list(session.runners.values()):
+                queue = runner.queue
+                now = (queue.done, queue.state)
+                if self._reported.get(queue.id) != now:
+                    self._reported[queue.id] = now
+                    message.progress.append(queue.progress())
+            announce = session.worker.draining and self.drain_notice is None
+            if not (items or message.progress or announce):
+                return
+            size = 0
+            for item in items:
+                if size > MAX_SEGMENT_BYTES:
+                    self._post(message)
+                    message, size = pb.WorkerMessage(), 0
+                if isinstance(item, pb.Reply):
+                    message.replies.append(item)
+                else:
+                    message.undelivered.append(item)
+                size += item.ByteSize()
+            message.draining = announce
+            self._post(message)
+            if announce:
+                self.drain_notice = self.outbox.last
+
+    def _post(self, message: pb.WorkerMessage) -> None:
+        message.received = self._acknowledged = self._session.received
+        self.outbox.add(message)
+
+    def acknowledgement(self) -> bytes | None:
+        if self._acknowledged == self._session.received:
+            return None
+        self._acknowledged = self._session.received
+        return pb.WorkerMessage(received=self._acknowledged).SerializeToString()
+
+
+class Stream:
+    """The outgoing half of one connection to a session."""
+
+    def __init__(self, session: Session) -> None:
+        self.doorbell: SimpleQueue[None] = SimpleQueue()
+        self.dozing = False  # it has stopped ticking, and must be rung when work arrives
+        self.finished = threading.Event()
+        self._session = session
+        self._stopped = False
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.doorbell.put(None)
+
+    def __iter__(self) -> Iterator[bytes]:
+        session, replies = self._session, self._session.replies
+        sent, active_at, ticked = 0, time.monotonic(), False
+        while not self._stopped:
+            farewell = session.farewell
+            replies.collect()
+            messages, sent = replies.outbox.after(sent)
+            if ticked and not messages and (acknowledgement := replies.acknowledgement()):
+                messages = [acknowledgement]
+            if messages or session.busy:
+                active_at = time.monotonic()
+            while messages:
+                yield messages.pop(0)
+            if farewell is not None:
+                yield pb.WorkerMessage(farewell=farewell).SerializeToString()
+                return
+            self.dozing = time.monotonic() - active_at > _DOZE_AFTER
+            ticked = True
+            with contextlib.suppress(Empty):
+                self.doorbell.get(timeout=_DOZE_AFTER if self.dozing else _TICK)
+                ticked = False
+                if self.dozing:
+                    active_at = time.monotonic()
+            while not self.doorbell.empty():
+                self.doorbell.get()

@@ -1,0 +1,274 @@
+"""Executing a queue's instructions. The runner is also the `Environment` of the op that it is running."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections import deque
+from collections.abc import MutableMapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from farside.core import protocol
+from farside.core.codec import encode_failure
+from farside.core.dtypes import Array
+from farside.core.errors import InvalidArgumentError, ResourceExhaustedError, translate
+from farside.core.protocol import FIRST_SLOT, WORD
+from farside.ops.binding import is_exclusive
+from farside_protos import worker_pb2 as pb
+from farside_server.background import Background
+from farside_server.memory import return_free_memory
+from farside_server.plans import SMALL_BYTES, Plan, Route, compile_plan
+from farside_server.queue import Inherited, Queue, Stopped
+
+if TYPE_CHECKING:
+    from farside_server.session import Session
+    from farside_server.worker import Device
+
+_log = logging.getLogger("farside.worker")
+
+# A client that keeps to its own bounds stays far below this.
+_MAX_BACKLOG_BYTES = 512 * protocol.MIB
+_CREDIT_BYTES = 4 * SMALL_BYTES
+_TWO = int(Route.TWO)
+
+
+class Runner:
+    def __init__(self, session: Session, queue: Queue, device: Device) -> None:
+        self.queue = queue
+        self.executed = 0
+        self.thread: Background[bytes] = Background(f"farside queue {queue.id:x}", self._work, return_free_memory)
+        self._session = session
+        self._device = device
+        self._budget = session.worker.budget
+        self._plans: dict[int, Plan] = {}
+        self._signature_bytes = 0
+        self._credit = 0
+        self._partial: list[bytes] = []
+        self._submitted = self._finished = 0  # bytes of code; each has one writer
+        self._running: tuple[int, Plan] | None = None
+        self._reserved = 0
+
+    @property
+    def busy(self) -> bool:
+        return self._finished < self._submitted and not self._partial
+
+    def submit(self, segment: pb.Segment) -> None:
+        code = segment.code
+        if self._submitted - self._finished + len(code) > _MAX_BACKLOG_BYTES:
+            raise ResourceExhaustedError(f"more than {_MAX_BACKLOG_BYTES} bytes of instructions wait on one queue")
+        self._submitted += len(code)
+        if segment.more or self._partial:
+            self._partial.append(code)
+            if segment.more:
+                return
+            code = b"".join(self._partial)
+            self._partial.clear()
+        self.thread.add(code)
+
+    def _work(self, segments: deque[bytes]) -> None:
+        with np.errstate(all="ignore"):
+            while segments:
+                code = segments.popleft()
+                try:
+                    if not self.queue.closed:
+                        self._run(code)
+                except Exception as error:
+                    self._session.reject(error)
+                if self.queue.closed:
+                    self.queue.store.clear()
+                self._finished += len(code)
+                self._session.ring()
+
+    def _run(self, code: bytes) -> None:
+        """The hot loop. What it raises is a malformed instruction; an op's own failure is recorded in the queue."""
+        queue, plans = self.queue, self._plans
+        store = queue.store
+        words = memoryview(code).cast("q")
+        position, end = 0, len(words)
+        while position < end:
+            word = words[position]
+            if word < 0:
+                store.pop(-word, None)
+                position += 1
+                continue
+            if word < FIRST_SLOT:
+                position = self._directive(code, words, position)
+                continue
+            plan = plans[word]
+            op_id = words[position + 1]
+            if op_id <= queue.done or position + plan.width > end:
+                raise InvalidArgumentError(f"op {op_id} is out of order or cut short")
+            try:
+                if op_id > queue.limit:
+                    queue.discard(op_id)
+                elif route := plan.route:
+                    self._credit -= plan.charge
+                    if self._credit < 0:
+                        self._refill(plan.charge)
+                    first = store.get(words[position + 2])
+                    second = store.get(words[position + 1 + route])
+                    if first is None or second is None:
+                        raise _mismatch(plan)
+                    if first.shape != plan.first_shape or second.shape != plan.second_shape:
+                        raise _mismatch(plan)
+                    store[op_id] = plan.kernel(first, second) if route == _TWO else plan.kernel(first)
+                    self.executed += 1
+                    queue.done = op_id
+                else:
+                    self._execute(plan, op_id, self._gather(plan, code, words, position))
+            except BaseException as error:
+                self._fail(plan, op_id, error)
+            first = second = None
+            if op_id >= queue.next_watch:
+                queue.serve_watchers()
+            position += plan.width
+
+    def _directive(self, code: bytes, words: memoryview, position: int) -> int:
+        word = words[position]
+        if word == protocol.FORGET:
+            self._plans.clear()
+            self._signature_bytes = 0
+            return position + 1
+        if word == protocol.RESUME:
+            self.queue.resume(words[position + 1])
+            return position + 2
+        if word != protocol.DEFINE:
+            raise InvalidArgumentError(f"there is no instruction {word}")
+        slot, size, start = words[position + 1], words[position + 2], (position + 3) * WORD
+        if not (FIRST_SLOT <= slot < FIRST_SLOT + protocol.MAX_SIGNATURES and 0 <= size <= len(code) - start):
+            raise InvalidArgumentError(f"a signature of {size} bytes for slot {slot} is out of bounds")
+        self._signature_bytes += size
+        if self._signature_bytes > protocol.MAX_SIGNATURE_BYTES:
+            raise ResourceExhaustedError(f"a queue's signatures take more than {protocol.MAX_SIGNATURE_BYTES} bytes")
+        plan = self._plans[slot] = compile_plan(code[start : start + size])
+        if self._session.worker.config.log_device_placement:
+            plan.route = Route.GENERAL
+        return (start + protocol.padded(size)) // WORD
+
+    def _refill(self, charge: int) -> None:
+        self._credit = 0
+        amount = charge + _CREDIT_BYTES
+        if not self._budget.offers(amount):
+            amount = charge
+            self._budget.reserve(amount, self._session)
+        self._budget.settle(amount)
+        self._credit = amount - charge
+
+    def _gather(self, plan: Plan, code: bytes, words: memoryview, position: int) -> list[Any]:
+        store, arrays = self.queue.store, []
+        for at, shape, dtype, inline in plan.inputs:
+            if inline:
+                value: Any = np.ndarray(shape, dtype, code, (position + at) * WORD).copy()
+            else:
+                value = store.get(words[position + at])
+                if value is None or value.shape != shape or value.dtype != dtype:
+                    raise _mismatch(plan)
+            arrays.append(value)
+        return arrays
+
+    def _execute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
+        queue = self.queue
+        if self._session.worker.config.log_device_placement:
+            _log.info("%s on %s", plan.name, queue.device_name)
+        if plan.inplace is not None and is_exclusive(arrays):
+            plan.inplace(*arrays, **plan.attrs)
+            queue.store[op_id] = arrays[0]
+        else:
+            try:
+                self._compute(plan, op_id, arrays)
+            finally:
+                self._running = None
+                if self._reserved:
+                    self._budget.settle(self._reserved)
+                    self._reserved = 0
+        self.executed += plan.counted
+        if plan.peers:
+            queue.retire(op_id)
+        else:
+            queue.done = op_id
+        if plan.charge > SMALL_BYTES:  # it took a while, so the client should not wait for the segment's end to hear
+            self._session.ring()
+
+    def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
+        if plan.charge > SMALL_BYTES:
+            self.reserve(plan.charge)
+        else:
+            self._credit -= plan.charge
+            if self._credit < 0:
+                self._refill(plan.charge)
+        if plan.op is not None and plan.op.stateful:
+            self._running = (op_id, plan)
+            result = plan.kernel(self, *arrays)
+        else:
+            result = plan.kernel(*arrays)
+        store = self.queue.store
+        if plan.multiple:
+            store.update(zip(range(op_id - len(result) + 1, op_id + 1), result, strict=True))
+        else:
+            store[op_id] = result
+        if plan.unsized:
+            self._budget.note(sum(getattr(value, "nbytes", 0) for value in (result if plan.multiple else (result,))))
+
+    def _fail(self, plan: Plan, op_id: int, error: BaseException) -> None:
+        queue = self.queue
+        if isinstance(error, Stopped):
+            queue.discard(op_id)
+            return
+        failure = pb.Failure()
+        if isinstance(error, Inherited):
+            failure.CopyFrom(error.failure)
+        else:
+            origin = error.__cause__ or error
+            foreign = plan.op is not None and (plan.op.version or origin is not error)
+            lines = traceback.format_exception(origin) if foreign else ()
+            failure.CopyFrom(encode_failure(translate(error), traceback="".join(lines)))
+            _log.info("%s failed on %s: %s: %s", plan.name, queue.device_name, failure.kind, failure.message[:300])
+        if not failure.op_id:
+            failure.op = failure.op or plan.name
+            failure.device = queue.device_name
+            failure.executor, failure.op_id = protocol.split_queue_id(queue.id)[0], op_id
+        queue.fail(op_id, failure)
+        self._session.ring()
+
+    # ---- The environment of a stateful kernel ----
+
+    @property
+    def device_name(self) -> str:
+        return self.queue.device_name
+
+    @property
+    def shared(self) -> MutableMapping[str, Any]:
+        return self._device.shared
+
+    @property
+    def data_dir(self) -> str | None:
+        return self._session.worker.config.data_dir
+
+    def _peer(self, peer: int) -> tuple[int, pb.Endpoint]:
+        assert self._running is not None
+        op_id, plan = self._running
+        if not 0 <= peer < len(plan.peers):
+            raise InvalidArgumentError(f"{plan.name} was issued with {len(plan.peers)} peers, so it has no peer {peer}")
+        return op_id, plan.peers[peer]
+
+    def send(self, peer: int, slot: int, value: Array) -> None:
+        op_id, endpoint = self._peer(peer)
+        self._session.send(self.queue, endpoint, op_id, slot, value, None)
+
+    def receive(self, peer: int, slot: int) -> Any:
+        op_id, endpoint = self._peer(peer)
+        return self.queue.receive(op_id, slot, endpoint.task)
+
+    def reserve(self, nbytes: int) -> None:
+        self._budget.reserve(nbytes, self._session)
+        self._reserved += nbytes
+
+    def check_cancelled(self) -> None:
+        if self._running is not None and self._running[0] >= self.queue.limit:
+            raise Stopped
+
+
+def _mismatch(plan: Plan) -> InvalidArgumentError:
+    return InvalidArgumentError(f"an input of {plan.name} does not exist, or is not what its signature says")

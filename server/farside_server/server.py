@@ -1,0 +1,242 @@
+"""`Server`: a worker inside the calling process."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import operator
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any, Self
+
+from farside.core import protocol
+from farside.core.addresses import is_loopback, join_address, split_address
+from farside.core.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    UnavailableError,
+    UnimplementedError,
+)
+from farside.core.server_def import MAX_DEVICES, ServerDef, as_server_def
+from farside.transport.channels import Dialer
+from farside.transport.credentials import TLS, read_token, token_bytes
+from farside_server.memory import default_limit
+from farside_server.servicer import Servicer
+from farside_server.worker import Config, Worker
+
+_log = logging.getLogger("farside.worker")
+
+DEFAULT_MAX_CLIENTS = 256
+_TIDY_INTERVAL = 0.2
+_FAREWELL_SECONDS = 0.5
+
+
+class Server:
+    """A worker. Give it a ServerDef (or anything that `connect` takes) that names its task, or only `listen`.
+
+    Args:
+        listen: The "host:port" to bind, instead of the task's address in the cluster. Port 0 picks a free one.
+        devices: How many CPU devices to offer. By default the ServerDef's `device_count`, or 1.
+        threads: The size of the BLAS pool, which the whole process shares.
+        memory_limit: Bytes of tensors to hold at most. By default three quarters of what the machine or cgroup allows.
+        max_clients: How many clients may be connected at a time.
+        token: The secret that every call must carry. By default the cluster file's, or FARSIDE_TOKEN.
+        insecure: Allow binding beyond loopback without a token.
+    """
+
+    def __init__(
+        self,
+        server_def: Any = None,
+        *,
+        listen: str | None = None,
+        devices: int | None = None,
+        threads: int | None = None,
+        memory_limit: int | None = None,
+        max_clients: int | None = None,
+        token: str | None = None,
+        tls: TLS | None = None,
+        insecure: bool = False,
+        plugins: Iterable[str | os.PathLike[str]] = (),
+        data_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        definition = None if server_def is None and listen is not None else as_server_def(server_def)
+        if definition is not None and (listen is None or definition.job_name is not None):
+            own_address = definition.own_address()
+            listen = listen or own_address
+        assert listen is not None
+        self._host, self._port = split_address(listen)
+        if token is None:
+            token_file = definition.token_file if definition else None
+            token = read_token(token_file) if token_file else os.environ.get("FARSIDE_TOKEN")
+        self._token = token_bytes(token)
+        self._tls = tls
+        self._insecure = insecure
+        self._threads = _count("threads", threads, definition.intra_op_threads if definition else None)
+        if tuple(plugins):
+            raise UnimplementedError("this release has no plug-ins")
+        config = _configure(definition, devices, memory_limit, max_clients, data_dir)
+        self._worker = Worker(config, Dialer(token, tls, heartbeat_timeout=15))
+        self._servicer: Servicer | None = None
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._tidier = threading.Thread(target=self._tidy, name="farside leases", daemon=True)
+
+    @property
+    def target(self) -> str:
+        """The "host:port" that the worker listens on. After `start`, the port is the real one."""
+        return join_address(self._host, self._port)
+
+    @property
+    def name(self) -> str | None:
+        """The task's name, or None if each client's cluster gives it one."""
+        config = self._worker.config
+        return None if config.job is None else protocol.task_name(config.job, config.task, config.replica)
+
+    def start(self) -> Self:
+        """Bind the address and serve. Starting a running server does nothing."""
+        with self._lock:
+            if self._stopped.is_set():
+                raise FailedPreconditionError("a server that has stopped cannot start again; make a new one")
+            if self._servicer is None:
+                self._servicer = self._bind()
+                if self._threads is not None:
+                    import threadpoolctl
+
+                    threadpoolctl.threadpool_limits(self._threads)
+                self._servicer.start()
+                self._tidier.start()
+                self._announce()
+        return self
+
+    def stop(self, grace: float = 5.0) -> None:
+        """Tell the clients, give issued work `grace` seconds to finish, then free the port and every tensor."""
+        with self._lock:
+            servicer, self._servicer = self._servicer, None
+            if servicer is not None:
+                worker, until = self._worker, time.monotonic() + grace
+                worker.begin_draining()
+                while time.monotonic() < until:
+                    if not servicer.transferring and all(session.drained for session in worker.sessions()):
+                        break
+                    time.sleep(0.005)
+                worker.end_all(_FAREWELL_SECONDS)
+                servicer.stop()
+                _log.info("stopped")
+            self._stopped.set()
+            if servicer is not None:
+                self._tidier.join()
+
+    def join(self, timeout: float | None = None) -> bool:
+        """Wait until the server has stopped, and say whether it has."""
+        return self._stopped.wait(timeout)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def _tidy(self) -> None:
+        while not self._stopped.wait(_TIDY_INTERVAL):
+            self._worker.tidy()
+
+    def _bind(self) -> Servicer:
+        hosts = self._resolve()
+        if not (self._token or self._insecure or all(map(is_loopback, hosts))):
+            raise PermissionDeniedError(
+                f"{self.target} can be reached from other machines, and the worker has no token; "
+                "give it one with --token-file or FARSIDE_TOKEN, or pass --insecure to let anyone in"
+            )
+        servicer = Servicer(self._worker, self._token)
+        try:
+            for host in hosts:
+                self._port = servicer.bind(join_address(host, self._port), self._tls)
+        except RuntimeError:
+            servicer.start()  # gRPC frees what it has bound only when a started server stops
+            servicer.stop()
+            raise UnavailableError(f"cannot listen on {self.target}; is the port in use?") from None
+        return servicer
+
+    def _resolve(self) -> list[str]:
+        """The addresses of the host that this machine has. Each is tried here, since gRPC does not say what is wrong."""
+        try:
+            found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise InvalidArgumentError(
+                f"cannot listen on {self.target}: the host name does not resolve ({error}); correct it, or pass --listen"
+            ) from None
+        hosts = []
+        for family, kind, _, _, address in found:
+            try:
+                with socket.socket(family, kind) as probe:
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    probe.bind(address)
+                hosts.append(str(address[0]))
+            except OSError as error:
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    in_use = error.errno == errno.EADDRINUSE
+                    problem = "the port is in use; stop what holds it," if in_use else f"{error.strerror};"
+                    raise UnavailableError(
+                        f"cannot listen on {self.target}: {problem} or choose another port"
+                    ) from None
+        if not hosts:
+            raise InvalidArgumentError(
+                f"cannot listen on {self.target}: that is not an address of this machine; "
+                "check the job and the task, or pass --listen with the address to bind"
+            )
+        return list(dict.fromkeys(hosts))
+
+    def _announce(self) -> None:
+        config = self._worker.config
+        _log.info(
+            "serving %s on %s with %d CPU device(s) and a memory limit of %d MiB, %s a token, %s TLS",
+            self.name or "whichever task its clients call it",
+            self.target,
+            config.devices,
+            config.memory_limit >> 20,
+            "with" if self._token else "without",
+            "with" if self._tls else "without",
+        )
+
+
+def _count(name: str, value: int | None, default: int | None, most: int = 1 << 62) -> Any:
+    if value is None:
+        return default
+    try:
+        if 1 <= operator.index(value) <= most:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise InvalidArgumentError(f"{name} is a whole number from 1 to {most:,}, not {value!r}")
+
+
+def _configure(
+    definition: ServerDef | None,
+    devices: int | None,
+    memory_limit: int | None,
+    max_clients: int | None,
+    data_dir: str | os.PathLike[str] | None,
+) -> Config:
+    sizes = {
+        "devices": _count("devices", devices, definition.device_count.get("CPU", 1) if definition else 1, MAX_DEVICES),
+        "memory_limit": _count("memory_limit", memory_limit, default_limit()),
+        "max_clients": _count("max_clients", max_clients, DEFAULT_MAX_CLIENTS, 100_000),
+        "data_dir": None if data_dir is None else os.fspath(data_dir),
+    }
+    if definition is None:
+        return Config(None, 0, 0, **sizes)
+    job, task = definition.job_name, definition.task_index
+    return Config(
+        job,
+        task,
+        definition.replica,
+        device_filters=definition.device_filters if job is None else definition.filters_for(job, task),
+        allow_soft_placement=definition.allow_soft_placement,
+        log_device_placement=definition.log_device_placement,
+        operation_timeout=definition.operation_timeout,
+        **sizes,
+    )

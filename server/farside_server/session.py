@@ -1,0 +1,248 @@
+"""One client's state on a worker. It takes messages in and gives messages out, and does no I/O itself.
+
+Nothing that a client says is trusted. A message that makes no sense ends that client's session, and an op that makes
+no sense fails like any other; neither touches another session.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from farside.core import protocol
+from farside.core.addresses import split_address
+from farside.core.codec import decode_value, encode_failure, encode_value
+from farside.core.errors import FarsideError, InvalidArgumentError, ResourceExhaustedError, translate
+from farside.ops.environment import Resource
+from farside_protos import worker_pb2 as pb
+from farside_server.courier import Courier, Item
+from farside_server.inbox import Arrival
+from farside_server.memory import TENSOR_OVERHEAD
+from farside_server.queue import Queue
+from farside_server.replies import Replies, Stream
+from farside_server.runner import Runner
+
+if TYPE_CHECKING:
+    from farside_server.worker import Worker
+
+_log = logging.getLogger("farside.worker")
+
+MAX_QUEUES = 4096
+MAX_PEERS = 4096
+MAX_UPLOADS = 4096
+_MAX_UNCONFIRMED_BYTES = 512 * protocol.MIB
+_IMMOVABLE = "a variable cannot leave its device; read its value first"
+
+
+class Session:
+    def __init__(self, worker: Worker, hello: pb.Hello, task: str, number: int) -> None:
+        self.worker = worker
+        self.id = hello.session
+        self.task = task
+        self.label = f"client {number}"  # for logs; the id is a capability, and stays out of them
+        self.keep_alive = hello.keep_alive
+        self.received = 0
+        self.runners: dict[int, Runner] = {}
+        self.replies = Replies(self)
+        self.stream: Stream | None = None
+        self.detached_at: float | None = time.monotonic()
+        self.farewell: pb.Failure | None = None  # set once the session has ended
+
+        self._dialer = worker.dialer.with_heartbeat(hello.heartbeat_timeout)
+        self._intake = threading.Lock()  # the readers of an old stream and a new one can overlap
+        self._lock = threading.Lock()  # guards the tables below, and additions to `runners`
+        self._couriers: dict[tuple[str, bytes], Courier] = {}
+        self._uploads: dict[int, Arrival] = {}
+        self._spent_tickets: deque[int] = deque(maxlen=MAX_UPLOADS)
+
+    @property
+    def busy(self) -> bool:
+        return any(runner.busy for runner in list(self.runners.values()))
+
+    @property
+    def drained(self) -> bool:
+        """Whether stopping now would cost the client nothing that it has issued."""
+        notice, outbox = self.replies.drain_notice, self.replies.outbox
+        told = self.stream is None or (notice is not None and outbox.confirmed >= notice)
+        return told and not self.busy and not any(courier.busy for courier in list(self._couriers.values()))
+
+    def values(self) -> Iterator[Any]:
+        for runner in list(self.runners.values()):
+            yield from runner.queue.values()
+        yield from (value for upload in list(self._uploads.values()) if (value := upload.value) is not None)
+
+    def ring(self) -> None:
+        if stream := self.stream:
+            stream.doorbell.put(None)
+
+    def runner(self, queue_id: int) -> Runner:
+        if runner := self.runners.get(queue_id):
+            return runner
+        executor, index = protocol.split_queue_id(queue_id)
+        if index >= len(self.worker.devices) or executor >> 32:
+            raise InvalidArgumentError(f"queue {queue_id:#x} names a device or an executor that cannot exist")
+        with self._lock:
+            if queue_id not in self.runners:
+                if self.farewell is not None:
+                    raise InvalidArgumentError("the session has ended")
+                if len(self.runners) >= MAX_QUEUES:
+                    raise ResourceExhaustedError(f"a client may have {MAX_QUEUES} executor queues on a worker")
+                device = self.worker.devices[index]
+                queue = Queue(queue_id, f"{self.task}/device:{device.kind}:{device.index}")
+                self.runners[queue_id] = Runner(self, queue, device)
+            return self.runners[queue_id]
+
+    # ---- The session stream ----
+
+    def take_in(self, data: bytes) -> None:
+        """Act on one message from the client. Never raises."""
+        try:
+            message = pb.ClientMessage.FromString(data)
+            with self._intake:
+                self._take_in(message)
+        except Exception as error:
+            self.reject(error)
+        if (stream := self.stream) and stream.dozing:
+            self.ring()
+
+    def _take_in(self, message: pb.ClientMessage) -> None:
+        self.replies.outbox.confirm(message.received)
+        if message.number <= self.received or self.farewell is not None:
+            return
+        if message.number != self.received + 1:
+            raise InvalidArgumentError(f"message {message.number} came after message {self.received}")
+        if self.replies.outbox.nbytes > _MAX_UNCONFIRMED_BYTES:
+            raise ResourceExhaustedError("the client does not confirm what it receives")
+        self.received = message.number
+        for control in message.controls:
+            self._control(control)
+        for segment in message.segments:
+            self.runner(segment.queue).submit(segment)
+        for query in message.queries:
+            if query.kind == pb.Query.STATUS:
+                self.replies.ask_status(query.request)
+            else:
+                self.replies.ready.append(pb.Reply(request=query.request))
+            self.ring()
+        if message.close:
+            self.worker.end_session(self, "closed the session")
+
+    def _control(self, control: pb.Control) -> None:
+        match control.WhichOneof("kind"):
+            case "fetch":
+                fetch = control.fetch
+                answer = functools.partial(self._answer, fetch.request, fetch.spec_only)
+                self.runner(fetch.queue).queue.watch(fetch.tensor, answer)
+            case "send":
+                send, queue = control.send, self.runner(control.send.queue).queue
+                to = pb.Endpoint.FromString(send.to.SerializeToString())
+                queue.watch(send.tensor, functools.partial(self.send, queue, to, send.op_id, 0))
+            case "delivery":
+                self.deliver(control.delivery)
+            case "adopt":
+                self._adopt(control.adopt)
+            case "halt":
+                self.runner(control.halt.queue).queue.halt(control.halt)
+            case "peer_lost":
+                self.runner(control.peer_lost.queue).queue.lose_peer(control.peer_lost)
+            case _:
+                raise InvalidArgumentError("a control is of a kind that this worker does not know")
+
+    def _answer(self, request: int, spec_only: bool, value: Any, failure: pb.Failure | None) -> None:
+        if isinstance(value, Resource):
+            failure = encode_failure(InvalidArgumentError(_IMMOVABLE))
+        if failure is None:
+            answer = encode_value(value, with_data=not spec_only and value.nbytes <= protocol.MAX_INLINE_VALUE_BYTES)
+        else:
+            answer = pb.Value(failure=failure)
+        self._say(pb.Reply(request=request, value=answer))
+
+    def _say(self, item: pb.Reply | pb.Undelivered) -> None:
+        self.replies.ready.append(item)
+        self.ring()
+
+    def reject(self, error: Exception) -> None:
+        if self.farewell is None:
+            reason = translate(error).message[:300]
+            _log.warning("%s sent a message that breaks the protocol or a limit: %s", self.label, reason)
+            self.worker.end_session(self, f"ended the session over a message that it could not accept ({reason})")
+
+    # ---- Transfers ----
+
+    def send(
+        self, queue: Queue, to: pb.Endpoint, op_id: int, slot: int, value: Any, failure: pb.Failure | None
+    ) -> None:
+        near = self.runner(to.queue).queue if to.session == self.id else None
+        if isinstance(value, Resource) and (near is None or near.device_name != queue.device_name):
+            value, failure = None, encode_failure(InvalidArgumentError(_IMMOVABLE))
+        if near is not None:
+            near.deliver(op_id, slot, Arrival(value, failure))
+        elif courier := self._courier(to):
+            courier.add(Item(to.queue, op_id, slot, value, failure))
+
+    def _courier(self, to: pb.Endpoint) -> Courier | None:
+        key = (to.address, to.session)
+        with self._lock:
+            if key not in self._couriers and self.farewell is None:
+                split_address(to.address)
+                # An idle courier to an earlier session at that address, or to the same task elsewhere, is of no more use.
+                for old, courier in list(self._couriers.items()):
+                    if courier.serves(to) and not courier.busy:
+                        self._couriers.pop(old).close()
+                if len(self._couriers) >= MAX_PEERS:
+                    raise ResourceExhaustedError(f"a client may have a worker send to {MAX_PEERS} others")
+                self._couriers[key] = Courier(self.task, to, self._dialer, self.worker.peer_traffic, self._say)
+            return self._couriers.get(key)
+
+    def deliver(self, delivery: pb.Delivery) -> None:
+        queue, value, budget = self.runner(delivery.queue).queue, delivery.value, self.worker.budget
+        charge = value.ByteSize() + TENSOR_OVERHEAD
+        try:
+            if value.HasField("failure"):
+                arrival = Arrival(failure=pb.Failure.FromString(value.failure.SerializeToString()))
+            else:
+                budget.reserve(charge, self)
+                budget.settle(charge)
+                arrival = Arrival(decode_value(value))
+        except (FarsideError, ValueError) as error:
+            arrival = Arrival(failure=encode_failure(translate(error)))
+        queue.deliver(delivery.op_id, delivery.slot, arrival)
+
+    def expect(self, header: pb.PutHeader) -> Arrival | None:
+        """The arrival that a `Put` fills, or None if nothing wants it any more."""
+        if not header.ticket:
+            return self.runner(header.queue).queue.expect(header.op_id, header.slot)
+        with self._lock:
+            if header.ticket in self._spent_tickets or self.farewell is not None:
+                return None
+            if header.ticket not in self._uploads and len(self._uploads) >= MAX_UPLOADS:
+                raise ResourceExhaustedError(f"a client may have {MAX_UPLOADS} uploads under way")
+            return self._uploads.setdefault(header.ticket, Arrival())
+
+    def _adopt(self, adopt: pb.Adopt) -> None:
+        with self._lock:
+            upload = self._uploads.pop(adopt.ticket, None)
+            self._spent_tickets.append(adopt.ticket)
+        if adopt.op_id:
+            if upload is None or not upload.complete:
+                upload = Arrival(failure=encode_failure(InvalidArgumentError("an upload is missing or incomplete")))
+            self.runner(adopt.queue).queue.deliver(adopt.op_id, 0, upload)
+
+    # ---- Ending ----
+
+    def end(self, farewell: pb.Failure) -> list[threading.Thread]:
+        """Free everything. Gives the threads that are still winding down."""
+        with self._lock:
+            self.farewell = farewell
+            self._uploads.clear()
+        threads = [thread for courier in self._couriers.values() for thread in courier.close()]
+        for runner in self.runners.values():
+            runner.queue.close()
+            threads.append(runner.thread.close())
+        self.ring()
+        return [thread for thread in threads if thread is not None]

@@ -1,0 +1,243 @@
+"""A worker's state across its clients: devices, sessions, leases and the memory budget."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import farside
+from farside.core import protocol
+from farside.core.codec import encode_failure
+from farside.core.device_spec import DeviceSpec
+from farside.core.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from farside.core.traffic import TrafficMeter
+from farside.ops.table import OPS
+from farside.transport.channels import Dialer
+from farside_protos import worker_pb2 as pb
+from farside_server.memory import TENSOR_OVERHEAD, MemoryBudget, census, return_free_memory
+from farside_server.replies import Stream
+from farside_server.session import Session
+
+_log = logging.getLogger("farside.worker")
+
+# A session is not evicted before it has been out of touch this long, since its client may be about to resume.
+_EVICTION_GRACE = 1.0
+# Sessions kept on their leases, as a multiple of the clients allowed at a time.
+_DETACHED_PER_CLIENT = 4
+
+
+@dataclass(frozen=True)
+class Config:
+    job: str | None  # None: each client's cluster gives the worker its name
+    task: int
+    replica: int
+    devices: int
+    memory_limit: int
+    max_clients: int
+    device_filters: tuple[DeviceSpec, ...] = ()
+    allow_soft_placement: bool = False
+    log_device_placement: bool = False
+    operation_timeout: float | None = None
+    data_dir: str | None = None
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    index: int
+    shared: MutableMapping[str, Any] = field(default_factory=weakref.WeakValueDictionary)
+
+
+class Worker:
+    def __init__(self, config: Config, dialer: Dialer) -> None:
+        self.config = config
+        self.dialer = dialer
+        self.devices = [Device("CPU", index) for index in range(config.devices)]
+        self.budget = MemoryBudget(config.memory_limit, self._held_bytes, self._evict)
+        self.peer_traffic = TrafficMeter()
+        self.draining = False
+        self._incarnation = secrets.token_bytes(16)
+        self._lock = threading.Lock()
+        self._sessions: dict[bytes, Session] = {}
+        self._numbers = itertools.count(1)
+        self._executed_by_ended = 0
+        self._winding_down: list[threading.Thread] = []
+        self._untrimmed = False
+
+    def sessions(self) -> list[Session]:
+        return list(self._sessions.values())
+
+    def session(self, session_id: bytes) -> Session:
+        session = self._sessions.get(session_id)
+        if session is None:
+            raise UnavailableError("the worker no longer has this client's session")
+        return session
+
+    # ---- Coming and going ----
+
+    def attach(self, hello: pb.Hello) -> tuple[pb.Welcome, Session | None, Stream | None]:
+        """Start or resume a session. There is none if the client asked to resume one that is gone."""
+        task = self._check(hello)
+        with self._lock:
+            session = self._sessions.get(hello.session)
+            if session is None and not hello.create:
+                return self._welcome(None), None, None
+            if session is None:
+                if self.draining:
+                    raise UnavailableError("it is shutting down")
+                if sum(other.stream is not None for other in self._sessions.values()) >= self.config.max_clients:
+                    raise ResourceExhaustedError(
+                        f"it serves {self.config.max_clients} clients already; close one, or raise --max-clients"
+                    )
+                session = self._sessions[hello.session] = Session(self, hello, task, next(self._numbers))
+            old, stream = session.stream, Stream(session)
+            session.stream, session.detached_at = stream, None
+        if old is not None:
+            old.stop()
+        _log.info("%s %s", session.label, f"connected to {task}" if hello.create else "resumed its session")
+        session.replies.outbox.confirm(hello.received)
+        try:
+            for halt in hello.halts:
+                session.runner(halt.queue).queue.halt(halt)
+        except Exception as error:
+            session.reject(error)
+        return self._welcome(session), session, stream
+
+    def _check(self, hello: pb.Hello) -> str:
+        config = self.config
+        if hello.protocol != protocol.VERSION:
+            raise FailedPreconditionError(
+                f"it speaks protocol version {protocol.VERSION} (Farside {farside.__version__}) and the client version "
+                f"{hello.protocol}; install the same release on both"
+            )
+        if len(hello.session) != 16 or not hello.keep_alive >= 0 or not hello.heartbeat_timeout > 0:
+            raise InvalidArgumentError("the greeting has no valid session id, keep_alive or heartbeat_timeout")
+        task = protocol.task_name(hello.job[:200], hello.task, config.replica)
+        DeviceSpec.parse(task)
+        if config.job is not None and (config.job, config.task) != (hello.job, hello.task):
+            own = protocol.task_name(config.job, config.task, config.replica)
+            raise InvalidArgumentError(
+                f"it was started as {own}, not {task}; give the client and the worker the same cluster"
+            )
+        return task
+
+    def _welcome(self, session: Session | None) -> pb.Welcome:
+        config = self.config
+        return pb.Welcome(
+            protocol=protocol.VERSION,
+            version=farside.__version__,
+            incarnation=self._incarnation,
+            session_gone=session is None,
+            received=session.received if session else 0,
+            devices=[pb.Welcome.Device(kind=device.kind, index=device.index) for device in self.devices],
+            replica=config.replica,
+            plugin_ops={name: op.version for name, op in OPS.items() if op.version},
+            device_filters=map(str, config.device_filters),
+            allow_soft_placement=config.allow_soft_placement,
+            operation_timeout=config.operation_timeout,
+        )
+
+    def detach(self, session: Session, stream: Stream) -> None:
+        """A connection has ended. Unless another has replaced it, the session's lease starts."""
+        stream.stop()
+        stream.finished.set()
+        with self._lock:
+            if session.stream is not stream:
+                return
+            session.stream, session.detached_at = None, time.monotonic()
+        if session.farewell is None:
+            _log.info("lost touch with %s; keeping its tensors for %g s", session.label, session.keep_alive)
+
+    def end_session(self, session: Session, why: str, *, only_detached: bool = False) -> None:
+        with self._lock:
+            if self._sessions.get(session.id) is not session or (only_detached and session.stream is not None):
+                return
+            del self._sessions[session.id]
+            self._executed_by_ended += sum(runner.executed for runner in list(session.runners.values()))
+        threads = session.end(encode_failure(UnavailableError(why)))
+        with self._lock:
+            self._winding_down = [thread for thread in self._winding_down if thread.is_alive()] + threads
+            self._untrimmed = True
+        _log.info("the session of %s has ended: %s", session.label, why)
+
+    def _detached(self) -> list[tuple[float, Session]]:
+        """The sessions that are out of touch, with how long they have been, longest first."""
+        now = time.monotonic()
+        found = [(now - since, session) for session in self.sessions() if (since := session.detached_at) is not None]
+        return sorted(found, key=lambda pair: -pair[0])
+
+    def tidy(self) -> None:
+        """Expire leases. Called a few times a second."""
+        detached = self._detached()
+        surplus = len(detached) - _DETACHED_PER_CLIENT * self.config.max_clients
+        for rank, (silence, session) in enumerate(detached):
+            if silence > session.keep_alive or rank < surplus:
+                self.end_session(session, "its lease expired", only_detached=True)
+        if self._untrimmed:
+            self._untrimmed = False
+            return_free_memory()
+
+    def _evict(self, needy: object) -> bool:
+        for silence, session in self._detached():
+            if session is needy or next(session.values(), None) is None:
+                continue
+            if silence < _EVICTION_GRACE:
+                time.sleep(_EVICTION_GRACE - silence)
+            else:
+                self.end_session(session, "another client needed its memory", only_detached=True)
+            return True
+        return False
+
+    # ---- Accounts ----
+
+    def _values(self) -> Iterator[Any]:
+        for session in self.sessions():
+            yield from session.values()
+
+    def _held_bytes(self) -> int:
+        count, nbytes = census(self._values())
+        return nbytes + count * TENSOR_OVERHEAD
+
+    def status(self) -> pb.Status:
+        count, nbytes = census(self._values())
+        with self._lock:
+            sessions = self.sessions()
+            executed = self._executed_by_ended
+        return pb.Status(
+            live_tensors=count,
+            live_bytes=nbytes,
+            ops_executed=executed + sum(r.executed for session in sessions for r in list(session.runners.values())),
+            memory_limit=self.budget.limit,
+            clients=sum(session.stream is not None for session in sessions),
+            peer_bytes_sent=self.peer_traffic.read().bytes_sent,
+        )
+
+    # ---- Stopping ----
+
+    def begin_draining(self) -> None:
+        self.draining = True
+        for session in self.sessions():
+            session.ring()
+
+    def end_all(self, patience: float) -> None:
+        """End every session, and wait a little for their clients to be told and their threads to finish."""
+        until = time.monotonic() + patience
+        streams = [session.stream for session in self.sessions()]
+        for session in self.sessions():
+            self.end_session(session, "was stopped; it rejoins when it is restarted, without its tensors")
+        for stream in filter(None, streams):
+            stream.finished.wait(max(0.0, until - time.monotonic()))
+        for thread in self._winding_down:
+            thread.join(max(0.0, until - time.monotonic()))
