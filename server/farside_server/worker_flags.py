@@ -5,15 +5,13 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from farside.core.addresses import join_address, split_address
 from farside.core.cluster_spec import checked_job_name, located, whole_number
-from farside.core.config_syntax import decode_text, read_limited
 from farside.core.errors import InvalidArgumentError
 from farside.core.server_def import ServerDef, as_server_def
-from farside.transport.credentials import TLS
+from farside.transport.credentials import TLS, read_token
 
 _PASSED_THROUGH = ("devices", "threads", "memory_limit", "max_clients", "insecure", "plugins", "data_dir")
 
@@ -26,7 +24,7 @@ def server_arguments(flags: Mapping[str, Any], launcher_token: str | None = None
     return {
         "server_def": server_def,
         "listen": listen,
-        "token": launcher_token or _token(flags["token_file"], server_def),
+        "token": launcher_token or (None if flags["token_file"] is None else read_token(flags["token_file"])),
         "tls": _tls(flags),
         **{name: flags[name] for name in _PASSED_THROUGH},
     }
@@ -75,22 +73,6 @@ def _with_identity(server_def: ServerDef, job: str | None, task: str | None) -> 
                 )
         (index,) = tasks
     return dataclasses.replace(server_def, job_name=job, task_index=index)
-
-
-def _token(path: str | None, server_def: ServerDef | None) -> str | None:
-    """The same order as `connect`'s, so that one cluster file and environment give both sides the same token."""
-    if path is None and server_def is not None:
-        path = server_def.token_file
-    if path is None:
-        return os.environ.get("FARSIDE_TOKEN", "").strip() or None
-    data = read_limited(Path(os.path.expanduser(path)))
-    with located(path):
-        token = (decode_text(data) or "").strip()
-        if not (token and token.isascii() and token.isprintable()):
-            raise InvalidArgumentError(
-                "holds no token; write one line of ASCII text, such as `openssl rand -hex 32` prints"
-            )
-    return token
 
 
 def _tls(flags: Mapping[str, Any]) -> TLS | None:
