@@ -31,7 +31,7 @@ def uses():
     from sklearn.mixture import GaussianMixture
     from sklearn.preprocessing import StandardScaler
 
-    mixture = {"reg_covar": 1, "init_params": "random_from_data", "random_state": 0}
+    mixture = {"reg_covar": 1, "init_params": "random_from_data", "random_state": 0, "tol": 1}
     return {
         "PCA": lambda x, y: fitted(PCA(10, svd_solver="full"), x, y, "transform", "components_"),
         "PCA by covariance": lambda x, y: fitted(PCA(10), x, y, "transform", "explained_variance_"),

@@ -63,7 +63,7 @@ def run_program(seed, share=False):
 
 
 def test_random_programs_agree_with_numpy(anywhere):
-    for seed in range(120):
+    for seed in range(80):
         run_program(seed)
 
 

@@ -92,6 +92,14 @@ def test_attributes_that_a_rule_accepts_give_the_result_that_it_promised(name):
                 assert promised.accepts(output.shape, output.dtype), attrs
 
 
+@pytest.mark.parametrize("offset", [2**63, -(2**70)])
+def test_a_diagonal_may_lie_anywhere(offset):
+    x = far.ones((2, 3))
+    assert not far.eye(2, k=offset).numpy().any()
+    assert far.linalg.diagonal(x, offset=offset).tolist() == []
+    assert (int(far.tril(x, k=offset).sum()), int(far.triu(x, k=offset).sum())) == ((6, 0) if offset > 0 else (0, 6))
+
+
 def test_rules_allocate_nothing_for_large_shapes():
     huge = spec(10**6, 10**6)
     tracemalloc.start()

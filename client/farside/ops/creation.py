@@ -10,7 +10,15 @@ import numpy as np
 from farside.core.dtypes import Array, DType, as_dtype
 from farside.core.errors import DTypeError, IntegerOverflowError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.shapes import check_broadcasts_to, check_keeps_imaginary, flag, integer, integers, number
+from farside.ops.shapes import (
+    check_broadcasts_to,
+    check_keeps_imaginary,
+    diagonal_offset,
+    flag,
+    integer,
+    integers,
+    number,
+)
 from farside.ops.table import define
 
 
@@ -85,28 +93,29 @@ def _linspace(*, start: Any, stop: Any, num: int, dtype: Any = None, endpoint: b
 
 
 def _eye_rule(*, n_rows: Any, n_cols: Any = None, k: Any = 0, dtype: Any = None) -> TensorSpec:
-    integer(k, "k")
+    diagonal_offset(k, "k", None, None)
     shape = (integer(n_rows, "n_rows"), n_rows if n_cols is None else integer(n_cols, "n_cols"))
     return TensorSpec(shape, _or_float64(dtype))
 
 
 def _eye(*, n_rows: int, n_cols: int | None = None, k: int = 0, dtype: Any = None) -> Array:
-    return np.eye(n_rows, n_cols, k, _or_float64(dtype))
+    n_cols = n_rows if n_cols is None else n_cols
+    return np.eye(n_rows, n_cols, diagonal_offset(k, "k", n_rows, n_cols), _or_float64(dtype))
 
 
 def _triangle_rule(x: TensorSpec, /, *, k: Any = 0) -> TensorSpec:
-    integer(k, "k")
+    diagonal_offset(k, "k", None, None)
     if x.ndim < 2:
         raise InvalidArgumentError(f"a triangle is cut from a matrix or a stack of them, not from shape {x.shape}")
     return x
 
 
 def _tril(x: Array, /, *, k: int = 0) -> Array:
-    return np.tril(x, min(max(k, -x.shape[-2]), x.shape[-1])) if x.size else x
+    return np.tril(x, diagonal_offset(k, "k", *x.shape[-2:])) if x.size else x
 
 
 def _triu(x: Array, /, *, k: int = 0) -> Array:
-    return np.triu(x, min(max(k, -x.shape[-2]), x.shape[-1])) if x.size else x
+    return np.triu(x, diagonal_offset(k, "k", *x.shape[-2:])) if x.size else x
 
 
 define("zeros", _blank_rule, np.zeros)

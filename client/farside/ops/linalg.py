@@ -14,6 +14,7 @@ from farside.ops.shapes import (
     broadcast,
     check_broadcasts_to,
     choice,
+    diagonal_offset,
     flag,
     integer,
     integers,
@@ -186,15 +187,14 @@ def _matrix_rank(x: Array, rtol: Array | None = None, /) -> Any:
 
 def _diagonal_rule(x: TensorSpec, /, *, offset: Any = 0) -> TensorSpec:
     stack, rows, columns = matrices(x.shape)
-    if not -(2**31) < integer(offset, "offset") < 2**31:
-        raise InvalidArgumentError(f"offset {offset} is too large")
+    offset = diagonal_offset(offset, "offset", rows, columns)
     if rows is None or columns is None:
         return TensorSpec((*stack, None), x.dtype)
     return TensorSpec((*stack, max(0, min(rows + min(offset, 0), columns - max(offset, 0)))), x.dtype)
 
 
 def _diagonal(x: Array, /, *, offset: int = 0) -> Array:
-    return x.diagonal(offset, -2, -1).copy()
+    return x.diagonal(diagonal_offset(offset, "offset", *x.shape[-2:]), -2, -1).copy()
 
 
 def _vector_norm_rule(x: TensorSpec, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> TensorSpec:
@@ -205,7 +205,7 @@ def _vector_norm_rule(x: TensorSpec, /, *, axis: Any = None, keepdims: Any = Fal
 
 
 def _vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
-    if not x.size:
+    if not x.size and ord == np.inf:  # Older NumPy refuses this.
         return np.abs(x if x.dtype.kind in "fc" else x.astype(np.float64)).sum(axis, keepdims=keepdims)
     return np.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
 

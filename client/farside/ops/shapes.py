@@ -22,6 +22,13 @@ def integer(value: Any, name: str) -> int:
     return value
 
 
+def diagonal_offset(value: Any, name: str, rows: int | None, columns: int | None) -> int:
+    """An offset of any size, as the nearest one that means the same for a matrix of this shape."""
+    if type(value) is not int:
+        raise DTypeError(f"{name} must be an integer, not {value!r}")
+    return value if rows is None or columns is None else min(max(value, -rows), columns)
+
+
 def integers(value: Any, name: str) -> tuple[int, ...]:
     """An integer or a tuple of them, as a tuple."""
     return tuple([integer(item, name) for item in (value if isinstance(value, tuple) else (value,))])
