@@ -26,12 +26,12 @@ def parse_size(text: str) -> int:
         size = int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
         if size > 0:
             return size
-    raise ValueError(f"{text!r} is not a size; write a positive number of bytes, or one like 512MiB or 2GB")
+    raise click.BadParameter(f"{text!r} is not a size; write a positive number of bytes, or one like 512MiB or 2GB")
 
 
 def _seconds(text: str) -> float:
     if not re.fullmatch(r"[0-9]*\.?[0-9]+s?", text := str(text).strip()):
-        raise ValueError(f"{text!r} is not a time; write a number of seconds, such as 5")
+        raise click.BadParameter(f"{text!r} is not a time; write a number of seconds, such as 5")
     return min(float(text.removesuffix("s")), 86400.0)
 
 

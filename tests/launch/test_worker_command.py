@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import click
 import psutil
 import pytest
 
@@ -47,7 +48,7 @@ def test_sizes(text, size):
 
 @pytest.mark.parametrize("text", ["", "0", "-1", "much", "1,5GB", "2GBs", "nan"])
 def test_bad_sizes(text):
-    with pytest.raises(ValueError, match="like 512MiB"):
+    with pytest.raises(click.BadParameter, match="like 512MiB"):
         cli.parse_size(text)
 
 
