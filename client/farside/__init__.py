@@ -27,6 +27,7 @@ _EXPORTS = {
     "runtime.context": "Context connect",
     "runtime.executor": "Executor clear_error wait",
     "runtime.scopes": "device placement_policy",
+    "transport.credentials": "TLS",
     "launch.local": "LocalCluster",
     "array_api.tensor": "Tensor",
     "array_api.by_name": "debug_info execute infer_shapes",
@@ -87,6 +88,7 @@ if _typing.TYPE_CHECKING:
     from farside.runtime.executor import wait as wait
     from farside.runtime.scopes import device as device
     from farside.runtime.scopes import placement_policy as placement_policy
+    from farside.transport.credentials import TLS as TLS
 else:
     _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted([*_HOMES, *_SUBMODULES])
