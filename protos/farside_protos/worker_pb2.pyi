@@ -119,14 +119,16 @@ class Signature(_message.Message):
     def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Signature.Input, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, Attr]] = ..., reuse: bool = ..., peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("queue", "code", "more")
+    __slots__ = ("queue", "code", "more", "issued")
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
+    ISSUED_FIELD_NUMBER: _ClassVar[int]
     queue: int
     code: bytes
     more: bool
-    def __init__(self, queue: _Optional[int] = ..., code: _Optional[bytes] = ..., more: bool = ...) -> None: ...
+    issued: int
+    def __init__(self, queue: _Optional[int] = ..., code: _Optional[bytes] = ..., more: bool = ..., issued: _Optional[int] = ...) -> None: ...
 
 class Fetch(_message.Message):
     __slots__ = ("request", "queue", "tensor", "spec_only")
@@ -215,18 +217,22 @@ class Control(_message.Message):
     def __init__(self, fetch: _Optional[_Union[Fetch, _Mapping]] = ..., send: _Optional[_Union[Send, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., adopt: _Optional[_Union[Adopt, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., peer_lost: _Optional[_Union[PeerLost, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("request", "kind")
+    __slots__ = ("request", "kind", "payload")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PING: _ClassVar[Query.Kind]
         STATUS: _ClassVar[Query.Kind]
+        INSIGHT: _ClassVar[Query.Kind]
     PING: Query.Kind
     STATUS: Query.Kind
+    INSIGHT: Query.Kind
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     request: int
     kind: Query.Kind
-    def __init__(self, request: _Optional[int] = ..., kind: _Optional[_Union[Query.Kind, str]] = ...) -> None: ...
+    payload: bytes
+    def __init__(self, request: _Optional[int] = ..., kind: _Optional[_Union[Query.Kind, str]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "session", "create", "job", "task", "keep_alive", "heartbeat_timeout", "received", "halts")
@@ -343,14 +349,16 @@ class Status(_message.Message):
     def __init__(self, live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., ops_executed: _Optional[int] = ..., memory_limit: _Optional[int] = ..., clients: _Optional[int] = ..., peer_bytes_sent: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("request", "value", "status")
+    __slots__ = ("request", "value", "status", "payload")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     request: int
     value: Value
     status: Status
-    def __init__(self, request: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...
+    payload: bytes
+    def __init__(self, request: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Undelivered(_message.Message):
     __slots__ = ("to", "delivery")

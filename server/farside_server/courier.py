@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,12 +44,14 @@ class Courier:
         dialer: Dialer,
         traffic: TrafficMeter,
         report: Callable[[pb.Undelivered], None],
+        record: Callable[[str, str, int, int, float, Array], None],
     ) -> None:
         self._sender = sender
         self._to = pb.Endpoint(task=to.task, address=to.address, session=to.session)
         self._dialer = dialer
         self._traffic = traffic
         self._report = report
+        self._record = record
         self._lock = threading.Lock()
         self._channels: dict[bool, TransferChannel] = {}
         self._closed = False
@@ -88,6 +91,7 @@ class Courier:
     def _send_parcels(self, items: deque[Item]) -> None:
         while items:
             parcel, taken, size = pb.Parcel(session=self._to.session), [], 0
+            began = time.perf_counter()
             try:
                 while items and size < MAX_SEGMENT_BYTES:
                     item = items.popleft()
@@ -95,14 +99,14 @@ class Courier:
                     value = pb.Value(failure=item.failure) if item.value is None else encode_value(item.value)
                     parcel.deliveries.append(item.delivery(value))
                     size += 64 + (value.ByteSize() if item.value is None else item.value.nbytes)
-                    item.value = None
                 self._transfer(False).deliver(parcel)
+                self._sent(taken, began)
             except Exception as error:
                 self._give_up(taken, items, error)
 
     def _send_large(self, items: deque[Item]) -> None:
         while items:
-            item = items.popleft()
+            item, began = items.popleft(), time.perf_counter()
             try:
                 assert item.value is not None
                 spec = encode_value(item.value, with_data=False).spec
@@ -110,8 +114,14 @@ class Courier:
                     session=self._to.session, spec=spec, queue=item.queue, op_id=item.op_id, slot=item.slot
                 )
                 self._transfer(True).put(header, item.value)
+                self._sent([item], began)
             except Exception as error:
                 self._give_up([item], items, error)
+
+    def _sent(self, items: list[Item], began: float) -> None:
+        for item in items:
+            if item.value is not None:
+                self._record("send", self._to.task, item.queue, item.op_id, began, item.value)
 
     def _give_up(self, failed: list[Item], waiting: deque[Item], error: Exception) -> None:
         route = f"{self._sender} cannot send to {self._to.task} at {self._to.address}"

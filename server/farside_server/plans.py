@@ -13,10 +13,10 @@ from farside.core.dtypes import DType
 from farside.core.errors import FarsideError, InvalidArgumentError, translate
 from farside.core.protocol import WORD, padded
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.binding import bind
 from farside.ops.state import RECEIVE
 from farside.ops.table import Kernel, Op, infer_outputs, lookup
 from farside_protos import worker_pb2 as pb
+from farside_server.backends import NUMPY, Backend
 from farside_server.memory import TENSOR_OVERHEAD
 
 # An op that allocates no more than this draws on its queue's credit instead of asking the budget.
@@ -54,12 +54,13 @@ class Plan:
     charge: int = 0  # bytes to reserve before running
     unsized: bool = False  # it may allocate more than that, which is counted afterwards
     counted: bool = True
+    runs: int = 0
     route: int = Route.GENERAL
     first_shape: tuple[int, ...] = ()
     second_shape: tuple[int, ...] = ()
 
 
-def compile_plan(encoded: bytes) -> Plan:
+def compile_plan(encoded: bytes, backend: Backend) -> Plan:
     """Raises only if the instruction's layout cannot be known. Any other fault fails each op that uses the plan."""
     signature = pb.Signature.FromString(encoded)
     inputs, width, inline_bytes = [], 2, 0
@@ -70,7 +71,7 @@ def compile_plan(encoded: bytes) -> Plan:
         inline_bytes += nbytes * item.inline
     plan = Plan(signature.op[:200], tuple(inputs), width, len(encoded), _raiser(InvalidArgumentError()))
     try:
-        _resolve(plan, signature, inline_bytes)
+        _resolve(plan, signature, inline_bytes, backend)
     except Exception as error:
         return Plan(plan.name, plan.inputs, width, plan.size, _raiser(translate(error)))
     return plan
@@ -85,15 +86,15 @@ def _raiser(error: FarsideError) -> Kernel:
     return kernel
 
 
-def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int) -> None:
+def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Backend) -> None:
     op = plan.op = lookup(signature.op)
     specs = [cached_spec(item.shape, item.dtype) for item in plan.inputs]
     plan.attrs = {name: decode_attr(value) for name, value in signature.attrs.items()}
     plan.peers = tuple(signature.peers)
     plan.outputs, plan.multiple = infer_outputs(op, specs, plan.attrs)
-    plan.kernel = bind(op, specs, plan.attrs, plan.outputs, plan.multiple)
+    plan.kernel = backend.bind(op, specs, plan.attrs, plan.outputs, plan.multiple)
     plan.counted = op is not RECEIVE
-    if signature.reuse and specs and plan.outputs == (specs[0],):
+    if signature.reuse and backend is NUMPY and specs and plan.outputs == (specs[0],):
         plan.inplace = op.inplace
 
     output_bytes = sum(spec.nbytes or 0 for spec in plan.outputs)

@@ -38,7 +38,7 @@ class Replies:
         self._statuses.append((time.monotonic() + _STATUS_PATIENCE, request))
 
     def collect(self) -> None:
-        """Move all that there is to say into the outbox. Progress is read last and sent first, so it covers each reply."""
+        """Move what there is to say into the outbox. Progress is read last and sent first, to cover each reply."""
         session = self._session
         with self._lock:
             while self._statuses and (not session.busy or self._statuses[0][0] < time.monotonic()):

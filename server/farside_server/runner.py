@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import MutableMapping
@@ -17,6 +19,8 @@ from farside.core.errors import InvalidArgumentError, ResourceExhaustedError, tr
 from farside.core.protocol import FIRST_SLOT, WORD
 from farside.ops.binding import is_exclusive
 from farside_protos import worker_pb2 as pb
+from farside_server.accounts import Event, Totals
+from farside_server.backends import Backend, Device
 from farside_server.background import Background
 from farside_server.memory import return_free_memory
 from farside_server.plans import SMALL_BYTES, Plan, Route, compile_plan
@@ -24,7 +28,6 @@ from farside_server.queue import Inherited, Queue, Stopped
 
 if TYPE_CHECKING:
     from farside_server.session import Session
-    from farside_server.worker import Device
 
 _log = logging.getLogger("farside.worker")
 
@@ -37,7 +40,6 @@ _TWO = int(Route.TWO)
 class Runner:
     def __init__(self, session: Session, queue: Queue, device: Device) -> None:
         self.queue = queue
-        self.executed = 0
         self.thread: Background[bytes] = Background(f"farside queue {queue.id:x}", self._work, return_free_memory)
         self._session = session
         self._device = device
@@ -49,6 +51,24 @@ class Runner:
         self._submitted = self._finished = 0  # bytes of code; each has one writer
         self._running: tuple[int, Plan] | None = None
         self._reserved = 0
+        self._totals = Totals()  # but for the runs of the plans that are still in the table
+        self._totals_lock = threading.Lock()
+        self._issued = self._receives = 0
+        self._waited = 0.0
+        self.bind = device.backend.bind
+
+    def totals(self) -> Totals:
+        totals = Totals()
+        with self._totals_lock:
+            totals.add(self._totals)
+            receives = self._receives + _count(list(self._plans.values()), totals)
+        settled = totals.ops.total() + totals.failures.total() + totals.discards + receives
+        totals.queue_depth = max(0, self._issued - settled) if self.busy else 0
+        return totals
+
+    def _forget(self, slots: list[int]) -> None:
+        with self._totals_lock:
+            self._receives += _count([self._plans.pop(slot) for slot in slots], self._totals)
 
     @property
     def busy(self) -> bool:
@@ -59,6 +79,7 @@ class Runner:
         if self._submitted - self._finished + len(code) > _MAX_BACKLOG_BYTES:
             raise ResourceExhaustedError(f"more than {_MAX_BACKLOG_BYTES} bytes of instructions wait on one queue")
         self._submitted += len(code)
+        self._issued = segment.issued
         if segment.more or self._partial:
             self._partial.append(code)
             if segment.more:
@@ -70,7 +91,7 @@ class Runner:
     def _work(self, segments: deque[bytes]) -> None:
         with np.errstate(all="ignore"):
             while segments:
-                code = segments.popleft()
+                code, began = segments.popleft(), time.perf_counter()
                 try:
                     if not self.queue.closed:
                         self._run(code)
@@ -78,6 +99,8 @@ class Runner:
                     self._session.reject(error)
                 if self.queue.closed:
                     self.queue.store.clear()
+                self._totals.kernel_seconds += time.perf_counter() - began - self._waited
+                self._waited = 0.0
                 self._finished += len(code)
                 self._session.ring()
 
@@ -87,6 +110,7 @@ class Runner:
         store = queue.store
         words = memoryview(code).cast("q")
         position, end = 0, len(words)
+        unobserved = self._session.events is None and not self._session.worker.config.log_device_placement
         while position < end:
             word = words[position]
             if word < 0:
@@ -102,8 +126,8 @@ class Runner:
                 raise InvalidArgumentError(f"op {op_id} is out of order or cut short")
             try:
                 if op_id > queue.limit:
-                    queue.discard(op_id)
-                elif route := plan.route:
+                    self._discard(op_id)
+                elif (route := plan.route) and unobserved:
                     self._credit -= plan.charge
                     if self._credit < 0:
                         self._refill(plan.charge)
@@ -114,7 +138,7 @@ class Runner:
                     if first.shape != plan.first_shape or second.shape != plan.second_shape:
                         raise _mismatch(plan)
                     store[op_id] = plan.kernel(first, second) if route == _TWO else plan.kernel(first)
-                    self.executed += 1
+                    plan.runs += 1
                     queue.done = op_id
                 else:
                     self._execute(plan, op_id, self._gather(plan, code, words, position))
@@ -128,7 +152,7 @@ class Runner:
     def _directive(self, code: bytes, words: memoryview, position: int) -> int:
         word = words[position]
         if word == protocol.FORGET:
-            self._plans.clear()
+            self._forget(list(self._plans))
             self._signature_bytes = 0
             return position + 1
         if word == protocol.RESUME:
@@ -142,9 +166,9 @@ class Runner:
         self._signature_bytes += size
         if self._signature_bytes > protocol.MAX_SIGNATURE_BYTES:
             raise ResourceExhaustedError(f"a queue's signatures take more than {protocol.MAX_SIGNATURE_BYTES} bytes")
-        plan = self._plans[slot] = compile_plan(code[start : start + size])
-        if self._session.worker.config.log_device_placement:
-            plan.route = Route.GENERAL
+        if slot in self._plans:
+            self._forget([slot])
+        self._plans[slot] = compile_plan(code[start : start + size], self._device.backend)
         return (start + protocol.padded(size)) // WORD
 
     def _refill(self, charge: int) -> None:
@@ -169,7 +193,8 @@ class Runner:
         return arrays
 
     def _execute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
-        queue = self.queue
+        queue, events = self.queue, self._session.events
+        began = 0.0 if events is None else time.perf_counter()
         if self._session.worker.config.log_device_placement:
             _log.info("%s on %s", plan.name, queue.device_name)
         if plan.inplace is not None and is_exclusive(arrays):
@@ -183,7 +208,10 @@ class Runner:
                 if self._reserved:
                     self._budget.settle(self._reserved)
                     self._reserved = 0
-        self.executed += plan.counted
+        plan.runs += 1
+        if events is not None:
+            shapes = tuple([item.shape for item in plan.inputs]) if plan.inputs else (plan.attrs.get("shape", ()),)
+            events.append(Event("op", plan.name, queue.id, op_id, began, time.perf_counter(), shapes))
         if plan.peers:
             queue.retire(op_id)
         else:
@@ -211,10 +239,14 @@ class Runner:
         if plan.unsized:
             self._budget.note(sum(getattr(value, "nbytes", 0) for value in (result if plan.multiple else (result,))))
 
+    def _discard(self, op_id: int) -> None:
+        self._totals.discards += 1
+        self.queue.discard(op_id)
+
     def _fail(self, plan: Plan, op_id: int, error: BaseException) -> None:
         queue = self.queue
         if isinstance(error, Stopped):
-            queue.discard(op_id)
+            self._discard(op_id)
             return
         failure = pb.Failure()
         if isinstance(error, Inherited):
@@ -229,10 +261,15 @@ class Runner:
             failure.op = failure.op or plan.name
             failure.device = queue.device_name
             failure.executor, failure.op_id = protocol.split_queue_id(queue.id)[0], op_id
+        self._totals.failures[plan.name if plan.op else "unknown"] += 1
         queue.fail(op_id, failure)
         self._session.ring()
 
     # ---- The environment of a stateful kernel ----
+
+    @property
+    def backend(self) -> Backend:
+        return self._device.backend
 
     @property
     def device_name(self) -> str:
@@ -259,7 +296,11 @@ class Runner:
 
     def receive(self, peer: int, slot: int) -> Any:
         op_id, endpoint = self._peer(peer)
-        return self.queue.receive(op_id, slot, endpoint.task)
+        began = time.perf_counter()
+        try:
+            return self.queue.receive(op_id, slot, endpoint.task)
+        finally:
+            self._waited += time.perf_counter() - began
 
     def reserve(self, nbytes: int) -> None:
         self._budget.reserve(nbytes, self._session)
@@ -268,6 +309,14 @@ class Runner:
     def check_cancelled(self) -> None:
         if self._running is not None and self._running[0] >= self.queue.limit:
             raise Stopped
+
+
+def _count(plans: list[Plan], totals: Totals) -> int:
+    """Add the runs of ops to the totals, and give those of receives."""
+    for plan in plans:
+        if plan.counted and plan.runs:
+            totals.ops[plan.name] += plan.runs
+    return sum(plan.runs for plan in plans if not plan.counted)
 
 
 def _mismatch(plan: Plan) -> InvalidArgumentError:

@@ -19,7 +19,6 @@ from farside.core.errors import (
     InvalidArgumentError,
     PermissionDeniedError,
     UnavailableError,
-    UnimplementedError,
 )
 from farside.core.server_def import MAX_DEVICES, ServerDef, as_server_def
 from farside.transport.channels import Dialer
@@ -46,6 +45,9 @@ class Server:
         max_clients: How many clients may be connected at a time.
         token: The secret that every call must carry. By default the cluster file's, or FARSIDE_TOKEN.
         insecure: Allow binding beyond loopback without a token.
+        plugins: Modules, paths or entry points to load.
+        data_dir: The folder or URL that file ops stay under. Without one they are refused.
+        backend: "numpy" or "torch", for the CPU devices. By default NumPy, and torch for any GPUs.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Server:
         insecure: bool = False,
         plugins: Iterable[str | os.PathLike[str]] = (),
         data_dir: str | os.PathLike[str] | None = None,
+        backend: str | None = None,
     ) -> None:
         definition = None if server_def is None and listen is not None else as_server_def(server_def)
         if definition is not None and (listen is None or definition.job_name is not None):
@@ -76,9 +79,11 @@ class Server:
         self._tls = tls
         self._insecure = insecure
         self._threads = _count("threads", threads, definition.intra_op_threads if definition else None)
-        if tuple(plugins):
-            raise UnimplementedError("this release has no plug-ins")
-        config = _configure(definition, devices, memory_limit, max_clients, data_dir)
+        for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
+            from farside.ops.plugins import load_library
+
+            load_library(plugin)
+        config = _configure(definition, devices, memory_limit, max_clients, data_dir, backend)
         self._worker = Worker(config, Dialer(token, tls, heartbeat_timeout=15))
         self._servicer: Servicer | None = None
         self._lock = threading.Lock()
@@ -162,12 +167,12 @@ class Server:
         return servicer
 
     def _resolve(self) -> list[str]:
-        """The addresses of the host that this machine has. Each is tried here, since gRPC does not say what is wrong."""
+        """The addresses of the host that this machine has. Each is tried here, as gRPC does not say what is wrong."""
         try:
             found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
             raise InvalidArgumentError(
-                f"cannot listen on {self.target}: the host name does not resolve ({error}); correct it, or pass --listen"
+                f"cannot listen on {self.target}: its name does not resolve ({error}); correct it, or pass --listen"
             ) from None
         hosts = []
         for family, kind, _, _, address in found:
@@ -220,12 +225,14 @@ def _configure(
     memory_limit: int | None,
     max_clients: int | None,
     data_dir: str | os.PathLike[str] | None,
+    backend: str | None,
 ) -> Config:
     sizes = {
         "devices": _count("devices", devices, definition.device_count.get("CPU", 1) if definition else 1, MAX_DEVICES),
         "memory_limit": _count("memory_limit", memory_limit, default_limit()),
         "max_clients": _count("max_clients", max_clients, DEFAULT_MAX_CLIENTS, 100_000),
         "data_dir": None if data_dir is None else os.fspath(data_dir),
+        "backend": backend,
     }
     if definition is None:
         return Config(None, 0, 0, **sizes)

@@ -14,12 +14,15 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from farside.core import protocol
 from farside.core.addresses import split_address
 from farside.core.codec import decode_value, encode_failure, encode_value
 from farside.core.errors import FarsideError, InvalidArgumentError, ResourceExhaustedError, translate
 from farside.ops.environment import Resource
 from farside_protos import worker_pb2 as pb
+from farside_server.accounts import Event
 from farside_server.courier import Courier, Item
 from farside_server.inbox import Arrival
 from farside_server.memory import TENSOR_OVERHEAD
@@ -51,6 +54,7 @@ class Session:
         self.replies = Replies(self)
         self.stream: Stream | None = None
         self.detached_at: float | None = time.monotonic()
+        self.events: deque[Event] | None = None  # set, and bounded, while the client is profiling
         self.farewell: pb.Failure | None = None  # set once the session has ended
 
         self._dialer = worker.dialer.with_heartbeat(hello.heartbeat_timeout)
@@ -126,6 +130,10 @@ class Session:
         for query in message.queries:
             if query.kind == pb.Query.STATUS:
                 self.replies.ask_status(query.request)
+            elif query.kind == pb.Query.INSIGHT:
+                from farside_server.insight import answer
+
+                self.replies.ready.append(pb.Reply(request=query.request, payload=answer(self, query.payload)))
             else:
                 self.replies.ready.append(pb.Reply(request=query.request))
             self.ring()
@@ -166,6 +174,11 @@ class Session:
         self.replies.ready.append(item)
         self.ring()
 
+    def record(self, kind: str, name: str, queue: int, op_id: int, began: float, value: Any) -> None:
+        """Note a transfer that has just ended, if the client is profiling."""
+        if (events := self.events) is not None:
+            events.append(Event(kind, name, queue, op_id, began, time.perf_counter(), (value.shape,), value.nbytes))
+
     def reject(self, error: Exception) -> None:
         if self.farewell is None:
             reason = translate(error).message[:300]
@@ -181,6 +194,8 @@ class Session:
         if isinstance(value, Resource) and (near is None or near.device_name != queue.device_name):
             value, failure = None, encode_failure(InvalidArgumentError(_IMMOVABLE))
         if near is not None:
+            if value is not None and self.runner(to.queue).backend is not self.runner(queue.id).backend:
+                value = np.asarray(value)
             near.deliver(op_id, slot, Arrival(value, failure))
         elif courier := self._courier(to):
             courier.add(Item(to.queue, op_id, slot, value, failure))
@@ -190,13 +205,15 @@ class Session:
         with self._lock:
             if key not in self._couriers and self.farewell is None:
                 split_address(to.address)
-                # An idle courier to an earlier session at that address, or to the same task elsewhere, is of no more use.
+                # An idle courier to an earlier session at that address, or to that task elsewhere, is of no more use.
                 for old, courier in list(self._couriers.items()):
                     if courier.serves(to) and not courier.busy:
                         self._couriers.pop(old).close()
                 if len(self._couriers) >= MAX_PEERS:
                     raise ResourceExhaustedError(f"a client may have a worker send to {MAX_PEERS} others")
-                self._couriers[key] = Courier(self.task, to, self._dialer, self.worker.peer_traffic, self._say)
+                self._couriers[key] = Courier(
+                    self.task, to, self._dialer, self.worker.peer_traffic, self._say, self.record
+                )
             return self._couriers.get(key)
 
     def deliver(self, delivery: pb.Delivery) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from farside.core.codec import decode_layout, encode_failure
 from farside.core.errors import FarsideError, InvalidArgumentError, translate
+from farside.ops.environment import Resource
 from farside.transport.chunks import decode_chunk, encode_chunks
 from farside_protos import worker_pb2 as pb
 from farside_server.worker import Worker
@@ -41,7 +42,7 @@ def _fill(worker: Worker, messages: Iterator[bytes]) -> Iterator[int]:
     first = decode_chunk(next(messages, b""))
     if not isinstance(first, pb.Chunk) or not first.HasField("header"):
         raise InvalidArgumentError("a transfer starts with a header")
-    header, writer = first.header, object()
+    header, writer, began = first.header, object(), time.perf_counter()
     session = worker.session(header.session)
     nbytes = decode_layout(header.spec)[2]
     if nbytes >> 63:
@@ -60,16 +61,20 @@ def _fill(worker: Worker, messages: Iterator[bytes]) -> Iterator[int]:
             held = written
     if not header.ticket:
         session.runner(header.queue).queue.wake()
+    elif arrival is not None and arrival.value is not None:
+        session.record("upload", "", 0, 0, began, arrival.value)
     yield held
 
 
 def get(worker: Worker, data: bytes) -> Iterator[bytes]:
     try:
         request = pb.GetRequest.FromString(data)
-        array = worker.session(request.session).runner(request.queue).queue.store.get(request.tensor)
-        if not isinstance(array, np.ndarray):
+        session, began = worker.session(request.session), time.perf_counter()
+        array = session.runner(request.queue).queue.store.get(request.tensor)
+        if array is None or isinstance(array, Resource):
             raise InvalidArgumentError(f"there is no tensor with id {request.tensor}")
     except (FarsideError, DecodeError) as error:
         yield pb.Chunk(refusal=_refusal(error)).SerializeToString()
     else:
         yield from encode_chunks(array, request.offset)
+        session.record("download", "", request.queue, request.tensor, began, array)

@@ -7,9 +7,8 @@ import logging
 import secrets
 import threading
 import time
-import weakref
-from collections.abc import Iterator, MutableMapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import farside
@@ -26,6 +25,8 @@ from farside.core.traffic import TrafficMeter
 from farside.ops.table import OPS
 from farside.transport.channels import Dialer
 from farside_protos import worker_pb2 as pb
+from farside_server.accounts import Totals
+from farside_server.backends import make_devices
 from farside_server.memory import TENSOR_OVERHEAD, MemoryBudget, census, return_free_memory
 from farside_server.replies import Stream
 from farside_server.session import Session
@@ -51,28 +52,23 @@ class Config:
     log_device_placement: bool = False
     operation_timeout: float | None = None
     data_dir: str | None = None
-
-
-@dataclass(frozen=True)
-class Device:
-    kind: str
-    index: int
-    shared: MutableMapping[str, Any] = field(default_factory=weakref.WeakValueDictionary)
+    backend: str | None = None
 
 
 class Worker:
     def __init__(self, config: Config, dialer: Dialer) -> None:
         self.config = config
         self.dialer = dialer
-        self.devices = [Device("CPU", index) for index in range(config.devices)]
+        self.devices = make_devices(config.devices, config.backend)
         self.budget = MemoryBudget(config.memory_limit, self._held_bytes, self._evict)
-        self.peer_traffic = TrafficMeter()
+        self.peer_traffic = TrafficMeter()  # what this worker sends to others
+        self.served_traffic = TrafficMeter()  # the calls that it answers
         self.draining = False
         self._incarnation = secrets.token_bytes(16)
         self._lock = threading.Lock()
         self._sessions: dict[bytes, Session] = {}
         self._numbers = itertools.count(1)
-        self._executed_by_ended = 0
+        self._ended = Totals()
         self._winding_down: list[threading.Thread] = []
         self._untrimmed = False
 
@@ -165,7 +161,9 @@ class Worker:
             if self._sessions.get(session.id) is not session or (only_detached and session.stream is not None):
                 return
             del self._sessions[session.id]
-            self._executed_by_ended += sum(runner.executed for runner in list(session.runners.values()))
+            for runner in list(session.runners.values()):
+                self._ended.add(runner.totals())
+            self._ended.queue_depth = 0
         threads = session.end(encode_failure(UnavailableError(why)))
         with self._lock:
             self._winding_down = [thread for thread in self._winding_down if thread.is_alive()] + threads
@@ -210,17 +208,24 @@ class Worker:
         count, nbytes = census(self._values())
         return nbytes + count * TENSOR_OVERHEAD
 
+    def totals(self) -> Totals:
+        """Over all sessions, past and present."""
+        totals = Totals()
+        with self._lock:
+            totals.add(self._ended)
+            for session in self.sessions():
+                for runner in list(session.runners.values()):
+                    totals.add(runner.totals())
+        return totals
+
     def status(self) -> pb.Status:
         count, nbytes = census(self._values())
-        with self._lock:
-            sessions = self.sessions()
-            executed = self._executed_by_ended
         return pb.Status(
             live_tensors=count,
             live_bytes=nbytes,
-            ops_executed=executed + sum(r.executed for session in sessions for r in list(session.runners.values())),
+            ops_executed=self.totals().ops.total(),
             memory_limit=self.budget.limit,
-            clients=sum(session.stream is not None for session in sessions),
+            clients=sum(session.stream is not None for session in self.sessions()),
             peer_bytes_sent=self.peer_traffic.read().bytes_sent,
         )
 

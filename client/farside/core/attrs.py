@@ -21,6 +21,7 @@ def _plain(value: Any) -> Any:
         return value.item()
     if isinstance(value, type) and issubclass(value, np.generic):
         return as_dtype(value)
+    kind: Any
     for kind in (int, float, complex, str, bytes, tuple):
         if isinstance(value, kind):
             return kind(value)
@@ -29,10 +30,10 @@ def _plain(value: Any) -> Any:
     )
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     kind = type(value)
     if kind in _SELF_KEYED:
-        return value  # type: ignore[no-any-return]
+        return value
     if kind is tuple or kind is list:
         return tuple([item if type(item) in _SELF_KEYED else _key(item) for item in value])
     if kind is bool or kind is float or kind is complex:

@@ -41,7 +41,7 @@ def decode_layout(spec: pb.Spec) -> tuple[tuple[int, ...], DType, int]:
 
 def encode_value(array: Array, *, with_data: bool = True) -> pb.Value:
     spec = pb.Spec(dtype=NAMES[array.dtype], shape=array.shape)
-    return pb.Value(spec=spec, data=array.tobytes() if with_data else None)
+    return pb.Value(spec=spec, data=np.asarray(array).tobytes() if with_data else None)
 
 
 def decode_value(value: pb.Value) -> Array:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from typing import Any, Protocol
 
 from farside.core.dtypes import Array, DType
+from farside.core.tensor_spec import TensorSpec
+from farside.ops.table import Attrs, Kernel, Op
 
 
 class Resource:
@@ -14,15 +16,15 @@ class Resource:
     It has an id and a lifetime like any tensor, and queues of its own device share it, but it never leaves the device.
     """
 
-    array: Array  # what it holds now, for the worker's memory accounts
+    array: Any  # what it holds now, for the worker's memory accounts
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.array.shape
+        return self.array.shape  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> DType:
-        return self.array.dtype
+        return self.array.dtype  # type: ignore[no-any-return]
 
 
 class Environment(Protocol):
@@ -37,6 +39,11 @@ class Environment(Protocol):
 
     @property
     def data_dir(self) -> str | None: ...
+
+    def bind(
+        self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequence[TensorSpec], multiple: bool
+    ) -> Kernel:
+        """Another op's kernel on this device, as `farside.ops.binding.bind` gives it for NumPy."""
 
     def send(self, peer: int, slot: int, value: Array) -> None:
         """Start a value on its way to the same op on a peer. Never blocks. The value must not change afterwards."""

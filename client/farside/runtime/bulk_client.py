@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,12 +11,11 @@ from farside.core.codec import decode_layout, encode_value
 from farside.core.dtypes import Array
 from farside.core.errors import UnavailableError
 from farside.runtime.link import Link
+from farside.runtime.progress import ProgressBar
 from farside.runtime.waiting import Deadline, in_background
 from farside.transport.bulk import Transfer, TransferChannel
 from farside.transport.channels import Broken, Dialer
 from farside_protos import worker_pb2 as pb
-
-T = TypeVar("T")
 
 
 class BulkClient:
@@ -36,15 +34,15 @@ class BulkClient:
             channel.close()
 
     def upload(self, session: bytes, ticket: int, array: Array, deadline: Deadline) -> None:
-        """Leave an array on the worker under a ticket. The array is read in place, so this returns when it is all sent."""
+        """Leave an array on the worker under a ticket. It is read in place, so this returns when it is all sent."""
         header = pb.PutHeader(session=session, ticket=ticket, spec=encode_value(array, with_data=False).spec)
-        self._run(lambda transfer: transfer.put(header, array), deadline, "an upload")
+        self._run(lambda transfer: transfer.put(header, array), deadline, "upload", array.nbytes)
 
     def download(self, session: bytes, queue: int, tensor: int, spec: pb.Spec, deadline: Deadline) -> Array:
         shape, dtype, _ = decode_layout(spec)
         array = np.empty(shape, dtype)
         request = pb.GetRequest(session=session, queue=queue, tensor=tensor)
-        self._run(lambda transfer: transfer.get(request, array), deadline, "a download")
+        self._run(lambda transfer: transfer.get(request, array), deadline, "download", array.nbytes)
         return array
 
     def _open(self) -> TransferChannel:
@@ -57,13 +55,16 @@ class BulkClient:
             channel = self._channel = TransferChannel(self._dialer, link.address)
         return channel
 
-    def _run(self, work: Callable[[Transfer], None], deadline: Deadline, what: str) -> None:
+    def _run(self, work: Callable[[Transfer], None], deadline: Deadline, what: str, nbytes: int) -> None:
         link = self._link
         transfer = Transfer(self._open, link.cluster.traffic, self._dialer.heartbeat_timeout)
+        bar = ProgressBar(what, nbytes)
         try:
-            in_background(lambda: work(transfer)).result(deadline, what)
+            promise = in_background(lambda: work(transfer))
+            promise.result(deadline, f"the {what}", lambda: bar.show(min(nbytes, max(transfer.moved, transfer.sent))))
         except Broken as broken:
             link.cluster.check_open()
-            raise UnavailableError(link.down or link.describe(f"did not complete {what}: {broken.reason}")) from None
+            raise UnavailableError(link.down or link.describe(f"broke off the {what}: {broken.reason}")) from None
         finally:
             transfer.cancel()
+            bar.erase()

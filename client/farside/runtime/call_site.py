@@ -1,4 +1,4 @@
-"""Which line of the user's program issued an op. It is kept as a code object and an offset, and formatted on failure."""
+"""Which line of the user's program issued an op. It is kept as code and an offset, and formatted on failure."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from farside.core.errors import (
 from farside.core.traffic import TrafficMeter
 from farside.runtime.devices import Device, RemoteDevice
 from farside.runtime.incident import Cause
+from farside.runtime.lane import Lane
 from farside.runtime.link import Link
 from farside.runtime.pipeline import Pipeline
 from farside.runtime.waiting import Deadline, Signal
@@ -50,6 +51,8 @@ class Cluster:
         self.operation_timeout: float | None = None
         self.traffic = TrafficMeter()
         self.signal = Signal()  # a link went up or down
+        # Each is given a lane and the entries that are leaving its log, under the executor's lock. For profiles.
+        self.log_observers: tuple[Callable[[Lane, list[Any]], None], ...] = ()
         self.per_thread = threading.local()
         self.closed: str | None = None
 

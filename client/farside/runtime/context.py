@@ -71,7 +71,7 @@ class Context:
         return [device for device in self._cluster.devices if kind is None or device.spec.device_type == kind.upper()]
 
     def update(self, cluster: Any, timeout: float | None = 30) -> None:
-        """Add, remove or re-address tasks. Others keep their tensors and their work. If this raises, nothing changed."""
+        """Add, remove or re-address tasks. Others keep their tensors and work. If this raises, nothing changed."""
         self._cluster.update(_members(cluster, as_server_def(cluster)), timeout)
 
     def check_alive(self, task: DeviceLike, timeout: float | None = None) -> bool:

@@ -55,7 +55,7 @@ class RemoteDevice(Device):
 
 
 class VirtualDevice(Device):
-    """A device made of others. It is the last interceptor of each op that is placed on it or given one of its values."""
+    """A device made of others. It is the last interceptor of each op placed on it or given one of its values."""
 
     def intercept(self, call: Call) -> tuple[Handle, ...]:
         raise NotImplementedError
@@ -97,9 +97,9 @@ def resolve_device(name: DeviceLike, cluster: Cluster | None = None) -> Device:
     spec = as_spec(name)
     if VIRTUAL and (virtual := VIRTUAL.get(str(spec))):
         return virtual
-    if cluster is None:
-        remote, resolved = (), {}
-    else:
+    remote: tuple[RemoteDevice, ...] = ()
+    resolved = {}
+    if cluster is not None:
         cluster.check_open()
         resolved = cluster.resolved  # read first: an update replaces the devices and then this
         remote = cluster.devices

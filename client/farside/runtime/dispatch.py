@@ -101,7 +101,7 @@ _ALONE = _sole_holder()  # measured, because what a call adds to a reference cou
 
 
 def update(op: Op, target: Operand, operands: Sequence[Any], attrs: Attrs) -> None:
-    """Bind `target` to `op(target, *operands)`, computed where it lives and in its own buffer if no one else sees it."""
+    """Bind `target` to `op(target, *operands)`, computed where it lives, in its buffer if no one else sees that."""
     intercepted = bool(SCOPE.get().interceptors)
     reuse = op.inplace is not None and not intercepted and _holders(target) == _ALONE
     inputs = to_handles(op, (target, *operands), keep=intercepted)

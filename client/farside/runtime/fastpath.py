@@ -70,7 +70,7 @@ def _learn(lane: Lane, key: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
 
 
 def fast_paths(cls: type[T]) -> tuple[Callable[[Op, Any], T], Callable[[Op, Any, Any], T]]:
-    """`unary(op, x)` and `binary(op, a, b)` for a tensor class. Call them directly from the function that users call."""
+    """`unary(op, x)` and `binary(op, a, b)` for a tensor class. Call them straight from a public function."""
     new, get_scope, get_frame = object.__new__, SCOPE.get, sys._getframe
 
     def slow(op: Op, operands: tuple[Any, ...], lane: Lane | None = None, key: Any = None) -> T:
@@ -81,6 +81,7 @@ def fast_paths(cls: type[T]) -> tuple[Callable[[Op, Any], T], Callable[[Op, Any,
         return result
 
     def unary(op: Op, a: Any) -> T:
+        x: Any
         if type(a) is not cls or (lane := (x := a._h).lane) is None:
             return slow(op, (a,))
         if lane.scope is not get_scope().token or lane.thread is not THREAD.token:
@@ -96,7 +97,7 @@ def fast_paths(cls: type[T]) -> tuple[Callable[[Op, Any], T], Callable[[Op, Any,
             shortcut = lane.shortcuts.get(key)
             if shortcut is not None and op_id < pipeline.mark:
                 slot, pack, spec, plan = shortcut
-                instruction = pack(slot, op_id, x.id)  # type: ignore[attr-defined]
+                instruction = pack(slot, op_id, x.id)
                 pipeline.last_id = op_id
                 handle = RemoteHandle()
                 handle.spec = spec
@@ -117,7 +118,7 @@ def fast_paths(cls: type[T]) -> tuple[Callable[[Op, Any], T], Callable[[Op, Any,
         # `x` and `y` keep the handles alive, and so their releases behind this op, whatever other threads do.
         x: Any
         y: Any
-        key: tuple[Any, ...]
+        key: Any
         if type(a) is cls and (lane := (x := a._h).lane) is not None:
             first = x.id
             if type(b) is not cls:

@@ -40,7 +40,7 @@ _COPY_DISCOUNT = 16
 
 
 class _Retry(Exception):
-    """The lane closed between preparing an op and issuing it. Preparing it again raises the reason, if it still holds."""
+    """The lane closed between preparing an op and issuing it. Preparing it again raises any lasting reason."""
 
 
 def plan_for(lane: Lane, call: Call, inputs: Sequence[Handle], peers: Sequence[Queue] = ()) -> Plan:

@@ -82,13 +82,20 @@ class Lane:
         """Note that ops up to `done` have settled. Gives the load that this takes off the executor."""
         self.done = max(self.done, done)
         ran = min(self.done, self.good)
-        del self.log[: _index_after(self.log, ran)]
+        self.forget(_index_after(self.log, ran))
         while self.writes and self.writes[0][0] <= ran:
             self.writes.popleft()
         relief = 0
         while self.loads and self.loads[0][0] <= self.done:
             relief += self.loads.popleft()[1]
         return relief
+
+    def forget(self, end: int) -> None:
+        """Drop the log up to an index."""
+        for observer in self.device.cluster.log_observers:
+            observer(self, self.log[:end])
+        del self.log[:end]
+        self.queue.forgotten += end // _ENTRY
 
     def count_after(self, op_id: int) -> int:
         return sum(plan.counted for plan in self.log[_index_after(self.log, op_id) + 1 :: _ENTRY])

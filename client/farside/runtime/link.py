@@ -71,9 +71,13 @@ class Link:
 
         return self._ask(queue.session, post, deadline, "a tensor").value
 
-    def query(self, kind: pb.Query.Kind, deadline: Deadline) -> pb.Reply:
+    def query(self, kind: pb.Query.Kind, deadline: Deadline, payload: bytes = b"") -> pb.Reply:
         session = self.session
-        return self._ask(session, lambda n: session.queries.append(pb.Query(request=n, kind=kind)), deadline, self.task)
+
+        def post(request: int) -> None:
+            session.queries.append(pb.Query(request=request, kind=kind, payload=payload))
+
+        return self._ask(session, post, deadline, self.task)
 
     def _ask(self, session: Session, post: Callable[[int], None], deadline: Deadline, what: str) -> pb.Reply:
         request = self._next_request()

@@ -29,7 +29,10 @@ class LocalEnvironment:
     """The `Environment` of the client's own device, which has no peers, no memory limit and no queue to cancel."""
 
     device_name = LOCAL.name
-    shared: MutableMapping[str, Any] = weakref.WeakValueDictionary()
+    bind = staticmethod(bind)
+
+    def __init__(self) -> None:
+        self.shared: MutableMapping[str, Any] = weakref.WeakValueDictionary()
 
     @property
     def data_dir(self) -> str | None:

@@ -72,6 +72,7 @@ def _literal(value: Any, keep: bool) -> Any:
         except ValueError as error:
             raise translate(error) from None
         return LocalHandle(array.copy() if keep else array, literal=True, shared=not keep)
+    kind: Any
     for kind in (int, float, complex):
         if isinstance(value, kind):
             return kind(value)

@@ -239,7 +239,7 @@ class Pipeline:
                 self.lanes[device] = Lane(self, lane.queue, lane.epoch + 1, lane.done)
         self.incident = None
         for lane in incident.lanes:
-            lane.log.clear()
+            lane.forget(len(lane.log))
             lane.writes.clear()
         incident.lanes.clear()
         return report

@@ -64,6 +64,7 @@ class Queue:
         self.link = device.link
         self.session = self.link.session
         self.code = bytearray()
+        self.forgotten = 0  # ops that have left the logs of its lanes
         self.plans: dict[Hashable, Plan] = {}
         self._signature_bytes = 0
         # What a signature that names this queue as a peer depends on.

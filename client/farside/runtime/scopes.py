@@ -96,8 +96,8 @@ class _Entered(contextlib.ContextDecorator):
 class device(_Entered):
     """A scope in which ops run on the first device that matches `name`.
 
-    Nested names merge field by field, the inner one winning. None lifts the enclosing scopes. Entering gives the device,
-    and raises if none matches.
+    Nested names merge field by field, the inner one winning. None lifts the enclosing scopes. Entering gives the
+    device, and raises if none matches.
     """
 
     def __init__(self, name: DeviceLike | None) -> None:

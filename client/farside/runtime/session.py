@@ -66,10 +66,12 @@ class Session:
             close = self.closing and not self._close_sent
             queries = _drain(self.queries)
             codes = []
-            for queue, _ in list(self.queues.values()):
-                if code := bytes(queue.code):
+            for queue, pipeline in list(self.queues.values()):
+                if queue.code:
+                    issued = queue.forgotten + pipeline.lanes[queue.device].in_flight
+                    code = bytes(queue.code)
                     del queue.code[: len(code)]
-                    codes.append((queue.id, code))
+                    codes.append((queue.id, code, issued))
             controls = _drain(self.controls)
             if not (close or queries or codes or controls):
                 return
@@ -80,12 +82,12 @@ class Session:
                     message = self._post(message)
                 message.controls.extend(controls[start : start + _CONTROLS_PER_MESSAGE])
             size = 0
-            for queue_id, code in codes:
+            for queue_id, code, issued in codes:
                 for start in range(0, len(code), MAX_SEGMENT_BYTES):
                     if size >= MAX_SEGMENT_BYTES:
                         message, size = self._post(message), 0
                     piece = code[start : start + MAX_SEGMENT_BYTES]
-                    message.segments.add(queue=queue_id, code=piece, more=start + len(piece) < len(code))
+                    message.segments.add(queue=queue_id, code=piece, more=start + len(piece) < len(code), issued=issued)
                     size += len(piece)
             message.queries.extend(queries)
             if close:

@@ -22,6 +22,14 @@ T = TypeVar("T")
 # A signal that lands on another thread does not wake this one, so no single sleep is longer than this.
 _SLICE = 0.2
 
+# Each is told, on the thread that waited, what for and since when (on `time.perf_counter`). For profiles.
+WAIT_OBSERVERS: list[Callable[[str, float], None]] = []
+
+
+def _report(what: str, began: float) -> None:
+    for observer in WAIT_OBSERVERS:
+        observer(what, began)
+
 
 def check_seconds(name: str, value: float, *, zero: bool = False) -> float:
     if not isinstance(value, numbers.Real) or not (value >= 0 if zero else value > 0):
@@ -56,6 +64,7 @@ class Signal:
 
     def wait_until(self, ready: Callable[[], object], deadline: Deadline, what: str) -> None:
         waiter: SimpleQueue[None] = SimpleQueue()
+        began = time.perf_counter()
         try:
             self._waiters.add(waiter)
             while not ready():
@@ -63,17 +72,22 @@ class Signal:
                     waiter.get(timeout=deadline.next_sleep(what))
         finally:
             self._waiters.discard(waiter)
+            _report(what, began)
 
 
 class Promise(SimpleQueue[T | Exception], Generic[T]):
     """One result or exception, put by any thread and taken by one."""
 
-    def result(self, deadline: Deadline, what: str) -> T:
+    def result(self, deadline: Deadline, what: str, meanwhile: Callable[[], None] | None = None) -> T:
+        began = time.perf_counter()
         while True:
             try:
                 outcome = self.get(timeout=deadline.next_sleep(what)) if self.empty() else self.get()
             except Empty:
+                if meanwhile is not None:
+                    meanwhile()
                 continue
+            _report(what, began)
             if not isinstance(outcome, Exception):
                 return outcome
             try:

@@ -47,7 +47,8 @@ class Transfer:
         self._patience = patience
         self._call: Any = None
         self._cancelled = False
-        self._moved = 0
+        self.moved = 0  # bytes known to have arrived
+        self.sent = 0  # roughly, the bytes of a `put` that have left
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -77,13 +78,14 @@ class Transfer:
                     for chunk in encode_chunks(whole, offset):
                         self._traffic.sent(len(chunk))
                         yield chunk
+                        self.sent = offset = offset + len(chunk)
 
             try:
                 for receipt in self._begin(channel.put, chunks(), channel):
                     start.put(self._held(receipt))
             finally:
                 start.put(nbytes)
-            if self._moved < nbytes:
+            if self.moved < nbytes:
                 raise Broken(Fault.OTHER, "the transfer ended early")
 
         nbytes = array.nbytes
@@ -95,18 +97,18 @@ class Transfer:
     def get(self, request: pb.GetRequest, array: Array) -> None:
         def attempt(channel: TransferChannel) -> None:
             target = flat_bytes(array)
-            request.offset = self._moved
+            request.offset = self.moved
             for message in self._begin(channel.get, request.SerializeToString(), channel):
                 self._traffic.received(len(message))
                 chunk = decode_chunk(message)
                 if isinstance(chunk, pb.Chunk):
                     raise decode_failure(chunk.refusal)
                 offset, data = chunk
-                if offset != self._moved or offset + len(data) > len(target):
-                    raise InternalError(f"the worker sent bytes at offset {offset}, not {self._moved}")
+                if offset != self.moved or offset + len(data) > len(target):
+                    raise InternalError(f"the worker sent bytes at offset {offset}, not {self.moved}")
                 target[offset : offset + len(data)] = data
                 self._advance(offset + len(data))
-            if self._moved < len(target):
+            if self.moved < len(target):
                 raise Broken(Fault.OTHER, "the transfer ended early")
 
         self._persist(attempt)
@@ -125,7 +127,7 @@ class Transfer:
         return receipt.held
 
     def _advance(self, moved: int) -> None:
-        self._moved = max(self._moved, moved)
+        self.moved = max(self.moved, moved)
 
     def _persist(self, attempt: Callable[[TransferChannel], None]) -> None:
         stalled_at, stalled_since = -1, 0.0
@@ -151,9 +153,9 @@ class Transfer:
                 if call is not None:
                     call.cancel()
             now = time.monotonic()
-            if stalled_at != self._moved:
-                stalled_at, stalled_since = self._moved, now
-                if not self._moved:
+            if stalled_at != self.moved:
+                stalled_at, stalled_since = self.moved, now
+                if not self.moved:
                     stalled_since = began
             patience = min(self._patience, _REFUSED_PATIENCE) if broken.fault is Fault.REFUSED else self._patience
             if self._cancelled or now - stalled_since >= patience:

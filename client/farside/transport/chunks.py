@@ -57,7 +57,7 @@ def _prefix(offset: int, size: int) -> bytes:
 
 
 def encode_chunks(array: Array, offset: int) -> Iterator[bytes]:
-    for position, data in pieces(array, offset):
+    for position, data in pieces(np.asarray(array), offset):
         yield b"".join((_prefix(position, len(data)), data))
 
 
