@@ -3,6 +3,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 VENV ?= .venv
 BIN := $(VENV)/bin
+INTEGRATION_VENV ?= .venv-integration
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
 # Generated code refuses to load on a protobuf older than its generator's, so the generator is old, pinned and kept
@@ -11,16 +12,19 @@ GRPCIO_TOOLS := 1.66.2
 PROTO_VENV := .venv-protos
 PROTOC := $(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iprotos $(wildcard protos/farside_protos/*.proto)
 
-.PHONY: help demo test lint format protos check-protos check-wheel
+.PHONY: help demo test test-integration lint format protos check-protos check-wheel
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-14s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-18s %s\n", $$1, $$2}'
 
 demo: $(VENV)/.installed ## Compute on two local workers, fail an op and recover
 	@$(BIN)/python -m farside_server demo
 
 test: $(VENV)/.installed-test ## Run the tests; pass options with ARGS="-k name"
 	$(BIN)/python -m pytest $(ARGS)
+
+test-integration: $(INTEGRATION_VENV)/.installed ## As root, test with real sshd, Slurm, Ray and more; see .ci/install-programs
+	tests/integration/sealed $(INTEGRATION_VENV)/bin/python -m pytest --timeout 180 tests/integration $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Check style, types and the layering of imports
 	$(BIN)/ruff check .
@@ -49,7 +53,7 @@ check-wheel: $(VENV)/.installed-dev ## Build the sdist and its wheel, and run th
 	ls venv/lib/python*/site-packages/farside_protos/*.proto && \
 	venv/bin/farside demo
 
-$(BIN)/pip $(PROTO_VENV)/bin/pip:
+$(BIN)/pip $(PROTO_VENV)/bin/pip $(INTEGRATION_VENV)/bin/pip:
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later was not found: run 'make PYTHON=/path/to/python'."; exit 1; }
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
@@ -60,6 +64,10 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python $(INSTALL) --editable '.[$*]'
 	@touch $(VENV)/.installed $@
+
+$(INTEGRATION_VENV)/.installed: pyproject.toml | $(INTEGRATION_VENV)/bin/pip
+	$(INTEGRATION_VENV)/bin/python $(INSTALL) --editable '.[integration]'
+	@touch $@
 
 $(PROTO_VENV)/.installed-$(GRPCIO_TOOLS): | $(PROTO_VENV)/bin/pip
 	$(PROTO_VENV)/bin/python $(INSTALL) grpcio-tools==$(GRPCIO_TOOLS)

@@ -1,0 +1,33 @@
+"""Tests that need other programs or large packages. `make test-integration` runs them through `./sealed`."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def sealed():
+    """For tests that start servers or change the network, which must never do so on the machine itself."""
+    if os.environ.get("FARSIDE_TESTS_SEALED") != "1":
+        pytest.fail("run this test with `make test-integration`, which gives it namespaces of its own", pytrace=False)
+
+
+def _fail_if_skipped(report):
+    if report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[2]}\nOnly an integration test marked `cuda` may be skipped."
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if not item.get_closest_marker("cuda"):
+        _fail_if_skipped(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    _fail_if_skipped(report)
+    return report
