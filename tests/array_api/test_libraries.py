@@ -62,7 +62,7 @@ def compare(cluster):
 
 
 def run(*arguments, **environment):
-    environment = {**os.environ, "SCIPY_ARRAY_API": "1", **environment}
+    environment = {**os.environ, "SCIPY_ARRAY_API": "1", "OMP_NUM_THREADS": "1", **environment}
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -70,7 +70,7 @@ def run(*arguments, **environment):
 
 def test_estimators_give_numpys_numbers_under_both_executors(cluster):
     pytest.importorskip("sklearn")
-    output = run(__file__, json.dumps(cluster.cluster), FARSIDE_TOKEN=getattr(cluster, "token", None) or "")
+    output = run(__file__, json.dumps(cluster.cluster), FARSIDE_TOKEN=cluster.token)
     assert len(output.splitlines()) == 16
 
 

@@ -31,6 +31,7 @@ def run_program(seed, share=False):
         array, tensor = pairs[d.int(0, len(pairs) - 1)]
         action = d.pick("view", "view", "gather", "assign", "copy over", "in place", "item in place", "derive", "read")
         key = d.key(array.shape, advanced=action == "gather" or (action != "view" and d.int(0, 3) == 0))
+        key = key[0] if len(key) == 1 else key
         if action in ("view", "gather"):
             pairs.append((np.asarray(array[key]), tensor[key]))
         elif action == "assign":
@@ -76,6 +77,11 @@ def test_one_integer_for_each_axis_gives_a_copy(anywhere):
     x = far.arange(3)
     x[0], x[2] = x[2], x[0]
     assert x.tolist() == [2, 1, 0]
+
+
+def test_an_empty_list_selects_nothing():
+    x = far.ones((3, 2))
+    assert x[[]].shape == far.take(x, [], axis=0).shape == (0, 2)
 
 
 def test_functions_give_independent_values(anywhere):

@@ -75,7 +75,7 @@ def _execute(name):
 # Elementwise
 
 
-@case("""abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor imag isfinite isinf
+@case("""abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp floor imag isfinite isinf
     isnan log log1p log2 log10 logical_not negative positive real reciprocal round sign signbit sin sinh sqrt square tan
     tanh trunc""")
 def _(d):
@@ -93,6 +93,11 @@ def _(d):
 def _(d):
     shape = d.shape()
     return [d.array(d.narrower(shape), [*INTEGER, "bool", "float32"]), d.array(shape, INTEGER)], {}
+
+
+@case("expm1")
+def _(d):
+    return [d.pick(d.array(dtypes=REAL, special=True), d.array())], {}
 
 
 @case("pow")

@@ -100,6 +100,11 @@ def test_a_diagonal_may_lie_anywhere(offset):
     assert (int(far.tril(x, k=offset).sum()), int(far.triu(x, k=offset).sum())) == ((6, 0) if offset > 0 else (0, 6))
 
 
+def test_complex_expm1_has_the_standards_limits():
+    result = far.expm1(far.asarray([complex(far.inf, 0), complex(-far.inf, far.inf), 1e-20j]))
+    assert result.tolist() == [complex(far.inf, 0), -1, np.expm1(1e-20j)]
+
+
 def test_rules_allocate_nothing_for_large_shapes():
     huge = spec(10**6, 10**6)
     tracemalloc.start()

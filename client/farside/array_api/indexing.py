@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from farside.array_api.tensor import Tensor, TensorLike, call
 
 
 def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
     """The elements at `indices` along an axis, or of the flattened tensor if `axis` is None."""
+    if isinstance(indices, list | tuple) and not indices:
+        indices = np.zeros(0, np.int64)  # An empty list would count as floating point.
     return call("take", x, indices, axis=axis)
 
 

@@ -31,6 +31,10 @@ class Key(NamedTuple):
 
 
 def parse(key: Any, shape: Shape) -> Key:
+    if type(key) is int and shape and None not in shape and 0 not in shape:  # A loop over rows: worth a short cut.
+        sizes: Any = shape
+        check_position(key, 0, sizes[0])
+        return Key((OPERAND,), (key,), True, len(sizes) > 1, (key % sizes[0], *map(range, sizes[1:])))
     items = [item if type(item) is int else _item(item) for item in (key if isinstance(key, tuple) else (key,))]
     widths = [1 if type(item) is int else _width(item) for item in items]
     spare = len(shape) - sum(widths)

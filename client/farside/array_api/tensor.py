@@ -27,7 +27,7 @@ TensorLike: TypeAlias = "Tensor | Array | np.generic | complex | list[Any] | tup
 Axes: TypeAlias = int | tuple[int, ...]
 
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
-_DLPACK_CPU, _DLPACK_OTHER = (1, 0), (12, 0)
+_DLPACK_CPU = (1, 0)
 
 _ABS = OPS["abs"]
 _ADD = OPS["add"]
@@ -158,7 +158,8 @@ class Tensor(Storage):
         return np.asarray(self._export(), dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU if self._device().is_local else _DLPACK_OTHER
+        """The CPU, which is where `__dlpack__` can put the elements. The standard has no code for another process."""
+        return _DLPACK_CPU
 
     def __dlpack__(
         self,

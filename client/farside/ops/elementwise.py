@@ -14,7 +14,7 @@ from farside.ops.table import Kernel, Rule, Scalars, define
 
 # NumPy 2 has each of these under the standard's name.
 _UNARY = """
-    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor imag isfinite isinf isnan log
+    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp floor imag isfinite isinf isnan log
     log1p log2 log10 logical_not negative positive real reciprocal round sign signbit sin sinh sqrt square tan tanh
     trunc"""
 _ARITHMETIC = """
@@ -53,6 +53,12 @@ def _pow_in_place(x1: Array, x2: Array) -> Any:
     return np.pow(x1, x2, out=x1)
 
 
+def _expm1(x: Array) -> Any:
+    if x.dtype.kind != "c" or (ordinary := np.isfinite(x) & (x != 0)).all():
+        return np.expm1(x)
+    return np.where(ordinary, np.expm1(x), np.exp(x) - 1)  # NumPy's special values are not the standard's.
+
+
 def _astype_rule(x: TensorSpec, /, *, dtype: Any) -> TensorSpec:
     check_keeps_imaginary(x.dtype, as_dtype(dtype))
     return TensorSpec(x.shape, dtype)
@@ -73,6 +79,7 @@ for _names, _scalars in ((_ARITHMETIC, Scalars.WEAK), (_NON_INTEGER, Scalars.WEA
     for _name in _names.split():
         _kernel = getattr(np, _name)
         define(_name, _rule(_name, _kernel, 2), _kernel, inplace=_into_first(_kernel), scalars=_scalars)
+define("expm1", _rule("expm1", np.expm1, 1), _expm1)
 define("pow", _rule("pow", np.pow, 2), np.pow, inplace=_pow_in_place, scalars=Scalars.WEAK)
 define("astype", _astype_rule, _astype)
 define("where", _where_rule, np.where, scalars=Scalars.WEAK, promoted=slice(1, None))
