@@ -79,7 +79,8 @@ def depends_on_values(name, inputs):
 
 
 def test_every_op_has_a_case():
-    assert {name for name, op in OPS.items() if not op.stateful and not op.version} <= CASES.keys()
+    built_in = {name for name, op in OPS.items() if not op.version and not name.startswith("test.")}
+    assert {name for name in built_in if not OPS[name].stateful} <= CASES.keys()
 
 
 def test_every_function_of_the_standard_has_a_case():
