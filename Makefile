@@ -12,7 +12,7 @@ GRPCIO_TOOLS := 1.66.2
 PROTO_VENV := .venv-protos
 PROTOC := $(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iprotos $(wildcard protos/farside_protos/*.proto)
 
-.PHONY: help demo test test-integration lint format protos check-protos check-wheel
+.PHONY: bench help demo test test-integration lint format protos check-protos check-wheel
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-18s %s\n", $$1, $$2}'
@@ -25,6 +25,10 @@ test: $(VENV)/.installed-test ## Run the tests; pass options with ARGS="-k name"
 
 test-integration: $(INTEGRATION_VENV)/.installed ## As root, test with real sshd, Slurm, Ray and more; see .ci/install-programs
 	tests/integration/sealed $(INTEGRATION_VENV)/bin/python -m pytest --timeout 180 tests/integration $(ARGS)
+
+bench: ## Measure Farside and its peers; choose with ARGS, and see ARGS=--help
+	@$(MAKE) --silent VENV=.venv-bench/farside .venv-bench/farside/.installed-bench >&2
+	@.venv-bench/farside/bin/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Check style, types and the layering of imports
 	$(BIN)/ruff check .
