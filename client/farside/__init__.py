@@ -16,6 +16,7 @@ _SUBMODULES = (
     "errors",
     "fft",
     "linalg",
+    "nn",
     "random",
 )
 
@@ -29,7 +30,14 @@ _EXPORTS = {
     "runtime.scopes": "device placement_policy",
     "transport.credentials": "TLS",
     "launch.local": "LocalCluster",
+    "launch.ray": "RayCluster",
+    "launch.slurm": "SlurmCluster",
+    "launch.ssh": "SSHCluster",
+    "parallel.collectives": "all_gather all_reduce broadcast",
+    "parallel.custom": "register_device",
+    "parallel.device": "ParallelDevice",
     "array_api.tensor": "Tensor",
+    "array_api.variable": "Variable",
     "array_api.by_name": "debug_info execute infer_shapes",
     "array_api.constants": "e inf nan newaxis pi",
     "array_api.creation": """
@@ -61,6 +69,7 @@ if _typing.TYPE_CHECKING:
     from farside import errors as errors
     from farside import fft as fft
     from farside import linalg as linalg
+    from farside import nn as nn
     from farside import random as random
     from farside.array_api.by_name import *
     from farside.array_api.constants import *
@@ -77,10 +86,17 @@ if _typing.TYPE_CHECKING:
     from farside.array_api.statistical import *
     from farside.array_api.tensor import Tensor as Tensor
     from farside.array_api.utility import *
+    from farside.array_api.variable import Variable as Variable
     from farside.core.device_spec import DeviceSpec as DeviceSpec
     from farside.core.server_def import ServerDef as ServerDef
     from farside.core.tensor_spec import TensorSpec as TensorSpec
     from farside.launch.local import LocalCluster as LocalCluster
+    from farside.launch.ray import RayCluster as RayCluster
+    from farside.launch.slurm import SlurmCluster as SlurmCluster
+    from farside.launch.ssh import SSHCluster as SSHCluster
+    from farside.parallel.collectives import *
+    from farside.parallel.custom import register_device as register_device
+    from farside.parallel.device import ParallelDevice as ParallelDevice
     from farside.runtime.context import Context as Context
     from farside.runtime.context import connect as connect
     from farside.runtime.executor import Executor as Executor

@@ -1,16 +1,35 @@
 """The op table. Importing this package defines every built-in op, one family to a file."""
 
-from farside.ops import creation, elementwise, fft, indexing, linalg, manipulation, ordering, random, reductions, state
+from farside.ops import (
+    backward,
+    collectives,
+    creation,
+    elementwise,
+    fft,
+    indexing,
+    linalg,
+    manipulation,
+    nn,
+    ordering,
+    random,
+    reductions,
+    state,
+    variables,
+)
 
 __all__ = [
+    "backward",
+    "collectives",
     "creation",
     "elementwise",
     "fft",
     "indexing",
     "linalg",
     "manipulation",
+    "nn",
     "ordering",
     "random",
     "reductions",
     "state",
+    "variables",
 ]

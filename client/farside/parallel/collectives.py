@@ -1,0 +1,82 @@
+"""The collectives, as users call them. Every component gets the same result, to the bit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from farside.array_api.creation import asarray
+from farside.array_api.tensor import Tensor, TensorLike, call, call_many, plain
+from farside.core.errors import DTypeError, InvalidArgumentError
+from farside.ops.shapes import choice, integer, one_axis
+from farside.parallel.device import ParallelDevice
+from farside.runtime.dispatch import default_device
+
+__all__ = ["all_gather", "all_reduce", "broadcast"]
+
+
+def all_reduce(t: Any, op: str = "sum") -> Any:
+    """Combine the components of a tensor, element by element, with "sum", "mean", "max", "min" or "prod".
+
+    Lists, tuples and dicts of tensors are reduced as one op, and come back in the same form.
+    """
+    choice(op, "op", "sum", "mean", "max", "min", "prod")
+    leaves = list(_leaves(t))
+    if not leaves:
+        return _rebuilt(t, iter(()))
+    device, tensors = _entered("all_reduce", leaves)
+    with device:
+        results = call_many("all_reduce", *tensors, reduction=op, verify=any(None in x.shape for x in tensors))
+    return _rebuilt(t, iter(results))
+
+
+def all_gather(t: TensorLike, axis: int = 0) -> Tensor:
+    """Join the components along an axis, on which their lengths may differ. Scalars become a vector."""
+    device, (x,) = _entered("all_gather", [t])
+    if not x.ndim:
+        x = call("reshape", x, shape=(1,), device=device)
+    axis = one_axis(plain(axis), x.ndim)
+    length = x.shape[axis]
+    return call("all_gather", x, axis=axis, length=length and length * len(device.devices), device=device)
+
+
+def broadcast(t: TensorLike, source: int = 0) -> Tensor:
+    """Give every component the value of component number `source`."""
+    device, (x,) = _entered("broadcast", [t])
+    count = len(device.devices)
+    if not -count <= integer(plain(source), "source") < count:
+        raise InvalidArgumentError(f"source must be one of the {count} components, counted from 0, not {source}")
+    return call("broadcast", x, source=plain(source) % count, shape=x.shape, device=device)
+
+
+def _entered(name: str, operands: list[Any]) -> tuple[ParallelDevice, list[Tensor]]:
+    """The parallel device of the operands, or else of the scope, and the operands as tensors."""
+    for operand in operands:
+        if not isinstance(operand, Tensor | np.ndarray | np.generic | int | float | complex):
+            raise DTypeError(f"{name} takes tensors, not {type(operand).__name__}")
+    devices = [operand.device for operand in operands if isinstance(operand, Tensor)]
+    for device in (*devices, default_device()):
+        if isinstance(device, ParallelDevice):
+            return device, [x if isinstance(x, Tensor) else asarray(x, device=device) for x in operands]
+    raise InvalidArgumentError(
+        f"{name} needs a tensor on a ParallelDevice, or one in scope; make such a tensor with its pack() or split()"
+    )
+
+
+def _leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple | Mapping):
+        for branch in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _leaves(branch)
+    else:
+        yield tree
+
+
+def _rebuilt(tree: Any, leaves: Iterator[Tensor]) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: _rebuilt(branch, leaves) for key, branch in tree.items()}
+    if not isinstance(tree, list | tuple):
+        return next(leaves)
+    branches = [_rebuilt(branch, leaves) for branch in tree]
+    return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)

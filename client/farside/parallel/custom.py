@@ -1,0 +1,188 @@
+"""The protocol for a custom device, and what fits one into dispatch.
+
+A custom device keeps each of its tensors as a list of tensors on other devices, its parts. It has three methods, which
+run with no device in scope, and unseen by any tape or trace.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
+
+from farside.array_api.tensor import Tensor, wrap
+from farside.core.device_spec import DeviceSpec
+from farside.core.errors import AlreadyExistsError, DTypeError, FarsideError, InvalidArgumentError
+from farside.ops.collectives import PACK, UNPACK, UNREPLICATE, check_equal_shapes
+from farside.ops.table import OPS, infer_outputs
+from farside.parallel.operation import Operation
+from farside.parallel.parts import PartsHandle
+from farside.runtime import scopes
+from farside.runtime.call import Call
+from farside.runtime.call_site import current_site
+from farside.runtime.devices import LOCAL, VIRTUAL, Device, VirtualDevice, as_spec, resolve_device
+from farside.runtime.dispatch import apply, copy_to, dispatch
+from farside.runtime.handles import Handle
+from farside.runtime.local import check_in_place
+from farside.runtime.placement import cluster_of
+
+_CLIENT = dataclasses.replace(LOCAL.spec, device_type=None, device_index=None)
+_METHODS = ("execute", "copy_on", "copy_off")
+
+
+class DeviceProtocol(Protocol):
+    def execute(self, op: Operation, inputs: list[list[Tensor]]) -> Sequence[Sequence[Tensor]]:
+        """The parts of each output of an op, given the parts of each input."""
+
+    def copy_on(self, tensor: Tensor) -> Sequence[Tensor]:
+        """The parts that stand for a tensor from elsewhere, which is about to be an input."""
+
+    def copy_off(self, parts: list[Tensor]) -> Tensor:
+        """The one tensor that these parts stand for, when it is read or used on another device."""
+
+
+def _most_holders(handle: PartsHandle) -> int:
+    return max(map(sys.getrefcount, handle.parts))
+
+
+_ALONE = max(map(sys.getrefcount, (object(),)))  # measured, because it differs between Python versions
+
+
+class CustomDevice(VirtualDevice, DeviceProtocol):
+    """A device that the protocol's three methods define. It is a scope too, and has its name while it lives."""
+
+    # Each op runs once, on workers alone and on all of them together.
+    lockstep = False
+
+    def __init__(self, name: DeviceSpec | str) -> None:
+        spec = as_spec(name)
+        if spec.device_type in (None, "CPU", "GPU", "TPU") or spec.device_index is None:
+            raise InvalidArgumentError(
+                f"a custom device needs a type of its own and an index, as in '/device:CUSTOM:0', not {str(spec)!r}"
+            )
+        super().__init__(str(_CLIENT.merge(spec)))
+        if self.name in VIRTUAL:
+            raise AlreadyExistsError(f"a device named {self.name} exists already; choose another type or index")
+        VIRTUAL[self.name] = VIRTUAL[str(spec)] = self
+
+    def __enter__(self) -> Self:
+        scopes.device(self).__enter__()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        scopes.pop()
+
+    def intercept(self, call: Call) -> tuple[Handle, ...]:
+        try:
+            if self._home_of(call) is not self:
+                inputs = tuple([self._take_off(x) if self._owns(x) else x for x in call.inputs])
+                return dispatch(dataclasses.replace(call, inputs=inputs, reuse=False))
+            if call.op is PACK:
+                return (PartsHandle(self, call.inputs),)
+            if call.op is UNPACK:
+                return self._parts(call.inputs[0])
+            if call.op is UNREPLICATE:
+                return (_sum_on(self._parts(call.inputs[0]), call.attrs["to"]),)
+            return self._run(call)
+        except FarsideError as error:
+            if error.op is None and error.device is None:
+                error.op, error.device, error.call_site = call.op.name, self.name, error.call_site or current_site()
+            raise
+
+    def copy_on_gradient(self, gradient: Tensor, source: Device) -> Tensor:
+        """For a tape: the gradient of a tensor on `source`, from that of its copy on this device."""
+        return wrap(apply(UNREPLICATE, (gradient,), {"to": source.name}, self)[0])
+
+    def output_devices(self, call: Call) -> list[Device] | None:
+        """For a trace: where the outputs live, if the op crosses the edge of this device."""
+        if call.op is PACK:
+            return [self]
+        if call.op is UNPACK or call.op is UNREPLICATE:
+            return [resolve_device(name) for name in call.attrs.get("devices") or (call.attrs["to"],)]
+        home = self._home_of(call)
+        return (
+            None if home is self else [home] * len(infer_outputs(call.op, [x.spec for x in call.inputs], call.attrs)[0])
+        )
+
+    def _home_of(self, call: Call) -> Device:
+        if call.target is not None or (call.op.pinned and not call.inputs[0].literal):
+            return call.inputs[0].device
+        return self if call.device is None else resolve_device(call.device)
+
+    def _owns(self, handle: Handle) -> bool:
+        return isinstance(handle, PartsHandle) and handle.device is self
+
+    def _run(self, call: Call) -> tuple[Handle, ...]:
+        first = call.inputs[0] if call.reuse and self.lockstep else None
+        op = Operation(call, isinstance(first, PartsHandle) and _most_holders(first) == _ALONE)
+        results = self.execute(op, [[wrap(part) for part in self._parts(handle)] for handle in call.inputs])
+        if not isinstance(results, list | tuple):
+            raise DTypeError(f"execute must return a list with the parts of each output, not {type(results).__name__}")
+        outputs = tuple([PartsHandle(self, _handles(parts, "execute, for each output,")) for parts in results])
+        if call.target is not None:
+            for before, after in zip(self._parts(call.inputs[0]), outputs[0].parts, strict=False):
+                check_in_place(Call(call.op, (before,), {}), (after.spec,))
+        return outputs
+
+    def _parts(self, handle: Handle) -> tuple[Handle, ...]:
+        if isinstance(handle, PartsHandle):
+            if handle.device is self:
+                return handle.parts
+            handle = handle.device._take_off(handle)
+        return _handles(self.copy_on(wrap(handle)), "copy_on")
+
+    def _take_off(self, handle: Handle) -> Handle:
+        with scopes.within(scopes.SCOPE.get().bare()):
+            tensor = self.copy_off([wrap(part) for part in self._parts(handle)])
+            if not isinstance(tensor, Tensor) or tensor.device is self:
+                raise DTypeError(f"copy_off must return a tensor on another device, not {type(tensor).__name__}")
+            return tensor._handle()
+
+
+def _handles(parts: Any, source: str) -> tuple[Handle, ...]:
+    if isinstance(parts, list | tuple) and all([isinstance(part, Tensor) for part in parts]):  # noqa: C419 (faster)
+        return tuple([part._handle() for part in parts])
+    raise DTypeError(f"{source} must give a list of tensors, not {type(parts).__name__}")
+
+
+def _sum_on(parts: Sequence[Handle], name: str) -> Handle:
+    """The gradient of a tensor that was copied on, from the parts of its copy's gradient."""
+    check_equal_shapes([part.spec.shape for part in parts])
+    home = resolve_device(name, cluster_of(parts))
+    where = parts[0].device if home.is_local else home  # so that one tensor comes to the client, not all of them
+    total, *rest = [part if part.device is where else copy_to(part, where) for part in parts]
+    for part in rest:
+        (total,) = dispatch(Call(OPS["add"], (total, part), {}, where))
+    return total if where is home else copy_to(total, home)
+
+
+class _Registered(CustomDevice):
+    def __init__(self, name: DeviceSpec | str, device: DeviceProtocol) -> None:
+        self._device = device
+        super().__init__(name)
+
+    def execute(self, op: Operation, inputs: list[list[Tensor]]) -> Sequence[Sequence[Tensor]]:
+        return self._device.execute(op, inputs)
+
+    def copy_on(self, tensor: Tensor) -> Sequence[Tensor]:
+        return self._device.copy_on(tensor)
+
+    def copy_off(self, parts: list[Tensor]) -> Tensor:
+        return self._device.copy_off(parts)
+
+
+_KEPT: list[CustomDevice] = []  # their callers may hold only the name
+
+
+def register_device(name: DeviceSpec | str, device: DeviceProtocol) -> CustomDevice:
+    """Make an object with `execute`, `copy_on` and `copy_off` into a device, under a name such as "/device:CUSTOM:0".
+
+    The name works wherever a device's does, for the rest of the process. So does the result, which is also a scope.
+    """
+    if isinstance(device, type):
+        raise DTypeError(f"register an instance of {device.__name__}, not the class")
+    if missing := [method for method in _METHODS if not callable(getattr(device, method, None))]:
+        raise DTypeError(f"a device needs the methods {', '.join(_METHODS)}; {device!r} lacks {', '.join(missing)}")
+    _KEPT.append(registered := _Registered(name, device))
+    return registered

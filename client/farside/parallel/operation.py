@@ -1,0 +1,109 @@
+"""An op as a custom device sees it, and the way from there to other devices."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from farside.array_api.tensor import Tensor, wrap
+from farside.core.errors import InvalidArgumentError
+from farside.ops.collectives import COLLECTIVES
+from farside.ops.table import Attrs
+from farside.runtime.call import Call
+from farside.runtime.devices import Device, DeviceLike, RemoteDevice, resolve_device
+from farside.runtime.dispatch import dispatch
+from farside.runtime.executor import pipeline_for
+from farside.runtime.handles import Handle
+from farside.runtime.issue import run_together
+from farside.runtime.placement import place
+from farside.runtime.scopes import SCOPE
+
+
+@dataclass(frozen=True, eq=False)
+class Replica:
+    """The part of a variable that is on one device, as an error report names it."""
+
+    variable: Any
+    device: str
+
+    @property
+    def name(self) -> str:
+        return f"{getattr(self.variable, 'name', self.variable)}, replica on {self.device}"
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+# One object for each replica with updates in flight, so that a report names it once. It keeps its variable's id in use.
+_REPLICAS: weakref.WeakValueDictionary[tuple[int, Device], Replica] = weakref.WeakValueDictionary()
+
+
+def _replica(variable: Any, device: Device) -> Replica:
+    key = (id(variable), device)
+    return _REPLICAS.get(key) or _REPLICAS.setdefault(key, Replica(variable, device.name))
+
+
+class Operation:
+    """What a custom device's `execute` is asked to run: a `name`, `attrs`, and `run` to pass it on."""
+
+    __slots__ = ("_call", "_reuse")
+
+    def __init__(self, call: Call, reuse: bool) -> None:
+        self._call = call
+        self._reuse = reuse  # nothing else holds the parts of the first input, so an in-place op may write to them
+
+    @property
+    def name(self) -> str:
+        return self._call.op.name
+
+    @property
+    def attrs(self) -> Attrs:
+        return self._call.attrs
+
+    def run(
+        self, inputs: Sequence[Sequence[Tensor]], devices: Sequence[DeviceLike], **attrs: Any
+    ) -> list[list[Tensor]]:
+        """Run the op on each device, with that part of each input, and give the parts of each output.
+
+        Workers are given it all or none, and none is waited for before all have it. `attrs` replace the op's own.
+        """
+        call, scope = self._call, SCOPE.get()
+        if not devices or any(len(parts) != len(devices) for parts in inputs):
+            raise InvalidArgumentError(
+                f"there must be one part of each input for each of the {len(devices)} devices, "
+                f"not {[len(parts) for parts in inputs]}",
+                op=call.op.name,
+            )
+        merged = {**call.attrs, **attrs} if attrs else call.attrs
+        rows = zip(*[[part._handle() for part in parts] for parts in inputs], strict=True) if inputs else None
+        calls: list[Call] = []
+        together: dict[RemoteDevice, int] = {}
+        for position, wanted in enumerate(devices):
+            device = resolve_device(wanted)
+            part = Call(call.op, () if rows is None else next(rows), merged, device)
+            if call.writes:
+                part.writes = call.writes if len(devices) == 1 else tuple([_replica(v, device) for v in call.writes])
+            for handle in part.inputs:
+                if handle.spec.nbytes is None:
+                    handle.known_spec()
+            if isinstance(device, RemoteDevice) and place(part, scope) is device:
+                together.setdefault(device, position)
+            calls.append(part)
+        results = self._run_on_workers({position: (calls[position], device) for device, position in together.items()})
+        outputs = [results[n] if n in results else dispatch(part) for n, part in enumerate(calls)]
+        return [[wrap(handle) for handle in parts] for parts in zip(*outputs, strict=True)]
+
+    def _run_on_workers(self, parts: dict[int, tuple[Call, RemoteDevice]]) -> dict[int, tuple[Handle, ...]]:
+        if not parts:
+            return {}
+        call, scope = self._call, SCOPE.get()
+        cluster, *others = {device.cluster for _, device in parts.values()}
+        if others:
+            raise InvalidArgumentError("one op cannot run on the devices of two contexts", op=call.op.name)
+        # A synchronous op that fails leaves its target as it was, which it could not if some parts had been written to.
+        if self._reuse and pipeline_for(cluster, scope).asynchronous:
+            for part, _ in parts.values():
+                part.target, part.reuse = call.target, True
+        return dict(zip(parts, run_together(list(parts.values()), scope, linked=call.op in COLLECTIVES), strict=True))

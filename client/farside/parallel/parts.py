@@ -1,0 +1,68 @@
+"""A tensor on a custom device, which is a row of tensors on other devices."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from farside.array_api.tensor import Tensor, wrap
+from farside.array_api.variable import Variable, variable_of
+from farside.core.dtypes import Array
+from farside.core.errors import UnavailableError
+from farside.core.tensor_spec import TensorSpec
+from farside.ops.collectives import common_spec
+from farside.runtime.handles import DebugInfo, Handle
+
+if TYPE_CHECKING:
+    from farside.parallel.custom import CustomDevice
+
+_WORST_FIRST = ("failed", "lost", "discarded", "pending", "ready")
+
+
+class PartsHandle(Handle):
+    __slots__ = ("_device", "parts")
+
+    def __init__(self, device: CustomDevice, parts: Sequence[Handle]) -> None:
+        self._device = device
+        self.parts = tuple(parts)
+        self.spec = common_spec(*[part.spec for part in parts])
+        self.copies = None
+
+    @property
+    def device(self) -> CustomDevice:
+        return self._device
+
+    def known_spec(self, timeout: float | None = None) -> TensorSpec:
+        """Dimensions in which the parts differ stay None."""
+        if self.spec.nbytes is None:
+            self.spec = common_spec(*[part.known_spec(timeout) for part in self.parts])
+        return self.spec
+
+    def read(self, timeout: float | None = None) -> Array:
+        return self._device._take_off(self).read(timeout)
+
+    def wait(self, timeout: float | None = None) -> None:
+        began = time.monotonic()
+        for part in self.parts:
+            part.wait(None if timeout is None else max(0.0, timeout - (time.monotonic() - began)))
+
+    def debug_info(self) -> DebugInfo:
+        infos = [part.debug_info() for part in self.parts]
+        sizes = [info.nbytes for info in infos if info.nbytes is not None]
+        state = min((info.state for info in infos), key=_WORST_FIRST.index)
+        return DebugInfo(state, sum(sizes) if len(sizes) == len(infos) else None, self._device.name)
+
+
+def surviving_replicas(variable: Tensor) -> list[Tensor]:
+    """A variable's replicas, read one by one, or nothing if none can be. One out of reach raises when it is used."""
+    if not isinstance(variable, Variable) or not isinstance(variable._resource, PartsHandle):
+        return []
+    replicas: list[Tensor] = []
+    for part in variable._resource.parts:
+        replica = variable_of(part, variable.name)
+        try:
+            replicas.append(wrap(replica._handle()))
+        except UnavailableError:
+            replicas.append(replica)
+    return [] if all(isinstance(replica, Variable) for replica in replicas) else replicas
