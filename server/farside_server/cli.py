@@ -74,6 +74,7 @@ def farside() -> None:
     show_default=True,
     help="What to log on standard error.",
 )
+@click.option("--interface", hidden=True)
 @click.option("--launched", is_flag=True, hidden=True)
 @click.option("--die-with-parent", is_flag=True, hidden=True)
 def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent: bool, **flags: Any) -> None:
@@ -91,11 +92,35 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
     # gRPC's own log lines repeat, less clearly, what the worker reports.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE" if log_level != "debug" else "INFO")
 
-    with daemon.Daemon(drain_timeout, launched=launched) as process:
+    with daemon.Daemon(drain_timeout, launched=launched, parent_kills=die_with_parent) as process:
+        from farside_server.interfaces import on_interface
         from farside_server.server import Server
         from farside_server.worker_flags import server_arguments
 
+        if flags["interface"] is not None:
+            flags["listen"] = on_interface(flags["interface"], flags["listen"])
         process.serve(Server(**server_arguments(flags, process.launcher_token)))
+
+
+@farside.command()
+@click.option("--workers", type=_COUNT, default=2, show_default=True, metavar="N", help="How many workers to run.")
+@click.option(
+    "--cluster-file",
+    type=click.Path(dir_okay=False),
+    default="cluster.json",
+    show_default=True,
+    help="The file to write for clients. The token goes beside it.",
+)
+@click.option("--devices", type=_COUNT, metavar="N", help="CPU devices on each worker.")
+@click.option("--threads", type=_COUNT, metavar="N", help="Threads in each worker's BLAS pool.")
+@click.option("--memory-limit", type=parse_size, metavar="SIZE", help="Each worker's memory for tensors.")
+@click.option("--plugin", "plugins", multiple=True, metavar="MODULE_OR_FILE", help="Load custom ops; may be repeated.")
+@click.option("--data-dir", type=click.Path(file_okay=False), help="The folder that clients may read and write.")
+def up(workers: int, cluster_file: str, **options: Any) -> None:
+    """Run workers on this machine until Ctrl-C, with a cluster file for other processes."""
+    from farside_server.up import run
+
+    run(workers, cluster_file, options)
 
 
 @farside.command()

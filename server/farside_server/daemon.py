@@ -2,7 +2,8 @@
 
 SIGTERM, SIGINT and, for a launched worker, the end of standard input each start a drain. Three bounds follow in turn:
 `Server.stop` gives up on running work; a thread leaves by force if `stop` itself is stuck; and if a kernel holds the
-GIL, so that no Python code can run here, another process kills this one: the launcher, or else `watchdog.py`.
+GIL, so that no Python code can run here, another process kills this one: the launcher if it is the parent, or else
+`watchdog.py`.
 """
 
 from __future__ import annotations
@@ -37,10 +38,11 @@ def die_with_parent() -> None:
 class Daemon:
     """Takes over the process's signals on entry, and ends the process when `serve` is done."""
 
-    def __init__(self, drain_timeout: float, *, launched: bool) -> None:
+    def __init__(self, drain_timeout: float, *, launched: bool, parent_kills: bool) -> None:
         self.launcher_token: str | None = None
         self._drain_timeout = drain_timeout
         self._launched = launched
+        self._parent_kills = parent_kills
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._serving = False
         self._signalled = False
@@ -55,7 +57,7 @@ class Daemon:
             if not self.launcher_token:
                 raise SystemExit("farside: error: the launcher sent no token on standard input")
             threading.Thread(target=self._follow_lifeline, name="farside lifeline", daemon=True).start()
-        else:
+        if not self._parent_kills:
             self._start_watchdog()
         return self
 
@@ -106,8 +108,10 @@ class Daemon:
     def _start_watchdog(self) -> None:
         script = os.path.join(os.path.dirname(__file__), "watchdog.py")
         patience = self._drain_timeout + 2 * _MARGIN_SECONDS
+        lifeline = [os.dup(0)] if self._launched else []
         self._watchdog = subprocess.Popen(
-            [sys.executable, "-I", "-S", script, str(os.getpid()), str(patience)],
+            [sys.executable, "-I", "-S", script, *map(str, [os.getpid(), patience, *lifeline])],
+            pass_fds=lifeline,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             start_new_session=True,

@@ -1,4 +1,6 @@
-"""Kills a worker that was told to stop but cannot, because a kernel holds the GIL. Run as `watchdog.py PID SECONDS`.
+"""Kills a worker that was told to stop but cannot, because a kernel holds the GIL.
+
+Run as `watchdog.py PID SECONDS [LIFELINE]`. The last is the descriptor of a launched worker's own standard input.
 
 Python's C-level signal handler needs no GIL to write each signal's number to the wake-up descriptor, which the worker
 has connected to this process's standard input. The input ends when the worker does.
@@ -10,10 +12,13 @@ import signal
 import sys
 
 
-def watch(worker: int, patience: float) -> None:
-    """Return when `worker` has ended, or kill it `patience` seconds after its first SIGTERM or SIGINT."""
-    while (number := os.read(0, 1)) and number[0] not in (signal.SIGTERM, signal.SIGINT):
-        pass
+def watch(worker: int, patience: float, lifeline: list[int]) -> None:
+    """Return when `worker` has ended, or kill it `patience` seconds after SIGTERM, SIGINT or its lifeline's end."""
+    number = b"\0"
+    while number and number[0] not in (signal.SIGTERM, signal.SIGINT):
+        if 0 not in select.select([0, *lifeline], [], [])[0]:
+            break  # nothing follows the token on the lifeline, so this is its end
+        number = os.read(0, 1)
     for _ in range(round(patience * 10)):
         if not number or os.getppid() != worker:
             return
@@ -25,4 +30,4 @@ def watch(worker: int, patience: float) -> None:
 
 
 if __name__ == "__main__":
-    watch(int(sys.argv[1]), float(sys.argv[2]))
+    watch(int(sys.argv[1]), float(sys.argv[2]), [int(word) for word in sys.argv[3:]])

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
+import math
 import os
 import secrets
+import shlex
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 from farside.core.addresses import join_address, split_address
 from farside.core.cluster_spec import Cluster, checked_job_name, whole_number
 from farside.core.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
 from farside.launch.process import Command, WorkerProcess, describe_exit
+from farside.runtime.waiting import check_seconds
 
 Task = tuple[str, int]
 PathOrName = str | os.PathLike[str]
@@ -22,6 +26,7 @@ PathOrName = str | os.PathLike[str]
 MAX_TASKS = 4096
 _DRAIN_SECONDS = 1.0
 _KILL_AFTER_SECONDS = 3.0
+_LOGINS_AT_ONCE = 6  # by default sshd drops connections once ten are logging in
 _BAD_USAGE = 2  # the daemon's exit status for a wrong option
 
 # Held strongly, so that the workers of `connect(LocalCluster(2))` outlive the expression.
@@ -31,25 +36,34 @@ _running: set[LaunchedCluster] = set()
 class LaunchedCluster:
     """Running workers. `cluster` is `{job: {task index: "host:port"}}`, and `token` is what they ask of a client.
 
-    A subclass supplies the command for each task, built around `worker_arguments`.
+    A subclass supplies the command for each task, built around `worker_arguments`. What more it has to start, it starts
+    in `_finish_launch`, where a failure or an interrupt closes the cluster.
     """
 
-    def __init__(self, commands: Mapping[Task, Command], *, timeout: float = 120.0) -> None:
-        self.token = secrets.token_urlsafe(32)
+    _extra_seconds_to_stop = 0.0
+
+    def __init__(
+        self, commands: Mapping[Task, Command], *, timeout: float | None = 120.0, token: str | None = None
+    ) -> None:
+        self.token = token or secrets.token_urlsafe(32)
         self.cluster: Cluster = {}
-        changed = threading.Event()
+        self._timeout = math.inf if timeout is None else check_seconds("timeout", timeout, zero=True)
+        self._deadline = time.monotonic() + self._timeout
+        self._changed = threading.Event()
+        self._processes: list[WorkerProcess] = []
         self._workers = {
-            (job, index): WorkerProcess(f"/job:{job}/task:{index}", command, self.token, changed)
-            for (job, index), command in commands.items()
+            task: WorkerProcess(
+                task_name(task) + (f" on {command.place}" if command.place else ""), command, self.token, self._changed
+            )
+            for task, command in commands.items()
         }
         _running.add(self)
         try:
-            for worker in self._workers.values():
-                worker.start()
-            self._wait_until_ready(changed, timeout)
+            self._start(list(self._workers.values()))
             for (job, index), worker in self._workers.items():
                 host, port = split_address(worker.address or "")
                 self.cluster.setdefault(job, {})[index] = join_address(commands[job, index].host or host, port)
+            self._finish_launch()
         except BaseException:
             self.close()
             raise
@@ -58,12 +72,10 @@ class LaunchedCluster:
         """Stop the workers and wait until they are gone. It does nothing a second time, or in a forked child."""
         if self not in _running:
             return
-        deadline = time.monotonic() + _KILL_AFTER_SECONDS
-        with contextlib.ExitStack() as reaping:
-            reaping.callback(_running.discard, self)
-            for worker in self._workers.values():
-                reaping.callback(_reap_by, deadline, worker)
-                worker.ask_to_stop()
+        try:
+            self._stop()
+        finally:
+            _running.discard(self)
 
     def __enter__(self) -> Self:
         return self
@@ -74,25 +86,78 @@ class LaunchedCluster:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.cluster}{'' if self in _running else ', closed'}>"
 
-    def _wait_until_ready(self, changed: threading.Event, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+    def _finish_launch(self) -> None:
+        pass
+
+    def _stop(self) -> None:
+        deadline = time.monotonic() + _KILL_AFTER_SECONDS + self._extra_seconds_to_stop
+        with contextlib.ExitStack() as reaping:
+            for process in self._processes:
+                reaping.callback(_reap_by, deadline, process)
+                process.ask_to_stop()
+
+    def _start(self, processes: Sequence[WorkerProcess]) -> None:
+        """Start `processes`, which end with the cluster, and wait until all are ready."""
+        self._processes += processes
         while True:
-            changed.clear()
-            for worker in self._workers.values():
-                if (status := worker.exit_status) is not None:
+            self._changed.clear()
+            for process in processes:
+                if (status := process.failure) is not None:
                     failure = InvalidArgumentError if status == _BAD_USAGE else UnavailableError
+                    output = process.output()
                     raise failure(
-                        f"{worker.name} did not start ({describe_exit(status)}). It wrote:\n{worker.output()}"
+                        f"{process.name} did not start ({describe_exit(status)}). It wrote:\n{output}"
+                        f"{self._advice(output)}"
                     )
-            late = [worker for worker in self._workers.values() if worker.address is None]
+            late = [process for process in processes if not process.ready]
             if not late:
                 return
-            if time.monotonic() > deadline:
+            logins = collections.Counter(process.gateway for process in late if process.started)
+            for process in late:
+                if not process.started and (process.gateway is None or logins[process.gateway] < _LOGINS_AT_ONCE):
+                    logins[process.gateway] += 1
+                    process.start()
+            if time.monotonic() > self._deadline:
                 raise DeadlineExceededError(
-                    f"{', '.join(worker.name for worker in late)} did not start within {timeout:g} s. "
+                    f"{', '.join(process.name for process in late)} did not start within {self._timeout:g} s. "
                     f"{late[0].name} wrote:\n{late[0].output()}"
                 )
-            changed.wait(0.2)
+            self._changed.wait(0.2)
+
+    def _advice(self, output: str) -> str:
+        """What to do about a command that wrote `output` and failed, on a line of its own."""
+        if "No module named" in output and "farside_server" in output:
+            return "\nInstall Farside on that machine, or pass python= with an interpreter that has it."
+        return ""
+
+
+def task_name(task: Task) -> str:
+    """A task as messages name it."""
+    return f"/job:{task[0]}/task:{task[1]}"
+
+
+def words(given: PathOrName | Iterable[PathOrName], name: str) -> list[str]:
+    """Part of a command line, given as one word or as a list of them."""
+    found = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(word, str | os.PathLike) for word in found):
+        raise InvalidArgumentError(f"{name} is {given!r:.80}; give a list of strings")
+    return [os.fspath(word) for word in found]
+
+
+def options(given: str | Iterable[PathOrName], name: str) -> list[str]:
+    """Options for a command, given as a list or as a string to split as a shell would."""
+    try:
+        return shlex.split(given) if isinstance(given, str) else words(given, name)
+    except ValueError as error:
+        raise InvalidArgumentError(f"{name} is {given!r:.80}; give a list of strings") from error
+
+
+def interpreter(python: PathOrName | Iterable[PathOrName]) -> list[str]:
+    """The command that runs Python: a path, or a list such as `["apptainer", "exec", "image.sif", "python"]`."""
+    command = words(python, "python")
+    if not command or not command[0]:
+        raise InvalidArgumentError("python is empty; give the path of an interpreter that has Farside")
+    return command
 
 
 def tasks_of(jobs: int | Mapping[str, int]) -> list[Task]:
@@ -107,17 +172,20 @@ def tasks_of(jobs: int | Mapping[str, int]) -> list[Task]:
 
 
 def worker_arguments(
-    listen: str,
+    listen: str | None,
     *,
     plugins: PathOrName | Iterable[PathOrName] = (),
     data_dir: PathOrName | None = None,
     devices: int | None = None,
     threads: int | None = None,
     memory_limit: int | str | None = None,
+    interface: str | None = None,
+    flags: str | Iterable[PathOrName] = (),
 ) -> list[str]:
-    """What follows `python` on a launched worker's command line."""
-    options = {
+    """What follows `python` on a launched worker's command line. `interface` replaces the host in `listen`."""
+    values = {
         "listen": listen,
+        "interface": interface,
         "drain-timeout": _DRAIN_SECONDS,
         "log-level": "warning",
         "data-dir": None if data_dir is None else os.fspath(data_dir),
@@ -126,14 +194,14 @@ def worker_arguments(
         "memory-limit": memory_limit,
     }
     arguments = ["-m", "farside_server", "worker", "--launched"]
-    for name, value in options.items():
+    for name, value in values.items():
         if value is not None:
             arguments += [f"--{name}", str(value)]
     for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
         if not isinstance(plugin, str | os.PathLike):
             raise InvalidArgumentError(f"the plug-in {plugin!r:.80} is neither a module's name nor a file's path")
         arguments += ["--plugin", os.fspath(plugin)]
-    return arguments
+    return arguments + options(flags, "flags")
 
 
 def _reap_by(deadline: float, worker: WorkerProcess) -> None:

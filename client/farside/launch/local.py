@@ -29,6 +29,7 @@ class LocalCluster(LaunchedCluster):
         devices: int | None = None,
         threads: int | None = None,
         memory_limit: int | str | None = None,
+        flags: str | Iterable[PathOrName] = (),
     ) -> None:
         tasks = tasks_of(jobs)
         arguments = worker_arguments(
@@ -38,10 +39,15 @@ class LocalCluster(LaunchedCluster):
             devices=devices,
             threads=_fair_share(len(tasks)) if threads is None else threads,
             memory_limit=memory_limit,
+            flags=flags,
         )
-        # Workers import what this process would: the same Farside, and the same plug-in modules.
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
-        super().__init__(dict.fromkeys(tasks, Command([sys.executable, *arguments, "--die-with-parent"], env)))
+        super().__init__(dict.fromkeys(tasks, child_command(arguments)))
+
+
+def child_command(arguments: Iterable[str]) -> Command:
+    """A worker that dies with this process and imports what it would: the same Farside, and the same plug-ins."""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
+    return Command([sys.executable, *arguments, "--die-with-parent"], env)
 
 
 def _fair_share(workers: int) -> int:

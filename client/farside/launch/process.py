@@ -22,25 +22,35 @@ from dataclasses import dataclass
 from typing import IO
 
 _log = logging.getLogger("farside.launch")
-_READY = re.compile(r"farside worker .*listening on (\S+:[0-9]+)$")
+READY = re.compile(r"farside worker .*listening on (\S+:[0-9]+)$")
 _KEPT_LINES = 40
 _LONGEST_LINE = 4096
 
 
 @dataclass(frozen=True)
 class Command:
-    """How to run one worker. `host` is the name that others dial, where it is not the one that the worker binds."""
+    """How to run one worker.
+
+    `host` is the name that others dial, where it is not the one that the worker binds. `gateway` names a server that
+    the command logs in to, which only so many may do at a time. `place` is the machine, as messages call it.
+    """
 
     argv: Sequence[str]
     env: Mapping[str, str] | None = None
     host: str | None = None
+    gateway: str | None = None
+    place: str | None = None
 
 
 class WorkerProcess:
-    """A worker's command. `changed` is set when it becomes ready or ends."""
+    """A worker's command. `changed` is set when it becomes ready or ends.
+
+    A command that is not one worker, such as a tunnel, overrides `_read` and `ready`.
+    """
 
     def __init__(self, name: str, command: Command, token: str, changed: threading.Event) -> None:
         self.name = name
+        self.gateway = command.gateway
         self.address: str | None = None
         self._changed = changed
         self._process: subprocess.Popen[bytes] | None = None
@@ -53,6 +63,21 @@ class WorkerProcess:
     def start(self) -> None:
         """Begin to start the command, without waiting for it."""
         self._thread.start()
+
+    @property
+    def started(self) -> bool:
+        """Whether `start` has been called."""
+        return self._thread.ident is not None
+
+    @property
+    def ready(self) -> bool:
+        """Whether the command has said that it is serving."""
+        return self.address is not None
+
+    @property
+    def failure(self) -> int | None:
+        """The exit status of what has ended, which while starting is a failure."""
+        return self.exit_status
 
     @property
     def pid(self) -> int | None:
@@ -75,11 +100,11 @@ class WorkerProcess:
     def ask_to_stop(self) -> None:
         """Have the worker drain and exit, even if it is suspended."""
         self._stopping = True
-        if self._thread.ident is not None:
+        if self.started:
             self._spawned.wait()
         self.drop_lifeline()
         self._signal(signal.SIGCONT)
-        if self.address is None:
+        if not self.ready:
             self._signal(signal.SIGTERM)
 
     def reap(self, timeout: float) -> None:
@@ -98,6 +123,16 @@ class WorkerProcess:
         """Close this process's end of the worker's standard input."""
         if self._lifeline is not None:
             self._lifeline.close()
+
+    def _read(self, line: str) -> bool:
+        """Take note of a line written while starting. True if it was meant for the launcher and not for people."""
+        if ready := READY.search(line):
+            self.address = ready[1]
+        return bool(ready)
+
+    def _keep(self, line: str) -> None:
+        self._lines.append(line)
+        _log.info("%s: %s", self.name, line)
 
     def _signal(self, number: int) -> None:
         if self._process is not None and self._process.poll() is None:
@@ -132,14 +167,12 @@ class WorkerProcess:
         with process.stdout as stream:
             while chunk := stream.readline(_LONGEST_LINE):
                 line = chunk.decode(errors="replace").rstrip()
-                if self.address is None and (ready := _READY.search(line)):
-                    self.address = ready[1]
+                if not self.ready and self._read(line):
                     self._changed.set()
                 else:
-                    self._lines.append(line)
-                    _log.info("%s: %s", self.name, line)
+                    self._keep(line)
         status = process.wait()
-        if self.address is not None and not self._stopping and status not in (0, -signal.SIGKILL):
+        if self.ready and not self._stopping and status not in (0, -signal.SIGKILL):
             _log.warning("%s crashed (%s). It wrote:\n%s", self.name, describe_exit(status), self.output())
 
 
