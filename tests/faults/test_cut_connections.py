@@ -1,0 +1,126 @@
+"""Connections that break, stall or cannot be made."""
+
+import socket
+import subprocess
+import sys
+import threading
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from harness import W0, W1, eventually, in_thread
+
+import farside as far
+from farside import errors
+
+
+def test_increments_are_exact_though_the_connection_is_cut_again_and_again(fleet):
+    proxy = fleet.proxy(fleet.worker())
+    context = fleet.connect(proxy)
+    counter, total = far.Variable(far.zeros((), dtype=far.int64, device=W0)), far.zeros(2, device=W0)
+    context.wait()
+    executed, count = context.worker_status(W0).ops_executed, 0
+    proxy.cut_every = 9000
+    while proxy.cuts < 20:
+        for _ in range(40):
+            counter.assign_add(1)
+            total = total + 1
+        count += 40
+        assert total.tolist() == [count, count]
+    assert context.worker_status(W0).ops_executed == executed + 2 * count
+    assert int(counter) == count
+
+
+def test_cuts_while_the_client_runs_ahead_lose_nothing(fleet):
+    proxy = fleet.proxy(fleet.worker())
+    fleet.connect(proxy)
+    x = far.zeros(2, device=W0)
+    for step in range(20_000):
+        x = x + 1
+        if step % 2000 == 0:
+            proxy.cut()
+    assert x.tolist() == [20_000, 20_000]
+
+
+def test_large_transfers_resume_where_they_were_cut(fleet, monkeypatch):
+    monkeypatch.setenv("FARSIDE_SHARED_MEMORY", "0")
+    proxies = [fleet.proxy(worker) for worker in fleet.workers(2)]
+    fleet.connect(*proxies)
+    array = np.random.default_rng(0).integers(0, 256, 24 << 20, dtype=np.uint8)
+    for proxy in proxies:
+        proxy.cut_every = 5 << 20
+    result = far.asarray(array, device=W0).to_device(W1).numpy()
+    assert np.array_equal(result, array)
+    assert proxies[0].cuts >= 4
+    assert proxies[1].cuts >= 8
+
+
+def test_a_connection_that_swallows_everything_is_replaced(fleet):
+    proxy = fleet.proxy(fleet.worker())
+    fleet.connect(proxy, heartbeat_timeout=2)
+    x = far.ones(2, device=W0)
+    x.wait()
+    proxy.swallow()
+    assert (x + 1).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("size", [2, 200_000])
+def test_workers_that_cannot_reach_each_other_are_both_named(fleet, size):
+    workers = fleet.workers(2)
+    context = fleet.connect(*workers, heartbeat_timeout=1)
+    wall = fleet.proxy(workers[1])
+    wall.accepting = False
+    context._cluster.links[1].peer_address = wall.address
+    x = far.ones(size, device=W0)
+    copies = [x.to_device(W1) for _ in range(20)]
+    with pytest.raises(errors.UnavailableError, match=f"task:0 cannot send to .*task:1 at {wall.address}"):
+        copies[0].numpy()
+    far.clear_error()
+    wall.accepting = True
+    assert float(x.to_device(W1)[0]) == 1
+
+
+def test_no_traffic_goes_to_an_http_proxy(fleet):
+    with socket.create_server(("127.0.0.1", 0)) as trap:
+        url = f"http://127.0.0.1:{trap.getsockname()[1]}"
+        env = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), url) | {"no_proxy": "", "no_grpc_proxy": ""}
+        addresses = [worker.address for worker in fleet.workers(2, **env)]
+        program = f"""
+import os
+os.environ.update({env})
+import farside as far
+far.connect({addresses}, timeout=10)
+print(far.ones(200_000, device="/task:0").to_device("/task:1").numpy().sum())
+"""
+        assert subprocess.check_output([sys.executable, "-c", program], text=True) == "200000.0\n"
+        trap.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            trap.accept()
+
+
+def test_32_clients_copy_both_ways_while_health_checks_answer(fleet):
+    workers = fleet.workers(2)
+    contexts = [fleet.connect(*workers) for _ in range(32)]
+    start = threading.Barrier(33)
+
+    def copy(number):
+        first, second = contexts[number].devices()
+        start.wait()
+        tensors = [far.full(size, number, device=device) for size in (3, 100_000) for device in (first, second)]
+        for _ in range(4):
+            tensors = [x.to_device(second if x.device is first else first) + 1 for x in tensors]
+        return {int(value) for x in tensors for value in np.unique(x.numpy())}
+
+    clients = [in_thread(lambda number=number: copy(number)) for number in range(32)]
+    results = in_thread(lambda: [client.result() for client in clients])
+    start.wait()
+    with grpc.insecure_channel(workers[0].address, [("grpc.enable_http_proxy", 0)]) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+
+        def healthy_until_done():
+            assert check(health_pb2.HealthCheckRequest(), timeout=10).status == health_pb2.HealthCheckResponse.SERVING
+            return results.done()
+
+        eventually(healthy_until_done, "the copies", timeout=50)
+    assert results.result() == [{number + 4} for number in range(32)]
