@@ -15,6 +15,7 @@ __array_api_version__ = "2024.12"
 _SUBMODULES = (
     "errors",
     "fft",
+    "files",
     "linalg",
     "nn",
     "random",
@@ -25,9 +26,12 @@ _EXPORTS = {
     "core.device_spec": "DeviceSpec",
     "core.server_def": "ServerDef",
     "core.tensor_spec": "TensorSpec",
+    "ops.plugins": "load_library register_op",
     "runtime.context": "Context connect",
     "runtime.executor": "Executor clear_error wait",
     "runtime.scopes": "device placement_policy",
+    "storage.loading": "load",
+    "storage.saving": "save",
     "transport.credentials": "TLS",
     "launch.local": "LocalCluster",
     "launch.ray": "RayCluster",
@@ -68,6 +72,7 @@ _EXPORTS = {
 if _typing.TYPE_CHECKING:
     from farside import errors as errors
     from farside import fft as fft
+    from farside import files as files
     from farside import linalg as linalg
     from farside import nn as nn
     from farside import random as random
@@ -97,6 +102,7 @@ if _typing.TYPE_CHECKING:
     from farside.parallel.collectives import *
     from farside.parallel.custom import register_device as register_device
     from farside.parallel.device import ParallelDevice as ParallelDevice
+    from farside.ops.plugins import *
     from farside.runtime.context import Context as Context
     from farside.runtime.context import connect as connect
     from farside.runtime.executor import Executor as Executor
@@ -104,6 +110,8 @@ if _typing.TYPE_CHECKING:
     from farside.runtime.executor import wait as wait
     from farside.runtime.scopes import device as device
     from farside.runtime.scopes import placement_policy as placement_policy
+    from farside.storage.loading import *
+    from farside.storage.saving import *
     from farside.transport.credentials import TLS as TLS
 else:
     _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

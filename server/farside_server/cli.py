@@ -58,7 +58,8 @@ def farside() -> None:
 @click.option("--tls-ca", type=_FILE, help="The authority to trust for peers, in PEM.")
 @click.option("--tls-require-client-cert", is_flag=True, help="Admit only clients certified by --tls-ca.")
 @click.option("--plugin", "plugins", multiple=True, metavar="MODULE_OR_FILE", help="Load custom ops; may be repeated.")
-@click.option("--data-dir", type=click.Path(file_okay=False), help="The folder that clients may read and write.")
+@click.option("--data-dir", metavar="DIR_OR_URL", help="The folder or URL that clients may read and write.")
+@click.option("--backend", type=click.Choice(["numpy", "torch"]), help="By default NumPy for CPUs and torch for GPUs.")
 @click.option(
     "--drain-timeout",
     type=_seconds,

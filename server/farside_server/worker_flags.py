@@ -26,6 +26,7 @@ def server_arguments(flags: Mapping[str, Any], launcher_token: str | None = None
         "listen": listen,
         "token": launcher_token or (None if flags["token_file"] is None else read_token(flags["token_file"])),
         "tls": _tls(flags),
+        "backend": flags["backend"],
         **{name: flags[name] for name in _PASSED_THROUGH},
     }
 

@@ -179,6 +179,7 @@ def worker_arguments(
     devices: int | None = None,
     threads: int | None = None,
     memory_limit: int | str | None = None,
+    backend: str | None = None,
     interface: str | None = None,
     flags: str | Iterable[PathOrName] = (),
 ) -> list[str]:
@@ -192,6 +193,7 @@ def worker_arguments(
         "devices": devices,
         "threads": threads,
         "memory-limit": memory_limit,
+        "backend": backend,
     }
     arguments = ["-m", "farside_server", "worker", "--launched"]
     for name, value in values.items():

@@ -29,16 +29,18 @@ class LocalCluster(LaunchedCluster):
         devices: int | None = None,
         threads: int | None = None,
         memory_limit: int | str | None = None,
+        backend: str | None = None,
         flags: str | Iterable[PathOrName] = (),
     ) -> None:
         tasks = tasks_of(jobs)
         arguments = worker_arguments(
             "127.0.0.1:0",
             plugins=plugins,
-            data_dir=data_dir,
+            data_dir=os.getcwd() if data_dir is None else data_dir,
             devices=devices,
             threads=_fair_share(len(tasks)) if threads is None else threads,
             memory_limit=memory_limit,
+            backend=backend,
             flags=flags,
         )
         super().__init__(dict.fromkeys(tasks, child_command(arguments)))

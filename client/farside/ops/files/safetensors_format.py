@@ -1,0 +1,124 @@
+"""The safetensors format, and what a checkpoint keeps in its metadata.
+
+The safetensors library reads only local paths or whole buffers, so it would hold a remote file in memory twice. A file
+is the length of a JSON header as eight bytes, the header, and then the tensors' bytes with no gaps.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import IO, Any
+
+from farside.core.dtypes import BY_NAME, Array
+from farside.core.errors import DataLossError, DTypeError, FarsideError, InvalidArgumentError, UnimplementedError
+from farside.core.tensor_spec import TensorSpec
+from farside.ops.files.contents import Contents, Entry, Poll, corrupt, read_array, write_array
+from farside.ops.files.stores import OpenFile
+
+FORMAT_VERSION = 1
+METADATA = "__metadata__"
+_VERSION = "farside.format"
+_PAIRED = "farside.complex128"  # the names of the tensors that are stored as F64, with a last axis of size 2
+_INDEX = "farside.index"
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+_CODES = {BY_NAME["bool"]: "BOOL", BY_NAME["complex64"]: "C64"} | {
+    dtype: f"{dtype.kind.upper()}{8 * dtype.itemsize}" for dtype in BY_NAME.values() if dtype.kind in "iuf"
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_FLOAT64, _COMPLEX128 = BY_NAME["float64"], BY_NAME["complex128"]
+
+
+def write(stream: IO[bytes], arrays: Mapping[str, Array], check_cancelled: Poll, index: Contents | None = None) -> None:
+    metadata = {_VERSION: str(FORMAT_VERSION)}
+    if paired := [name for name, array in arrays.items() if array.dtype == _COMPLEX128]:
+        metadata[_PAIRED] = json.dumps(paired)
+    if index is not None:
+        metadata[_INDEX] = json.dumps({"names": index.names, "parts": index.parts})
+    header: dict[str, Any] = {METADATA: metadata, **dict.fromkeys(arrays)}
+    widest_first = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # which leaves every tensor aligned
+    end = 0
+    for name in widest_first:
+        array = arrays[name]
+        dtype, shape = (_FLOAT64, (*array.shape, 2)) if array.dtype == _COMPLEX128 else (array.dtype, array.shape)
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (end, end + array.nbytes)}
+        end += array.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise InvalidArgumentError(f"the names and shapes take {len(text):,} bytes, more than safetensors allows")
+    stream.write(len(text).to_bytes(8, "little") + text)
+    for name in widest_first:
+        write_array(stream, arrays[name], check_cancelled)
+
+
+def parse(file: OpenFile) -> Contents:
+    prefix = file.stream.read(9)
+    if prefix[8:] != b"{":
+        raise DataLossError("it is corrupt, or is not a safetensors, .npy or .npz file; a pickle is never read")
+    length = int.from_bytes(prefix[:8], "little")
+    if not 2 <= length <= min(file.size - 8, _MAX_HEADER_BYTES):
+        raise corrupt(f"it has {file.size:,} bytes, and claims a header of {length:,}")
+    text = b"{" + file.stream.read(length - 1)
+    try:
+        return _contents(file, json.loads(text.decode(), object_pairs_hook=_without_repeats), 8 + length)
+    except FarsideError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise corrupt(f"its header is malformed ({type(error).__name__}: {error!s:.200})") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        raise corrupt("its header has a name twice")
+    return result
+
+
+def _contents(file: OpenFile, header: dict[str, Any], start: int) -> Contents:
+    metadata = header.pop(METADATA, None) or {}
+    version = metadata.get(_VERSION, str(FORMAT_VERSION))
+    if version != str(FORMAT_VERSION):
+        raise UnimplementedError(
+            f"it has checkpoint format version {version!s:.20}, and this Farside reads version {FORMAT_VERSION}; "
+            "upgrade Farside"
+        )
+    paired = set(json.loads(metadata.get(_PAIRED, "[]")))
+    entries = {name: _entry(file, name, item, start, name in paired) for name, item in header.items()}
+    end = start
+    for offset, nbytes in sorted((entry.offset, entry.spec.nbytes or 0) for entry in entries.values()):
+        if offset != end:
+            raise corrupt("its tensors overlap, or have gaps between them")
+        end += nbytes
+    if end != file.size:
+        raise corrupt(f"it has {file.size:,} bytes, and its header describes {end:,}")
+    if _INDEX not in metadata:
+        return Contents(entries)
+    index = json.loads(metadata[_INDEX])
+    names, parts = list(index["names"]), dict(index["parts"])
+    if entries or not parts or not all(isinstance(text, str) for text in (*names, *parts, *parts.values())):
+        raise corrupt("its index of parts is malformed")
+    return Contents({}, names=names, parts=parts)
+
+
+def _entry(file: OpenFile, name: str, item: dict[str, Any], start: int, paired: bool) -> Entry:
+    code, shape, (begin, end) = item["dtype"], item["shape"], item["data_offsets"]
+    if code not in _DTYPES:
+        raise DTypeError(f"{name!r:.200} has dtype {code!s:.20}, which no tensor can have; convert the file first")
+    dtype = _DTYPES[code]
+    if type(shape) is not list or not all(type(size) is int and 0 <= size < 2**63 for size in (*shape, begin, end)):
+        raise corrupt(f"the shape or the offsets of {name!r:.200} are not sizes")
+    if paired:
+        if dtype != _FLOAT64 or shape[-1:] != [2]:
+            raise corrupt(f"{name!r:.200} is marked complex128, and does not hold pairs of F64")
+        dtype, shape = _COMPLEX128, shape[:-1]
+    spec = TensorSpec(shape, dtype)
+    if spec.nbytes != end - begin:
+        raise corrupt(f"{name!r:.200} has {end - begin:,} bytes, which does not fit {dtype} of shape {spec.shape}")
+
+    def read(check_cancelled: Poll) -> Array:
+        file.stream.seek(start + begin)
+        return read_array(file.stream, spec, check_cancelled)
+
+    return Entry(spec, read, start + begin)

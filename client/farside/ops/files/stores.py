@@ -1,0 +1,138 @@
+"""What a data directory can do, which paths belong to it, and which kind of store it is."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Protocol, TypeAlias
+
+from farside.core import errors
+
+Parts: TypeAlias = tuple[str, ...]  # a path below the data directory, with no "", "." or ".." in it
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+._:-]*://")
+_MAX_DEPTH = 128
+_CLASSES: dict[int | None, type[errors.FarsideError]] = {
+    errno.ENOTDIR: errors.NotFoundError,
+    errno.EISDIR: errors.AlreadyExistsError,
+    errno.ELOOP: errors.PermissionDeniedError,
+    errno.EROFS: errors.PermissionDeniedError,
+    errno.ENAMETOOLONG: errors.InvalidArgumentError,
+    errno.EFBIG: errors.ResourceExhaustedError,
+    errno.EMFILE: errors.ResourceExhaustedError,
+}
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    stream: IO[bytes]
+    size: int
+    stamp: str  # differs once the file has been replaced
+
+
+@dataclass
+class Remains:
+    """What a removal could not delete."""
+
+    files: int = 0
+    folders: int = 0
+    reason: str = ""
+
+    def note(self, parts: Parts, error: OSError, *, folder: bool) -> None:
+        self.folders += folder
+        self.files += not folder
+        self.reason = self.reason or f"{'/'.join(parts)}: {error.strerror or error}"
+
+
+class Store(Protocol):
+    """The methods raise OSError, which `reporting` turns into Farside's errors."""
+
+    def read(self, parts: Parts) -> contextlib.AbstractContextManager[OpenFile]: ...
+
+    def replace(self, parts: Parts) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """A stream whose bytes become the file, all at once and durably, if the block ends without an exception."""
+
+    def exists(self, parts: Parts) -> bool: ...
+
+    def modified(self, parts: Parts) -> float:
+        """When a file was written, in seconds since the epoch."""
+
+    def listdir(self, parts: Parts) -> list[str]: ...
+
+    def makedirs(self, parts: Parts) -> None: ...
+
+    def remove(self, parts: Parts) -> Remains:
+        """Delete a file, or a folder and as much as can be of what it holds."""
+
+    def prune(self, parts: Parts) -> None:
+        """Delete a folder only if it is empty."""
+
+
+def outside(how: str) -> errors.PermissionDeniedError:
+    return errors.PermissionDeniedError(
+        f"the path {how}; give one that is relative to the data directory and stays inside it "
+        "(a worker's --data-dir, or on the client the current folder)"
+    )
+
+
+def split(path: str) -> Parts:
+    if "\0" in path:
+        raise errors.InvalidArgumentError("a path cannot hold a NUL character")
+    if path.startswith("/") or _URL.match(path):
+        raise outside("is absolute" if path.startswith("/") else "is a URL")
+    parts: list[str] = []
+    for part in path.split("/"):
+        if part == "..":
+            if not parts:
+                raise outside("leads out by '..'")
+            parts.pop()
+        elif part not in ("", "."):
+            parts.append(part)
+    if len(parts) > _MAX_DEPTH:
+        raise errors.InvalidArgumentError(f"a path has at most {_MAX_DEPTH} parts")
+    return tuple(parts)
+
+
+@contextlib.contextmanager
+def reporting(action: str, path: str) -> Iterator[None]:
+    """Name the file in whatever goes wrong, as the client named it."""
+    what = f"cannot {action} {path!r:.500}"
+    try:
+        yield
+    except errors.FarsideError as error:
+        raise type(error)(f"{what}: {error.message}") from None
+    except OSError as error:
+        kind = _CLASSES.get(error.errno) or type(errors.translate(error))
+        raise kind(f"{what}: {error.strerror or str(error) or type(error).__name__}") from None
+
+
+def failure(number: int, message: str | None = None) -> OSError:
+    return OSError(number, message or os.strerror(number))
+
+
+def check_data_dir(value: str | os.PathLike[str]) -> str:
+    """A data directory in the form that a worker keeps: a URL that fsspec has a driver for, or a folder's real path."""
+    text = os.fsdecode(value).removeprefix("file://").removeprefix("local://")
+    if _URL.match(text):
+        store_at(text)
+        return text
+    folder = os.path.expanduser(text)
+    if not os.path.isdir(folder):
+        raise errors.NotFoundError(f"the data directory {text!r} is not a folder; create it, or correct --data-dir")
+    return os.path.realpath(folder)
+
+
+@functools.lru_cache(maxsize=16)
+def store_at(data_dir: str) -> Store:
+    if _URL.match(data_dir):
+        from farside.ops.files.url_store import UrlStore
+
+        return UrlStore(data_dir)
+    from farside.ops.files.folder_store import FolderStore
+
+    return FolderStore(data_dir)

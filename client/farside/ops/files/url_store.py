@@ -1,0 +1,180 @@
+"""A data directory behind a URL, through fsspec."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import sys
+from collections.abc import Iterator
+from typing import IO, Any
+
+from farside.core.errors import FailedPreconditionError, FarsideError, InvalidArgumentError, UnavailableError
+from farside.ops.files.stores import OpenFile, Parts, Remains, failure
+
+# These have keys and no folders, so an object of this name stands for a folder that `makedirs` made.
+_FLAT = {"s3", "gs", "gcs", "abfs", "az"}
+_MARKER = ".farside-folder"
+_READ_AHEAD = 1 << 20
+_EXTRAS = {"s3": "'farside[s3]'", "s3a": "'farside[s3]'", "gs": "'farside[gcs]'", "gcs": "'farside[gcs]'"}
+
+
+@contextlib.contextmanager
+def _driver() -> Iterator[None]:
+    """Drivers raise their SDK's exceptions, and give a missing file's full path for a message."""
+    try:
+        yield
+    except (FarsideError, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise failure(errno.ENOENT) from None
+    except OSError:
+        raise
+    except Exception as error:
+        raise UnavailableError(f"the store failed: {type(error).__name__}: {error}") from None
+
+
+class _Stream:
+    """A driver's file, which raises only what `_driver` lets through."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        return _driver()(getattr(self._file, name))
+
+
+class UrlStore:
+    def __init__(self, url: str) -> None:
+        scheme = url.partition("://")[0]
+        try:
+            import fsspec
+
+            # Other workers write here too, so no listing may be remembered.
+            self._fs, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        except ImportError as error:
+            remedy = f"pip install {_EXTRAS[scheme]}" if scheme in _EXTRAS else "install fsspec and its driver"
+            raise FailedPreconditionError(
+                f"a {scheme}:// data directory needs a package that {sys.executable} lacks ({error}); {remedy}"
+            ) from None
+        except Exception as error:
+            raise InvalidArgumentError(f"cannot use a {scheme}:// data directory: {error}") from None
+        self._root = root.rstrip("/")
+        protocols = self._fs.protocol
+        self._flat = bool(_FLAT & ({protocols} if isinstance(protocols, str) else set(protocols)))
+        if self._flat and not self._root:
+            raise InvalidArgumentError(f"the data directory {url} names no bucket; write {scheme}://bucket/prefix")
+
+    def _path(self, parts: Parts) -> str:
+        if any("?versionId=" in part for part in parts):  # s3fs would cut the path short there
+            raise InvalidArgumentError("a path cannot name a version of an object")
+        return "/".join((self._root, *parts))
+
+    def _kind(self, parts: Parts) -> str | None:
+        if not parts:
+            return "directory"
+        try:
+            return str(self._fs.info(self._path(parts))["type"])
+        except FileNotFoundError:
+            return None
+
+    def _check_no_file_in(self, parts: Parts) -> None:
+        for depth in range(1, len(parts) + 1):
+            if self._kind(parts[:depth]) == "file":
+                raise failure(errno.EEXIST, f"{parts[depth - 1]!r} exists, and is not a folder")
+
+    @contextlib.contextmanager
+    def read(self, parts: Parts) -> Iterator[OpenFile]:
+        with _driver():
+            info = self._fs.info(self._path(parts))
+            if info["type"] == "directory":
+                raise InvalidArgumentError("it is a folder")
+            file = self._fs.open(self._path(parts), "rb", block_size=_READ_AHEAD)
+            info = getattr(file, "details", info)
+        stamp = [info.get(key) for key in ("size", "ETag", "etag", "generation", "mtime", "created")]
+        stream: Any = _Stream(file)
+        with contextlib.closing(file):
+            yield OpenFile(stream, info["size"], repr(stamp))
+
+    @contextlib.contextmanager
+    def replace(self, parts: Parts) -> Iterator[IO[bytes]]:
+        with _driver():
+            if self._kind(parts) == "directory":
+                raise failure(errno.EISDIR, "a folder has that name")
+            self._check_no_file_in(parts[:-1])
+            if not self._flat:
+                self._fs.makedirs(self._path(parts[:-1]), exist_ok=True)
+            # Without this, closing the file would publish it even after an exception.
+            file = self._fs.open(self._path(parts), "wb", autocommit=False)
+        stream: Any = _Stream(file)
+        try:
+            yield stream
+            stream.close()
+            stream.commit()
+        except BaseException:
+            for step in (file.close, file.discard):
+                with contextlib.suppress(Exception):
+                    step()
+            raise
+
+    @_driver()
+    def exists(self, parts: Parts) -> bool:
+        return self._kind(parts) is not None
+
+    @_driver()
+    def modified(self, parts: Parts) -> float:
+        return float(self._fs.modified(self._path(parts)).timestamp())
+
+    @_driver()
+    def listdir(self, parts: Parts) -> list[str]:
+        path, kind = self._path(parts), self._kind(parts)
+        if kind != "directory":
+            raise failure(errno.ENOENT if kind is None else errno.ENOTDIR)
+        try:
+            entries = {entry.rstrip("/") for entry in self._fs.ls(path, detail=False)} - {path}
+        except FileNotFoundError:
+            if not self._fs.exists(self._root.partition("/")[0]):
+                raise
+            return []  # the bucket is there, and nothing has been written under the prefix yet
+        return list({entry.rpartition("/")[2] for entry in entries} - {_MARKER})
+
+    @_driver()
+    def makedirs(self, parts: Parts) -> None:
+        self._check_no_file_in(parts)
+        if not self._flat:
+            self._fs.makedirs(self._path(parts), exist_ok=True)
+            return
+        for depth in range(1, len(parts) + 1):
+            self._fs.pipe_file(self._path((*parts[:depth], _MARKER)), b"")
+
+    @_driver()
+    def remove(self, parts: Parts) -> Remains:
+        kind, remains = self._kind(parts), Remains()
+        if kind is None:
+            raise failure(errno.ENOENT)
+        self._remove(parts, self._path(parts), kind == "directory", remains)
+        return remains
+
+    def _remove(self, parts: Parts, path: str, is_folder: bool, remains: Remains) -> None:
+        # One entry at a time, because `rm` reads * and [ in a name as a pattern, and stops at the first failure.
+        before = remains.files + remains.folders
+        try:
+            if not is_folder:
+                self._fs.rm_file(path)
+                return
+            for entry in self._fs.ls(path, detail=True):
+                name = entry["name"].rstrip("/")
+                if name != path:
+                    self._remove((*parts, name.rpartition("/")[2]), name, entry["type"] == "directory", remains)
+            if remains.files + remains.folders > before:
+                raise failure(errno.ENOTEMPTY)
+            if not self._flat:
+                self._fs.rmdir(path)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            remains.note(parts, error, folder=is_folder)
+
+    def prune(self, parts: Parts) -> None:
+        if not self._flat:
+            with contextlib.suppress(OSError), _driver():
+                self._fs.rmdir(self._path(parts))

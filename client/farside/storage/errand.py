@@ -1,0 +1,99 @@
+"""Running file ops on an executor of their own, so that one that fails raises at its call and harms nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias
+
+from farside.core.errors import DTypeError, FarsideError, InvalidArgumentError, NotFoundError
+from farside.ops.files import kernels
+from farside.ops.files.stores import reporting, split
+from farside.ops.table import Op
+from farside.runtime.call import Call
+from farside.runtime.cluster import Cluster
+from farside.runtime.devices import Device, DeviceLike, RemoteDevice, VirtualDevice, resolve_device
+from farside.runtime.dispatch import dispatch
+from farside.runtime.executor import Executor
+from farside.runtime.handles import Handle
+from farside.runtime.placement import default_device
+from farside.runtime.registry import current_cluster
+from farside.runtime.scopes import Scope, within
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def encode_path(path: PathLike) -> bytes:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise DTypeError(f"a path is a string or a pathlib.Path, not {type(path).__name__}")
+    try:
+        return os.fsdecode(path).encode(errors="surrogateescape")
+    except UnicodeError:
+        raise InvalidArgumentError(f"the path {path!r:.200} is not valid text") from None
+
+
+def part_path(checkpoint: bytes, part: str) -> bytes:
+    text = checkpoint.decode(errors="surrogateescape")
+    with reporting("save", text):
+        if not (parts := split(text)):
+            raise InvalidArgumentError("it is the data directory itself; name a file in it")
+    return encode_path(f"{'/'.join(parts)}{kernels.PARTS_SUFFIX}/{part}")
+
+
+def file_device(device: DeviceLike | None) -> Device:
+    """Where a file op runs: as any op with no tensor input, but only on a real device."""
+    found = default_device() if device is None else resolve_device(device)
+    if isinstance(found, VirtualDevice):
+        raise InvalidArgumentError(f"{found} has no files; name one of the devices that it is made of, with device=")
+    return found
+
+
+class Errand:
+    """The file ops of one call, which share its timeout. Leaving the scope early cancels those that have not finished."""
+
+    def __init__(self, device: Device, timeout: float | None) -> None:
+        self.cluster: Cluster | None = device.cluster if isinstance(device, RemoteDevice) else None
+        self._end = None if timeout is None else time.monotonic() + timeout
+        self._unsettled = False
+        self._scope = Scope().replace(policy="silent")
+        if cluster := self.cluster or current_cluster():
+            cluster.check_open()
+            self._scope.executors = (Executor._of(cluster, True),)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._unsettled:
+            with contextlib.suppress(FarsideError):
+                self._scope.executors[0].cancel()
+        if isinstance(error, NotFoundError) and self.cluster is None and self._scope.executors:
+            error.add_note("This looked in the client's current folder. For a worker's files, pass device=.")
+
+    def _left(self) -> float | None:
+        return None if self._end is None else max(0.0, self._end - time.monotonic())
+
+    def run(self, calls: Sequence[Call]) -> list[tuple[Handle, ...]]:
+        """Run ops side by side, and wait for them all."""
+        outputs, refusal = [], None
+        self._unsettled = bool(self._scope.executors)
+        try:
+            with within(self._scope):
+                outputs = [dispatch(call) for call in calls]
+        except FarsideError as error:
+            refusal = error
+        report = self._scope.executors[0].clear_error(self._left()) if self._unsettled else None
+        self._unsettled = False
+        if report is not None:
+            raise report.error
+        if refusal is not None:
+            raise refusal
+        return outputs
+
+    def ask(self, op: Op, device: Device, *inputs: Handle, **attrs: Any) -> Any:
+        """Run one op that answers in JSON."""
+        ((answer,),) = self.run([Call(op, inputs, attrs, device)])
+        return json.loads(answer.read(self._left()).tobytes())
