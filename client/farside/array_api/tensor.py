@@ -458,7 +458,7 @@ class Tensor(Storage):
         return self._combine(_BITWISE_RIGHT_SHIFT, other)
 
 
-unary, binary = fast_paths(Tensor)
+unary, binary = fast_paths(Tensor, apply)
 
 
 def wrap(handle: Handle) -> Tensor:
