@@ -113,7 +113,7 @@ def test_the_memory_limit_refuses_before_allocating(fleet):
     assert small.resident() < idle + 64 * MIB
     assert far.reshape(kept, (2, -1)).shape == (2, 10 * MIB)  # a view takes nothing
     kept += 1  # nor does an op that reuses its buffer
-    del kept
+    kept = None
     for _ in range(5):
         far.ones(30 * MIB, dtype=far.uint8, device=W0)
     assert context.worker_status(W0).memory_limit == 32 * MIB
