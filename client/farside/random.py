@@ -19,6 +19,7 @@ from farside.core.errors import InvalidArgumentError
 from farside.ops.shapes import broadcast, check_broadcasts_to, integers, one_axis
 from farside.runtime.devices import DeviceLike
 from farside.runtime.dispatch import device_near
+from farside.runtime.scopes import SCOPE
 
 __all__ = ["Generator", "default_rng"]
 
@@ -35,6 +36,8 @@ class Generator:
             raise InvalidArgumentError(f"a seed is a non-negative integer or a list of them, not {seed!r}") from None
         self._seed = int(state[0]) >> 1
         self._draws = 0
+        device = SCOPE.get().device
+        self._parallel = device if hasattr(type(device), "device_ids") else None  # each component has its own stream
 
     def _next_key(self, device: DeviceLike | None) -> tuple[Any, Any]:
         """The two operands that key the next draw, which will run on `device`. Nothing else touches the state."""
@@ -43,7 +46,10 @@ class Generator:
             return self._seed, self._draws
 
     def _draw(self, name: str, *operands: Any, device: DeviceLike | None, **attrs: Any) -> Tensor:
-        return call(name, *self._next_key(device), *operands, device=device, **attrs)
+        seed, counter = self._next_key(device)
+        if self._parallel is not None:
+            seed = call("bitwise_xor", call("component_index", device=self._parallel), seed, device=self._parallel)
+        return call(name, seed, counter, *operands, device=device, **attrs)
 
     def random(self, size: Axes | None = None, dtype: Any = "float64", *, device: DeviceLike | None = None) -> Tensor:
         """Uniform on [0, 1)."""

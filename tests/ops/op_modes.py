@@ -7,6 +7,8 @@ mode, write one and name it in `MODES`.
 
 import contextlib
 
+import numpy as np
+
 import farside as far
 
 WORKER = "/job:worker/replica:0/task:0/device:CPU:0"
@@ -41,5 +43,24 @@ def remote_synchronous(request):
         yield _eagerly_on(WORKER)
 
 
+@contextlib.contextmanager
+def parallel(request):
+    request.getfixturevalue("context")
+    device = far.ParallelDevice([WORKER, "/job:worker/task:1"])
+
+    def run(function, inputs):
+        results = [device.unpack(result) for result in _eagerly_on(str(device))(function, inputs)]
+        for first, second in results:
+            np.testing.assert_array_equal(first.numpy(), second.numpy(), strict=True)
+        return [second for _, second in results]
+
+    yield run
+
+
 # Each with the number of examples that it runs for a case.
-MODES = {"local": (local, 30), "remote": (remote, 12), "remote_synchronous": (remote_synchronous, 4)}
+MODES = {
+    "local": (local, 30),
+    "remote": (remote, 12),
+    "remote_synchronous": (remote_synchronous, 4),
+    "parallel": (parallel, 3),
+}

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from farside.array_api.storage import Storage
 from farside.ops.table import OPS
 from farside.runtime.dispatch import peek
+from farside.runtime.handles import Handle
 
 
 def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
     """The elements as NumPy would print them, or the reason why there are none. Never raises."""
     try:
+        if parts := _components(tensor):
+            shown = [
+                f"{n}: {elements(part, separator, f'{prefix} {n}: ')}" for n, part in enumerate(map(_holding, parts))
+            ]
+            return "{" + (",\n " + " " * len(prefix)).join(shown) + "}"
         options = np.get_printoptions()
         if math.prod([size or 0 for size in tensor._shape()]) <= options["threshold"]:
             array = tensor._read()
@@ -22,6 +29,17 @@ def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
         return np.array2string(edges, separator=separator, prefix=prefix, threshold=0)
     except Exception as error:
         return f"<{type(error).__name__}: {error}>"
+
+
+def _components(tensor: Storage) -> Sequence[Handle]:
+    """The values of a tensor that has one on each of several devices."""
+    return getattr(tensor._handle(), "parts", ()) if hasattr(tensor._device(), "unpack") else ()
+
+
+def _holding(handle: Handle) -> Storage:
+    storage = Storage()
+    storage._h = handle
+    return storage
 
 
 def describe(tensor: Storage) -> str:

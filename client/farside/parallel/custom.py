@@ -126,7 +126,7 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         return outputs
 
     def _parts(self, handle: Handle) -> tuple[Handle, ...]:
-        if isinstance(handle, PartsHandle):
+        while isinstance(handle, PartsHandle):
             if handle.device is self:
                 return handle.parts
             handle = handle.device._take_off(handle)

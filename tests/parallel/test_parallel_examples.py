@@ -1,0 +1,32 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(name):
+    result = subprocess.run([sys.executable, EXAMPLES / name], capture_output=True, text=True, timeout=55, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_training_matches_one_device_and_outlives_a_worker():
+    output = run("data_parallel.py")
+    assert "lost /job:worker/replica:0/task:0" in output
+    assert "epoch 3 on 3 workers" in output
+    assert "epoch 8 on 2 workers" in output
+    assert float(re.search(r"match one device's, and ([\d.]+)%", output)[1]) > 92
+
+
+def test_kmeans():
+    output = run("kmeans.py")
+    assert "[33334, 33333, 33333]" in output
+    assert "match one device's" in output
+
+
+def test_the_logging_device():
+    output = run("logging_device.py")
+    assert "matmul(float64[2, 3], float64[3, 2]) -> float64[2, 2]\n" in output
+    assert output.endswith("83.0 on /job:localhost/replica:0/task:0/device:LOG:0\n")
