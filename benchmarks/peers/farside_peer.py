@@ -1,0 +1,82 @@
+"""Farside, with its defaults."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import farside as far
+from benchmarks.peers import STEP, ZERO, Array, Forms
+from benchmarks.tools.ports import pid_at
+
+W0, W1 = WORKERS = ("/job:worker/task:0", "/job:worker/task:1")
+
+
+def add_chain(count: int, device: str = W0) -> Array:
+    x, step = far.asarray(ZERO, device=device), far.asarray(STEP, device=device)
+    for _ in range(count):
+        x = x + step
+    return x.numpy()
+
+
+def pids_of(cluster: far.LocalCluster) -> list[int]:
+    return [pid_at(address) for address in cluster.cluster["worker"].values()]
+
+
+def without_shared_memory() -> None:
+    """For this process and the workers that it starts from now on."""
+    os.environ["FARSIDE_SHARED_MEMORY"] = "0"
+
+
+@contextlib.contextmanager
+def connected(workers: int, **options: Any) -> Iterator[tuple[far.Context, list[int]]]:
+    """A context on a new local cluster, and the workers' process ids."""
+    with far.LocalCluster(workers, **options) as cluster, far.connect(cluster) as context:
+        yield context, pids_of(cluster)
+
+
+class Farside:
+    def __init__(self) -> None:
+        self._cluster = far.LocalCluster(2)
+        self._context = far.connect(self._cluster)
+
+    def worker_pids(self) -> list[int]:
+        return pids_of(self._cluster)
+
+    def chains(self) -> Forms:
+        return {"x = x + step": add_chain}
+
+    def round_trips(self) -> Forms:
+        zero, step = far.asarray(ZERO, device=W0), far.asarray(STEP, device=W0)
+        return {"(x + step).numpy()": lambda count: [(zero + step).numpy() for _ in range(count)]}
+
+    def upload(self, array: Array) -> far.Tensor:
+        return _ready(far.asarray(array, device=W0))
+
+    def plus_one(self, handle: far.Tensor, worker: int) -> far.Tensor:
+        return _ready(handle + 1)
+
+    def across(self, handle: far.Tensor) -> far.Tensor:
+        return _ready(handle.to_device(W1))
+
+    def download(self, handle: far.Tensor) -> Array:
+        return handle.numpy()
+
+    def close(self) -> None:
+        with self._cluster:
+            self._context.close()
+
+
+def _ready(tensor: far.Tensor) -> far.Tensor:
+    tensor.wait()
+    return tensor
+
+
+start = Farside
+
+
+def start_grpc() -> Farside:
+    without_shared_memory()
+    return Farside()

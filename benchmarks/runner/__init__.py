@@ -1,0 +1,1 @@
+"""The command: it chooses jobs, runs each in isolation, and reports."""

@@ -1,0 +1,111 @@
+"""Results as tables, for a terminal or as Markdown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benchmarks.job import Figure
+from benchmarks.runner.catalog import PEERS
+from benchmarks.runner.comparisons import ROWS
+from benchmarks.runner.results import Results
+
+_COMPARED = {row.figure for row in ROWS}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def markdown(self) -> str:
+        lines = [f"| {' | '.join(cells)} |" for cells in (self.header, *self.rows)]
+        return "\n".join([f"### {self.title}", "", lines[0], "|---" * len(self.header) + "|", *lines[1:]])
+
+    def text(self) -> str:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+        rule = ["-" * min(width, 40) for width in widths]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in (self.header, rule, *self.rows)]
+        return "\n".join([self.title, "", *lines])
+
+
+def number(value: float) -> str:
+    """Three significant digits, but whole numbers in full."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def report(results: Results, markdown: bool) -> str:
+    tables = [_peers(results), _leads(results), _alone(results), _forms(results), _failures(results)]
+    parts = [table.markdown() if markdown else table.text() for table in tables if table.rows]
+    warning = ["A quick run: sizes are cut and nothing is repeated, so it shows only that the workloads work."]
+    return "\n\n".join([results.setting, *parts, *(warning if results.quick else [])])
+
+
+def _peers(results: Results) -> Table:
+    measured = {row: {peer.partition("-")[0]: value for peer, value in row.values(results).items()} for row in ROWS}
+    columns = [peer for peer in PEERS if any(peer in values for values in measured.values())]
+    rows = [
+        [f"{row.title}, {row.unit(results)}", *(number(values[peer]) if peer in values else "" for peer in columns)]
+        for row, values in measured.items()
+        if values
+    ]
+    return Table("Beside the peers", ["Workload", *(PEERS[peer] for peer in columns)], rows)
+
+
+def _leads(results: Results) -> Table:
+    rows = []
+    for row in ROWS:
+        for goal in row.goals:
+            if lead := row.lead(results, goal):
+                peer, times = lead
+                complete = set(goal.peers) <= set(row.values(results))
+                against = PEERS[peer] + (
+                    "" if len(goal.peers) == 1 else ", the best" + " of those run" * (not complete)
+                )
+                target = ["", ""] if goal.times is None else [f"{goal.times:g}x", _verdict(times >= goal.times)]
+                rows.append([row.title, against, f"{number(times)}x", *target])
+    return Table("Farside's lead", ["Workload", "Against", "Lead", "Target", "Reached"], rows)
+
+
+def _alone(results: Results) -> Table:
+    rows = [
+        [_name(peer, figure), f"{number(figure.value)} {figure.unit}".replace(" x", "x"), *_bound(figure), figure.note]
+        for peer, figure in _figures(results)
+        if figure.name not in _COMPARED or _bound(figure)[0]
+    ]
+    return Table("Farside alone", ["Measure", "Figure", "Target", "Reached", "Detail"], rows)
+
+
+def _forms(results: Results) -> Table:
+    rows = [
+        [figure.name, PEERS[peer], f"{number(min(figure.samples))} to {number(max(figure.samples))}", figure.note]
+        for peer, figure in _figures(results)
+        if figure.name in _COMPARED and figure.note
+    ]
+    return Table("The forms that were fastest", ["Workload", "Peer", "Range", "Form"], rows)
+
+
+def _failures(results: Results) -> Table:
+    rows = [[outcome.workload, PEERS[outcome.peer], outcome.failure or ""] for outcome in results.failed]
+    return Table("Jobs that failed", ["Workload", "Peer", "Failure"], rows)
+
+
+def _figures(results: Results) -> Iterator[tuple[str, Figure]]:
+    return ((outcome.peer, figure) for outcome in results.outcomes for figure in outcome.figures)
+
+
+def _name(peer: str, figure: Figure) -> str:
+    name = figure.name.capitalize() if figure.name in _COMPARED else figure.name
+    return name + PEERS[peer].removeprefix("Farside")
+
+
+def _bound(figure: Figure) -> list[str]:
+    low, high = figure.at_least, figure.at_most
+    words = [f"{side} {number(bound)}" for side, bound in (("at least", low), ("at most", high)) if bound is not None]
+    within = (low is None or figure.value >= low) and (high is None or figure.value <= high)
+    return [", ".join(words), _verdict(within)] if words else ["", ""]
+
+
+def _verdict(reached: bool) -> str:
+    return "yes" if reached else "NO"

@@ -1,0 +1,1 @@
+"""What workloads measure with: clocks, memory readings, daemons and a proxy."""

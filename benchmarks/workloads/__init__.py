@@ -1,0 +1,1 @@
+"""One module for each workload. Its function takes a `Job`, checks every value, and yields `Figure`s."""

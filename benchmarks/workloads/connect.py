@@ -1,0 +1,33 @@
+"""Connecting to 32 running workers, against connecting to 4."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from statistics import median
+
+import farside as far
+from benchmarks.job import Figure, Job
+from benchmarks.peers.farside_peer import add_chain
+from benchmarks.tools.timing import expect, in_turns, ratios, timed
+from benchmarks.workloads.small_ops import check_chain
+
+
+def connect(job: Job) -> Iterator[Figure]:
+    most = job.size(32, 8)
+
+    def measure(count: int) -> float:
+        addresses = list(cluster.cluster["worker"].values())[:count]
+        time.sleep(0.2)  # the workers finish with the last client
+        seconds, context = timed(lambda: far.connect(addresses, token=cluster.token))
+        with context:
+            expect(len(context.devices()), count, "the number of devices")
+            for device in context.devices():
+                check_chain(1, add_chain(1, str(device)))
+        return 1000 * seconds
+
+    with far.LocalCluster(most) as cluster:
+        measure(most)
+        few, many = in_turns(job.size(7, 1), lambda: measure(4), lambda: measure(most))
+    note = f"{median(many):.1f} ms against {median(few):.1f} ms, in a client that has imported gRPC"
+    yield Figure(f"Connecting to {most} workers against 4", "x", ratios(many, few), note, at_most=4)

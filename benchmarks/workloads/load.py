@@ -1,0 +1,62 @@
+"""Loading a safetensors file of 1 GiB on a worker, beside the safetensors library in the client's process."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import safetensors.numpy
+
+import farside as far
+from benchmarks.job import Figure, Job
+from benchmarks.peers.farside_peer import W0, connected
+from benchmarks.tools.memory import MIB, peak, resident
+from benchmarks.tools.timing import expect, in_turns, ratios, timed
+
+_TENSORS = 16
+_FILE = "weights.safetensors"
+
+
+def load(job: Job) -> Iterator[Figure]:
+    size = job.size(1024, 64)
+    chance = np.random.default_rng(job.seed)
+    arrays = {f"layer{i}": chance.random(size * MIB // _TENSORS // 4, np.float32) for i in range(_TENSORS)}
+    peaks, received = [], []
+
+    def load_remotely() -> dict[str, far.Tensor]:
+        tensors = far.load(_FILE, device=W0)
+        far.wait()
+        assert isinstance(tensors, dict)
+        return tensors
+
+    def on_worker() -> float:
+        """On a new worker each time, whose peak is then that of one load."""
+        with connected(1, data_dir=folder) as (context, (worker,)):
+            idle, before = resident(worker), context.traffic().bytes_received
+            seconds, tensors = timed(load_remotely)
+            received.append(context.traffic().bytes_received - before)
+            peaks.append((peak(worker) - idle) / size)
+            for name, array in arrays.items():
+                expect(tensors[name].numpy(), array, name)
+        return seconds
+
+    def with_library() -> float:
+        seconds, loaded = timed(safetensors.numpy.load_file, Path(folder, _FILE))
+        for name, array in arrays.items():
+            expect(loaded[name], array, name)
+        return seconds
+
+    with tempfile.TemporaryDirectory() as folder:
+        safetensors.numpy.save_file(arrays, Path(folder, _FILE))
+        with Path(folder, _FILE).open("rb") as file:
+            os.fsync(file.fileno())  # or writing it back would overlap with the first loads
+        with_library()
+        ours, library = in_turns(job.size(3, 1), on_worker, with_library)
+    title, note = f"Loading {size:,} MiB", f"{median(ours):.3f} s against {median(library):.3f} s"
+    yield Figure(f"{title}: time against safetensors", "x", ratios(ours, library), note, at_most=1.2)
+    yield Figure(f"{title}: worker's peak above idle, against the data", "x", [max(peaks)], at_most=1.2)
+    yield Figure(f"{title}: sent to the client", "kB", [max(received) / 1e3], at_most=1000)
