@@ -61,6 +61,9 @@ def farside() -> None:
 @click.option("--data-dir", metavar="DIR_OR_URL", help="The folder or URL that clients may read and write.")
 @click.option("--backend", type=click.Choice(["numpy", "torch"]), help="By default NumPy for CPUs and torch for GPUs.")
 @click.option(
+    "--metrics-port", type=click.IntRange(0, 65535), metavar="PORT", help="Serve metrics over HTTP, no token."
+)
+@click.option(
     "--drain-timeout",
     type=_seconds,
     default="5",

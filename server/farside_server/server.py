@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from farside.core import protocol
 from farside.core.addresses import is_loopback, join_address, split_address
@@ -26,6 +26,9 @@ from farside.transport.credentials import TLS, read_token, token_bytes
 from farside_server.memory import default_limit
 from farside_server.servicer import Servicer
 from farside_server.worker import Config, Worker
+
+if TYPE_CHECKING:
+    from farside_server.metrics_port import MetricsPort
 
 _log = logging.getLogger("farside.worker")
 
@@ -47,6 +50,7 @@ class Server:
         insecure: Allow binding beyond loopback without a token.
         plugins: Modules, paths or entry points to load.
         data_dir: The folder or URL that file ops stay under. Without one they are refused.
+        metrics_port: Serve Prometheus metrics over HTTP on this port of the same host, with no token. 0 picks one.
         backend: "numpy" or "torch", for the CPU devices. By default NumPy, and torch for any GPUs.
     """
 
@@ -64,6 +68,7 @@ class Server:
         insecure: bool = False,
         plugins: Iterable[str | os.PathLike[str]] = (),
         data_dir: str | os.PathLike[str] | None = None,
+        metrics_port: int | None = None,
         backend: str | None = None,
     ) -> None:
         definition = None if server_def is None and listen is not None else as_server_def(server_def)
@@ -77,6 +82,8 @@ class Server:
             token = read_token(token_file) if token_file else os.environ.get("FARSIDE_TOKEN")
         self._token = token_bytes(token)
         self._tls = tls
+        self._metrics_port = _count("metrics_port", metrics_port, None, 65535, least=0)
+        self._metrics: list[MetricsPort] = []
         self._insecure = insecure
         self._threads = _count("threads", threads, definition.intra_op_threads if definition else None)
         for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
@@ -94,6 +101,11 @@ class Server:
     def target(self) -> str:
         """The "host:port" that the worker listens on. After `start`, the port is the real one."""
         return join_address(self._host, self._port)
+
+    @property
+    def metrics_url(self) -> str | None:
+        """Where Prometheus finds the metrics, if they are served. After `start`, the port is the real one."""
+        return None if self._metrics_port is None else f"http://{join_address(self._host, self._metrics_port)}/metrics"
 
     @property
     def name(self) -> str | None:
@@ -123,13 +135,16 @@ class Server:
             servicer, self._servicer = self._servicer, None
             if servicer is not None:
                 worker, until = self._worker, time.monotonic() + grace
+                servicer.health.begin_draining()
                 worker.begin_draining()
                 while time.monotonic() < until:
-                    if not servicer.transferring and all(session.drained for session in worker.sessions()):
+                    quiet = not servicer.transferring and not servicer.health.informing
+                    if quiet and all(session.drained for session in worker.sessions()):
                         break
                     time.sleep(0.005)
                 worker.end_all(_FAREWELL_SECONDS)
                 servicer.stop()
+                self._close_metrics()
                 _log.info("stopped")
             self._stopped.set()
             if servicer is not None:
@@ -159,12 +174,25 @@ class Server:
         servicer = Servicer(self._worker, self._token)
         try:
             for host in hosts:
-                self._port = servicer.bind(join_address(host, self._port), self._tls)
-        except RuntimeError:
+                try:
+                    self._port = servicer.bind(join_address(host, self._port), self._tls)
+                except RuntimeError:
+                    raise UnavailableError(f"cannot listen on {self.target}; is the port in use?") from None
+                if self._metrics_port is not None:
+                    from farside_server.metrics_port import MetricsPort
+
+                    self._metrics.append(MetricsPort(self._worker, host, self._metrics_port))
+                    self._metrics_port = self._metrics[-1].port
+        except UnavailableError:
             servicer.start()  # gRPC frees what it has bound only when a started server stops
             servicer.stop()
-            raise UnavailableError(f"cannot listen on {self.target}; is the port in use?") from None
+            self._close_metrics()
+            raise
         return servicer
+
+    def _close_metrics(self) -> None:
+        while self._metrics:
+            self._metrics.pop().close()
 
     def _resolve(self) -> list[str]:
         """The addresses of the host that this machine has. Each is tried here, as gRPC does not say what is wrong."""
@@ -206,17 +234,25 @@ class Server:
             "with" if self._token else "without",
             "with" if self._tls else "without",
         )
+        if self._metrics:
+            _log.info("serving metrics, without a token, at %s", self.metrics_url)
 
 
-def _count(name: str, value: int | None, default: int | None, most: int = 1 << 62) -> Any:
+def _count(name: str, value: int | None, default: int | None, most: int = 1 << 62, least: int = 1) -> Any:
     if value is None:
         return default
     try:
-        if 1 <= operator.index(value) <= most:
+        if least <= operator.index(value) <= most:
             return operator.index(value)
     except TypeError:
         pass
-    raise InvalidArgumentError(f"{name} is a whole number from 1 to {most:,}, not {value!r}")
+    raise InvalidArgumentError(f"{name} is a whole number from {least} to {most:,}, not {value!r}")
+
+
+def _data_dir(value: str | os.PathLike[str]) -> str:
+    from farside.ops.files import check_data_dir
+
+    return check_data_dir(value)
 
 
 def _configure(
@@ -231,7 +267,7 @@ def _configure(
         "devices": _count("devices", devices, definition.device_count.get("CPU", 1) if definition else 1, MAX_DEVICES),
         "memory_limit": _count("memory_limit", memory_limit, default_limit()),
         "max_clients": _count("max_clients", max_clients, DEFAULT_MAX_CLIENTS, 100_000),
-        "data_dir": None if data_dir is None else os.fspath(data_dir),
+        "data_dir": None if data_dir is None else _data_dir(data_dir),
         "backend": backend,
     }
     if definition is None:

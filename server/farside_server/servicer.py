@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hmac
+import importlib
 import logging
 import threading
 import time
@@ -15,41 +16,61 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from farside.core.codec import encode_failure
-from farside.core.errors import FarsideError, InvalidArgumentError
+from farside.core.errors import FarsideError, InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from farside.transport.channels import SERVICE  # isort: split (it sets gRPC's log level, so it comes first)
 from farside.transport.credentials import TLS, TOKEN_KEY, read_pem
 from farside.transport.options import server_options
+from farside.transport.probe import INSIGHT_SERVICE
 from farside_protos import worker_pb2 as pb
 from farside_server import transfers
+from farside_server.health import HEALTH_SERVICE, MAX_UNASKED, MAX_WATCHES, Health
 from farside_server.replies import Stream
 from farside_server.session import Session
 from farside_server.worker import Worker
 
 _log = logging.getLogger("farside.worker")
 
-# Each open stream holds a thread of the pool. Sessions and transfers are both capped, and the pool has room for all of
+# Each open stream holds a thread of the pool. Every kind of stream is capped, and the pool has room for all of
 # them, for streams that a resumed one has just replaced, and for short calls, which therefore never starve.
 MAX_TRANSFERS = 32
+MAX_REFLECTIONS = 16
 _SPARE_THREADS = 32
 _COMPLAINT_INTERVAL = 10.0
+# The two versions of reflection differ only in name.
+_REFLECTION_SERVICES = ("grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection")
+_HEALTH_CODES = {
+    InvalidArgumentError: grpc.StatusCode.INVALID_ARGUMENT,
+    NotFoundError: grpc.StatusCode.NOT_FOUND,
+    ResourceExhaustedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
 
 
 class Servicer:
     def __init__(self, worker: Worker, token: bytes | None) -> None:
         self._worker = worker
         self._token = token
+        self.health = Health()
         self._transfers: set[object] = set()
+        self._reflections: set[object] = set()
         self._complained_at = -_COMPLAINT_INTERVAL
-        threads = 2 * worker.config.max_clients + MAX_TRANSFERS + _SPARE_THREADS
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="farside call")
-        methods: dict[str, Any] = {
-            "Session": grpc.stream_stream_rpc_method_handler(self._session),
-            "Deliver": grpc.unary_unary_rpc_method_handler(self._deliver),
-            "Put": grpc.stream_stream_rpc_method_handler(self._put),
-            "Get": grpc.unary_stream_rpc_method_handler(self._get),
+        threads = 2 * worker.config.max_clients + MAX_TRANSFERS + MAX_REFLECTIONS + MAX_WATCHES + MAX_UNASKED
+        self._pool = ThreadPoolExecutor(threads + _SPARE_THREADS, thread_name_prefix="farside call")
+        # Every method takes its requests as a stream. For a single request gRPC would wait on a thread of the pool,
+        # without limit, before the token could be checked.
+        one, many = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        services: dict[str, dict[str, Any]] = {
+            SERVICE: {
+                "Session": many(self._session),
+                "Deliver": one(self._deliver),
+                "Put": many(self._put),
+                "Get": many(self._get),
+            },
+            INSIGHT_SERVICE: {"Describe": one(self._describe)},
+            HEALTH_SERVICE: {"Check": one(self._check), "Watch": many(self._watch)},
+            **{name: {"ServerReflectionInfo": many(self._reflect)} for name in _REFLECTION_SERVICES},
         }
-        handler = grpc.method_handlers_generic_handler(SERVICE, methods)
-        self._server = grpc.server(self._pool, handlers=[handler], options=server_options())
+        handlers = [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
+        self._server = grpc.server(self._pool, handlers=handlers, options=server_options())
 
     @property
     def transferring(self) -> bool:
@@ -86,8 +107,19 @@ class Servicer:
             _log.warning("refused a call from %s: %s", context.peer(), problem)
         context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{problem}; pass the worker's as token= or in FARSIDE_TOKEN")
 
+    def _received(self, data: bytes) -> bytes:
+        self._worker.served_traffic.received(len(data))
+        return data
+
+    def _sent(self, data: bytes) -> bytes:
+        self._worker.served_traffic.sent(len(data))
+        return data
+
     def _session(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         self._authenticate(context)
+        return map(self._sent, self._converse(map(self._received, requests), context))
+
+    def _converse(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         try:
             try:
                 hello = pb.ClientMessage.FromString(next(requests, b"")).hello
@@ -115,22 +147,68 @@ class Servicer:
                 del data  # it may be large, and the next may be long in coming
         stream.stop()
 
-    def _deliver(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+    def _deliver(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         self._authenticate(context)
-        return transfers.deliver(self._worker, request)
+        return self._sent(transfers.deliver(self._worker, self._received(next(requests, b""))))
 
     def _put(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        return self._transfer(transfers.put(self._worker, requests), context)
+        self._admit_transfer(context)
+        return map(self._sent, transfers.put(self._worker, map(self._received, requests)))
 
-    def _get(self, request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
-        return self._transfer(transfers.get(self._worker, request), context)
+    def _get(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        self._admit_transfer(context)
+        return map(self._sent, transfers.get(self._worker, self._received(next(requests, b""))))
 
-    def _transfer(self, responses: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+    def _admit_transfer(self, context: grpc.ServicerContext) -> None:
         self._authenticate(context)
-        if len(self._transfers) >= MAX_TRANSFERS:
+        if not _take_seat(self._transfers, MAX_TRANSFERS, context):
             context.abort(grpc.StatusCode.ABORTED, "too many transfers at once")  # the caller tries again
-        seat = object()
-        self._transfers.add(seat)
-        if not context.add_callback(lambda: self._transfers.discard(seat)):
-            self._transfers.discard(seat)
-        return responses
+
+    def _describe(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+        self._authenticate(context)
+        from farside_server.insight import describe
+
+        return describe(self._worker).SerializeToString()
+
+    def _check(self, requests: Iterator[bytes], context: Any) -> bytes:
+        with _as_status(context):
+            return self.health.check(requests, context)
+
+    def _watch(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        with _as_status(context):
+            yield from self.health.watch(requests, context)
+
+    def _reflect(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        self._authenticate(context)
+        if not _take_seat(self._reflections, MAX_REFLECTIONS, context):
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many reflection calls at once")
+        from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+        for module in ("grpc_health.v1.health_pb2", "farside_protos.insight_pb2"):
+            importlib.import_module(module)  # which registers its descriptors
+        mirror = reflection.ReflectionServicer([SERVICE, INSIGHT_SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME])
+        questions = map(reflection_pb2.ServerReflectionRequest.FromString, requests)
+        try:
+            for response in mirror.ServerReflectionInfo(questions, context):
+                yield response.SerializeToString()
+        except DecodeError:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
+
+
+def _take_seat(seats: set[object], limit: int, context: grpc.ServicerContext) -> bool:
+    """Hold one of a limited number of seats until the call ends, if one is free."""
+    if len(seats) >= limit:
+        return False
+    seat = object()
+    seats.add(seat)
+    if not context.add_callback(lambda: seats.discard(seat)):
+        seats.discard(seat)
+    return True
+
+
+@contextlib.contextmanager
+def _as_status(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except FarsideError as error:
+        context.abort(_HEALTH_CODES[type(error)], error.message)

@@ -13,7 +13,16 @@ from farside.core.errors import InvalidArgumentError
 from farside.core.server_def import ServerDef, as_server_def
 from farside.transport.credentials import TLS, read_token
 
-_PASSED_THROUGH = ("devices", "threads", "memory_limit", "max_clients", "insecure", "plugins", "data_dir")
+_PASSED_THROUGH = (
+    "metrics_port",
+    "devices",
+    "threads",
+    "memory_limit",
+    "max_clients",
+    "insecure",
+    "plugins",
+    "data_dir",
+)
 
 
 def server_arguments(flags: Mapping[str, Any], launcher_token: str | None = None) -> dict[str, Any]:

@@ -1,0 +1,37 @@
+"""Asking a worker to describe itself, without opening a session."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from farside.transport.channels import Broken, Dialer, Fault, diagnose  # isort: split (it sets gRPC's log level)
+
+import grpc
+
+INSIGHT_SERVICE = "farside.Insight"
+
+
+def probe(dialer: Dialer, address: str) -> bytes | None:
+    """An encoded `Description`, or None if the worker answers pings but is too busy to answer in time.
+
+    Raises `Broken` if it cannot be reached, or the error with which it refused.
+    """
+    connected = threading.Event()
+
+    def request() -> Iterator[bytes]:
+        yield b""
+        connected.set()  # gRPC asks for more only once the last message is written
+
+    with dialer.channel(address) as channel:
+        method: Any = channel.stream_unary(f"/{INSIGHT_SERVICE}/Describe")
+        try:
+            # Long enough for a ping to be sent and missed, so that a frozen worker is not taken for a busy one.
+            return bytes(method(request(), metadata=dialer.metadata, timeout=1.5 * dialer.heartbeat_timeout))
+        except grpc.RpcError as error:
+            if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise diagnose(error) from None
+            if not connected.is_set():
+                raise Broken(Fault.SILENT, "no answer") from None
+            return None
