@@ -17,6 +17,7 @@ _SUBMODULES = (
     "fft",
     "files",
     "linalg",
+    "monitoring",
     "nn",
     "random",
 )
@@ -40,6 +41,7 @@ _EXPORTS = {
     "parallel.collectives": "all_gather all_reduce broadcast",
     "parallel.custom": "register_device",
     "parallel.device": "ParallelDevice",
+    "insight.profile": "profile",
     "array_api.tensor": "Tensor",
     "array_api.variable": "Variable",
     "array_api.by_name": "debug_info execute infer_shapes",
@@ -74,6 +76,7 @@ if _typing.TYPE_CHECKING:
     from farside import fft as fft
     from farside import files as files
     from farside import linalg as linalg
+    from farside import monitoring as monitoring
     from farside import nn as nn
     from farside import random as random
     from farside.array_api.by_name import *
@@ -95,6 +98,7 @@ if _typing.TYPE_CHECKING:
     from farside.core.device_spec import DeviceSpec as DeviceSpec
     from farside.core.server_def import ServerDef as ServerDef
     from farside.core.tensor_spec import TensorSpec as TensorSpec
+    from farside.insight.profile import profile as profile
     from farside.launch.local import LocalCluster as LocalCluster
     from farside.launch.ray import RayCluster as RayCluster
     from farside.launch.slurm import SlurmCluster as SlurmCluster

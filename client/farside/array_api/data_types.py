@@ -70,7 +70,9 @@ def astype(x: TensorLike, dtype: Any, /, *, copy: builtins.bool = True, device: 
         return x.astype(dtype, copy=copy)
     if resolve_device(device) != x.device:
         x, copy = x.to_device(device), False  # An explicit move, which no placement policy refuses.
-    return x if not copy and as_dtype(dtype) == x.dtype else call("astype", x, dtype=as_dtype(dtype), device=device)
+    if not copy and as_dtype(dtype) == x.dtype:
+        return x.astype(dtype, copy=False)  # Itself, or a snapshot if it is a variable.
+    return call("astype", x, dtype=as_dtype(dtype), device=device)
 
 
 def can_cast(from_: Any, to: Any, /) -> builtins.bool:
