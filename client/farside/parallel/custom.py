@@ -126,11 +126,15 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         return outputs
 
     def _parts(self, handle: Handle) -> tuple[Handle, ...]:
-        while isinstance(handle, PartsHandle):
+        if isinstance(handle, PartsHandle):
             if handle.device is self:
                 return handle.parts
-            handle = handle.device._take_off(handle)
+            if self._lies_under(handle):
+                return self._parts(handle.device._take_off(handle))
         return _handles(self.copy_on(wrap(handle)), "copy_on")
+
+    def _lies_under(self, handle: Handle) -> bool:
+        return isinstance(handle, PartsHandle) and (handle.device is self or any(map(self._lies_under, handle.parts)))
 
     def _take_off(self, handle: Handle) -> Handle:
         with scopes.within(scopes.SCOPE.get().bare()):
