@@ -44,6 +44,9 @@ _EXPORTS = {
     "insight.profile": "profile",
     "array_api.tensor": "Tensor",
     "array_api.variable": "Variable",
+    "autodiff.custom": "custom_gradient stop_gradient",
+    "autodiff.registry": "register_gradient",
+    "autodiff.tape": "GradientTape",
     "array_api.by_name": "debug_info execute infer_shapes",
     "array_api.constants": "e inf nan newaxis pi",
     "array_api.creation": """
@@ -95,6 +98,10 @@ if _typing.TYPE_CHECKING:
     from farside.array_api.tensor import Tensor as Tensor
     from farside.array_api.utility import *
     from farside.array_api.variable import Variable as Variable
+    from farside.autodiff.custom import custom_gradient as custom_gradient
+    from farside.autodiff.custom import stop_gradient as stop_gradient
+    from farside.autodiff.registry import register_gradient as register_gradient
+    from farside.autodiff.tape import GradientTape as GradientTape
     from farside.core.device_spec import DeviceSpec as DeviceSpec
     from farside.core.server_def import ServerDef as ServerDef
     from farside.core.tensor_spec import TensorSpec as TensorSpec
@@ -103,10 +110,10 @@ if _typing.TYPE_CHECKING:
     from farside.launch.ray import RayCluster as RayCluster
     from farside.launch.slurm import SlurmCluster as SlurmCluster
     from farside.launch.ssh import SSHCluster as SSHCluster
+    from farside.ops.plugins import *
     from farside.parallel.collectives import *
     from farside.parallel.custom import register_device as register_device
     from farside.parallel.device import ParallelDevice as ParallelDevice
-    from farside.ops.plugins import *
     from farside.runtime.context import Context as Context
     from farside.runtime.context import connect as connect
     from farside.runtime.executor import Executor as Executor

@@ -4,6 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
+from ops import op_cases_training  # noqa: F401 (it adds to CASES)
 from ops.op_cases import CASES, indexing_call
 from ops.op_modes import MODES
 

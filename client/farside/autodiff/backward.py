@@ -1,0 +1,157 @@
+"""The backward pass: each recorded op's rule in reverse order, on the device where the op ran."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from farside.array_api.creation import asarray, ones_like
+from farside.array_api.tensor import Tensor, call, wrap
+from farside.autodiff.registry import Complex, RecordedOp
+from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
+from farside.core.tensor_spec import TensorSpec
+from farside.runtime.devices import Device, VirtualDevice
+from farside.runtime.scopes import SCOPE, Scope, within
+
+
+def _scope_on(device: Device, outer: Scope) -> Scope:
+    # The forward op has passed the placement policy, and its gradient only retraces the same copies.
+    scope = outer.replace(device=device, by_name=False, policy="silent")
+    scope.spec = Scope().spec if isinstance(device, VirtualDevice) else device.spec
+    return scope
+
+
+def seed(target: Tensor, weight: Any) -> Tensor:
+    """The gradient that the backward pass starts from."""
+    kind = target.dtype.kind
+    if kind != "f" and (kind != "c" or weight is None):
+        advice = "take its real part or its absolute value" if kind == "c" else "integers and booleans have no gradient"
+        raise DTypeError(f"the target must have a real floating-point dtype, not {target.dtype}; {advice}")
+    with within(_scope_on(target.device, SCOPE.get())):
+        if weight is None:
+            return ones_like(target) if None in target.shape else call("ones", shape=target.shape, dtype=target.dtype)
+        weight = asarray(weight, dtype=target.dtype)
+        if not target._spec().accepts(weight.shape, weight.dtype) and weight.shape != target.shape:
+            raise InvalidArgumentError(f"output_gradients has shape {weight.shape}, but the target {target.shape}")
+        return asarray(weight, device=target.device) if isinstance(target.device, VirtualDevice) else weight
+
+
+def backpropagate(
+    ops: list[RecordedOp], seeds: list[tuple[int, Tensor]], sources: Sequence[int]
+) -> list[Tensor | None]:
+    """The gradient for each slot of `sources`. Empties `ops` as it goes, so that their saved values can be freed."""
+    wanted = {slot for slot in sources if slot}
+    pending = _depending_on(wanted, ops)
+    ops.clear()
+    outer = SCOPE.get()
+    scopes: dict[Device, Scope] = {}
+    gradients: dict[int, Tensor] = {}
+
+    def enter(device: Device) -> None:
+        SCOPE.set(scopes.get(device) or scopes.setdefault(device, _scope_on(device, outer)))
+
+    def accumulate(slot: int, gradient: Tensor) -> None:
+        if (earlier := gradients.get(slot)) is not None:
+            enter(earlier.device)
+            gradient = earlier + gradient
+        gradients[slot] = gradient
+
+    try:
+        while seeds:
+            accumulate(*seeds.pop())
+        gradients.pop(0, None)
+        while pending:
+            op, needs = pending.pop()
+            upstream = [
+                gradients.get(slot) if slot in wanted else gradients.pop(slot, None) for slot in op.output_slots
+            ]
+            if upstream[0] is not None or any(gradient is not None for gradient in upstream):
+                enter(op.device)
+                for slot, gradient in _differentiate(op, needs, upstream):
+                    accumulate(slot, gradient)
+    finally:
+        SCOPE.set(outer)
+    # Each is a tensor of its own, although two may have one value.
+    return [wrap(gradients[slot]._handle()) if slot in gradients else None for slot in sources]
+
+
+def _depending_on(sources: set[int], ops: list[RecordedOp]) -> list[tuple[RecordedOp, list[bool]]]:
+    """The ops that depend on a source, each with which of its inputs do."""
+    reached, found = set(sources), []
+    for op in ops:
+        needs = [slot in reached for slot in op.slots]
+        if True in needs:
+            found.append((op, needs))
+            reached.update(op.output_slots)
+            reached.discard(0)
+    return found
+
+
+def _differentiate(op: RecordedOp, needs: list[bool], upstream: list[Any]) -> list[tuple[int, Tensor]]:
+    entry = op.gradient
+    if entry is None or entry.rule is None:
+        raise UnimplementedError(
+            f"{op.name} has no gradient; give it one with register_gradient or custom_gradient, "
+            "or put its input through stop_gradient",
+            op=op.name,
+        )
+    conjugate = False
+    if entry.complex is not Complex.COVERED and "c" in [spec.dtype.kind for spec in (*op.specs, *op.output_specs)]:
+        if entry.complex is Complex.REFUSED:
+            raise UnimplementedError(f"the gradient of {op.name} does not cover complex numbers", op=op.name)
+        conjugate = True
+        upstream = [gradient if gradient is None else call("conj", gradient) for gradient in upstream]
+    op.needs = needs
+    results = entry.rule(op, *upstream)
+    if not isinstance(results, (tuple, list)):
+        results = (results,)
+    if len(results) != len(needs):
+        raise InvalidArgumentError(
+            f"the gradient of {op.name} gave {len(results)} values; give a tensor or None for each of its "
+            f"{len(needs)} inputs",
+            op=op.name,
+        )
+    found = []
+    for position, result in enumerate(results):
+        if result is not None and needs[position]:
+            spec = op.specs[position]
+            if type(result) is not Tensor or result._spec()._key != spec._key or spec.nbytes is None:
+                result = _fitted(op, position, result)
+            if conjugate and spec.dtype.kind == "c":
+                result = call("conj", result)
+            if isinstance(device := result._device(), VirtualDevice) and device is not (home := op.devices[position]):
+                copy_off = getattr(device, "copy_on_gradient", None)
+                result = result.to_device(home) if copy_off is None else copy_off(result, home)
+            found.append((op.slots[position], result))
+    return found
+
+
+def _fitted(op: RecordedOp, position: int, gradient: Any) -> Tensor:
+    """Undo broadcasting and promotion, so that no rule has to."""
+    spec = op.specs[position]
+    result = gradient if type(gradient) is Tensor else asarray(gradient)
+    shape = result.shape
+    pairs = zip(reversed(spec.shape), reversed(shape), strict=False)
+    if len(shape) < spec.ndim or any(ours not in (1, None, theirs) and theirs is not None for ours, theirs in pairs):
+        raise InvalidArgumentError(
+            f"the gradient of {op.name} for its input {position} has shape {shape}, but the input has {spec.shape}",
+            op=op.name,
+        )
+    if spec.nbytes is not None:
+        result = summed_to(result, spec)
+    elif not (op.gradient and op.gradient.variables and position in op.gradient.variables(op.attrs)):
+        result = call("backward.sum_like", result, op.inputs[position])
+    if result.dtype.kind == "c" and spec.dtype.kind != "c":
+        result = call("real", result)
+    return result.astype(spec.dtype, copy=False)
+
+
+def summed_to(x: Tensor, spec: TensorSpec) -> Tensor:
+    """`x` summed over the axes along which a tensor of a known shape would be broadcast to it."""
+    shape = x.shape
+    extra = len(shape) - spec.ndim
+    if stretched := [axis for axis, size in enumerate(spec.shape, extra) if size == 1 and shape[axis] != 1]:
+        x = call("sum", x, axis=tuple(stretched), keepdims=True)
+    if extra:
+        x = call("sum", x, axis=tuple(range(extra)))
+    return x if None not in shape[extra:] else call("reshape", x, shape=spec.shape)

@@ -1,0 +1,197 @@
+"""The gradient tape: it notes the ops that depend on what it watches. It knows nothing of particular ops.
+
+Each value that the tape follows has a number, its slot. A recorded op holds the slots of its inputs and outputs, and
+only those values that its rule will read.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+from farside.array_api.tensor import Tensor
+from farside.array_api.variable import Variable
+from farside.autodiff.backward import backpropagate, seed
+from farside.autodiff.registry import CONSTANT, GRADIENTS, Gradient, RecordedOp
+from farside.core import nest
+from farside.core.errors import DTypeError, FailedPreconditionError, InvalidArgumentError
+from farside.ops.table import Attrs
+from farside.runtime import scopes
+from farside.runtime.call import Call
+from farside.runtime.devices import LOCAL
+from farside.runtime.dispatch import copy_to, dispatch
+from farside.runtime.handles import ABSENT, Handle
+
+
+def _key(handle: Any) -> Hashable:
+    """What identifies a value. That of a remote one does not keep it alive."""
+    lane = handle.lane
+    return handle if lane is None else (lane.queue, handle.id)  # type: ignore[no-any-return]
+
+
+class GradientTape:
+    """A scope that records ops, so that `gradient` can differentiate their results.
+
+    Floating-point variables are watched by themselves, and other tensors after `watch`. Unless the tape is `persistent`
+    it gives one gradient, and frees what it has saved as it does so.
+    """
+
+    def __init__(self, persistent: bool = False) -> None:
+        self._persistent = persistent
+        self._used = False
+        self._numbers = itertools.count(1)
+        self._slots: dict[Hashable, int] = {}
+        self._watched: dict[int, tuple[Tensor, int]] = {}  # by id: a tensor may be bound to another value later
+        self._ops: list[RecordedOp] = []
+
+    def __enter__(self) -> Self:
+        interceptors = scopes.SCOPE.get().interceptors
+        if self in interceptors:
+            raise FailedPreconditionError("this tape is recording already; for a second derivative nest two tapes")
+        self._check_unused()
+        scopes.push(interceptors=(self, *interceptors))
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        scopes.pop()
+
+    def watch(self, tensors: Any) -> None:
+        """Follow a tensor, or nested lists and dicts of them, from the value that it has now."""
+        self._check_unused()
+        for tensor in _tensors(tensors, "what a tape watches")[0]:
+            if tensor.dtype.kind not in "fc":
+                raise DTypeError(f"only floating-point tensors have gradients, not {tensor.dtype}; convert with astype")
+            self._watched[id(tensor)] = (tensor, self._follow(_identity(tensor)))
+
+    def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
+        """The gradient of the sum of `target` for each of `sources`, nested as they are.
+
+        A source that the target does not depend on gets None. `output_gradients` weighs the elements of the target.
+        """
+        self._check_unused()
+        targets, target_layout = _tensors(target, "the target")
+        weights = [None] * len(targets) if output_gradients is None else nest.leaves_as(target_layout, output_gradients)
+        if weights is None:
+            raise InvalidArgumentError("output_gradients must be tensors or arrays, nested as the target is")
+        leaves, layout = _tensors(sources, "each source")
+        seeds = [
+            (self._target_slot(tensor), seed(tensor, weight)) for tensor, weight in zip(targets, weights, strict=True)
+        ]
+        wanted = [
+            self._watched[id(leaf)][1] if id(leaf) in self._watched else self._slots.get(_key(_identity(leaf)), 0)
+            for leaf in leaves
+        ]
+        ops = self._ops[:]
+        if not self._persistent:
+            self._used = True
+            self._ops, self._slots, self._watched = [], {}, {}
+        return nest.unflatten(layout, backpropagate(ops, seeds, wanted))
+
+    def intercept(self, call: Call) -> tuple[Handle, ...]:
+        gradient = GRADIENTS.get(call.op.name)
+        slots = None if gradient is CONSTANT else self._slots_of(call.inputs, gradient, call.attrs)
+        if slots is None:
+            return dispatch(call)
+        inputs = _frozen(call.inputs)
+        outputs = dispatch(call)
+        self._record(call.op.name, gradient, call.attrs, slots, inputs, outputs)
+        return outputs
+
+    def _slots_of(self, inputs: Sequence[Handle], gradient: Gradient | None, attrs: Attrs) -> list[int] | None:
+        """The slots of an op's inputs, or None if the tape follows none of them."""
+        if self._used:
+            return None
+        if gradient is not None and gradient.variables is not None:
+            for position in gradient.variables(attrs):
+                if inputs[position].spec.dtype.kind in "fc":
+                    self._follow(inputs[position])
+        known = self._slots.get
+        slots = [known(_key(handle), 0) for handle in inputs]
+        return slots if any(slots) else None
+
+    def _record(
+        self,
+        name: str,
+        gradient: Gradient | None,
+        attrs: Attrs,
+        slots: list[int],
+        inputs: Sequence[Handle],
+        outputs: Sequence[Handle],
+    ) -> None:
+        output_slots, output_specs, specs, devices = [], [], [], []
+        sized = True
+        for handle in outputs:
+            slot, spec = 0, handle.spec
+            if spec.dtype.kind in "fc":
+                slot = self._slots[_key(handle)] = next(self._numbers)
+            output_slots.append(slot)
+            output_specs.append(spec)
+            sized = sized and spec.nbytes is not None
+        if not any(output_slots):
+            return
+        for handle in inputs:
+            specs.append(handle.spec)
+            devices.append(handle.device)
+            sized = sized and handle.spec.nbytes is not None
+        op = RecordedOp()
+        op.name, op.gradient, op.attrs, op.device = name, gradient, attrs, outputs[0].device
+        op.slots, op.specs, op.devices = slots, specs, devices
+        op.output_slots, op.output_specs = output_slots, output_specs
+        if gradient is None:
+            op.saved_inputs = op.saved_outputs = ()
+        else:
+            first = gradient.inputs_from if sized else 0
+            op.saved_inputs = () if first is None else (None,) * first + tuple(inputs[first:])
+            op.saved_outputs = _frozen(outputs) if gradient.outputs or not sized else ()
+        self._ops.append(op)
+
+    def _follow(self, handle: Handle) -> int:
+        key = _key(handle)
+        return self._slots.get(key) or self._slots.setdefault(key, next(self._numbers))
+
+    def _target_slot(self, tensor: Tensor) -> int:
+        if tensor._h is not ABSENT or isinstance(tensor, Variable):
+            return self._slots.get(_key(_identity(tensor)), 0)
+        # A view whose base has changed is taken afresh, by an op that has to be on the tape.
+        scope = scopes.SCOPE.get()
+        with scopes.within(
+            scope if self in scope.interceptors else scope.replace(interceptors=(self, *scope.interceptors))
+        ):
+            return self._slots.get(_key(tensor._handle()), 0)
+
+    def _check_unused(self) -> None:
+        if self._used:
+            raise FailedPreconditionError(
+                "this tape has given its gradient and freed what it had saved; to ask for more than one, "
+                "make it with GradientTape(persistent=True)"
+            )
+
+
+def interested(inputs: Sequence[Handle], gradient: Gradient, attrs: Attrs) -> list[tuple[GradientTape, list[int]]]:
+    """For work that tapes see as one op but is not dispatched as one: each tape in scope that follows an input."""
+    tapes = [tape for tape in scopes.SCOPE.get().interceptors if isinstance(tape, GradientTape)]
+    return [(tape, slots) for tape in tapes if (slots := tape._slots_of(inputs, gradient, attrs))]
+
+
+def _frozen(handles: Sequence[Handle]) -> Sequence[Handle]:
+    """Memory that is shared with the caller's array may change before the rule reads it."""
+    for handle in handles:
+        if handle.shared:
+            return [copy_to(handle, LOCAL) if handle.shared else handle for handle in handles]
+    return handles
+
+
+def _identity(tensor: Tensor) -> Handle:
+    return tensor._resource if isinstance(tensor, Variable) else tensor._handle()
+
+
+def _tensors(value: Any, what: str) -> tuple[list[Tensor], nest.Layout]:
+    leaves, layout = nest.flatten(value)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            raise DTypeError(
+                f"{what} must be a tensor or a variable, or nested lists and dicts of them, not {type(leaf).__name__}; "
+                "make one with farside.asarray"
+            )
+    return leaves, layout
