@@ -311,5 +311,6 @@ def _not_here(*inputs: Any, **attrs: Any) -> NoReturn:
 # These cross the edge of a device that is made of others, which answers them on the client. They are ops so that a tape
 # and a trace see them. The outputs of the last two are ordinary tensors, on the devices that their attributes name.
 PACK = define("pack", common_spec, _not_here, stateful=True)
-UNPACK = define("unpack", lambda x, /, *, devices: [x] * len(devices), _not_here, stateful=True)
+# A tape tells values apart by their handles, so for its sake `fresh` gives copies of the parts, not the parts.
+UNPACK = define("unpack", lambda x, /, *, devices, fresh=False: [x] * len(devices), _not_here, stateful=True)
 UNREPLICATE = define("unreplicate", lambda x, /, *, to: x, _not_here, stateful=True)

@@ -81,7 +81,8 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
             if call.op is PACK:
                 return (PartsHandle(self, call.inputs),)
             if call.op is UNPACK:
-                return self._parts(call.inputs[0])
+                parts = self._parts(call.inputs[0])
+                return tuple([copy_to(part, part.device) for part in parts]) if call.attrs.get("fresh") else parts
             if call.op is UNREPLICATE:
                 return (_sum_on(self._parts(call.inputs[0]), call.attrs["to"]),)
             return self._run(call)
@@ -158,7 +159,7 @@ def _sum_on(parts: Sequence[Handle], name: str) -> Handle:
     total, *rest = [part if part.device is where else copy_to(part, where) for part in parts]
     for part in rest:
         (total,) = dispatch(Call(OPS["add"], (total, part), {}, where))
-    return total if where is home else copy_to(total, home)
+    return total if rest and where is home else copy_to(total, home)
 
 
 class _Registered(CustomDevice):

@@ -9,13 +9,13 @@ from typing import Any
 from farside.array_api.by_name import execute
 from farside.array_api.creation import asarray
 from farside.array_api.tensor import Tensor, TensorLike, plain, shaped
-from farside.core.errors import DTypeError, InvalidArgumentError, UnavailableError
+from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.collectives import check_equal_shapes, shares
 from farside.ops.shapes import one_axis
 from farside.parallel.by_copies import BY_COPIES
 from farside.parallel.custom import CustomDevice
 from farside.parallel.operation import Operation
-from farside.parallel.parts import surviving_replicas
+from farside.parallel.parts import take_apart
 from farside.runtime.devices import Device, DeviceLike, RemoteDevice
 from farside.runtime.scopes import device as device_scope
 
@@ -58,11 +58,7 @@ class ParallelDevice(CustomDevice):
         items = list(tensors)
         if len(items) != len(self.devices):
             raise InvalidArgumentError(f"pack needs {len(self.devices)} tensors, one for each device, not {len(items)}")
-        # A tensor on the client may share the caller's memory, so it is always copied.
-        parts = [
-            asarray(item, device=device, copy=True if device.is_local else None)
-            for item, device in zip(items, self.devices, strict=True)
-        ]
+        parts = [asarray(item, device=device, copy=True) for item, device in zip(items, self.devices, strict=True)]
         packed: Tensor = execute("pack", *parts, device=self)
         return packed
 
@@ -73,12 +69,7 @@ class ParallelDevice(CustomDevice):
         """
         if not isinstance(t, Tensor) or t.device is not self:
             t = asarray(t, device=self)
-        try:
-            parts = execute("unpack", t, devices=[str(device) for device in self.devices], device=self)
-        except UnavailableError:
-            if not (parts := surviving_replicas(t)):
-                raise
-        return [parts] if isinstance(parts, Tensor) else list(parts)
+        return take_apart(t, self.devices)
 
     def split(self, t: TensorLike, /, axis: int = 0) -> Tensor:
         """Deal out a tensor along an axis, in runs. Where it does not divide, the first components get one more."""

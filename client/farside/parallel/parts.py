@@ -11,8 +11,11 @@ from farside.array_api.variable import Variable, variable_of
 from farside.core.dtypes import Array
 from farside.core.errors import UnavailableError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.collectives import common_spec
+from farside.ops.collectives import UNPACK, common_spec
+from farside.runtime.devices import Device
+from farside.runtime.dispatch import apply
 from farside.runtime.handles import DebugInfo, Handle
+from farside.runtime.scopes import SCOPE
 
 if TYPE_CHECKING:
     from farside.parallel.custom import CustomDevice
@@ -21,13 +24,14 @@ _WORST_FIRST = ("failed", "lost", "discarded", "pending", "ready")
 
 
 class PartsHandle(Handle):
-    __slots__ = ("_device", "parts")
+    __slots__ = ("_device", "identity", "parts")
 
     def __init__(self, device: CustomDevice, parts: Sequence[Handle]) -> None:
         self._device = device
         self.parts = tuple(parts)
         self.spec = common_spec(*[part.spec for part in parts])
         self.copies = None
+        self.identity = object()  # lets a tape know this value without keeping it alive
 
     @property
     def device(self) -> CustomDevice:
@@ -54,7 +58,18 @@ class PartsHandle(Handle):
         return DebugInfo(state, sum(sizes) if len(sizes) == len(infos) else None, self._device.name)
 
 
-def surviving_replicas(variable: Tensor) -> list[Tensor]:
+def take_apart(tensor: Tensor, devices: Sequence[Device]) -> list[Tensor]:
+    """The parts of a tensor, which are on `devices`. Unless a tape or a trace is looking, no op is issued for them."""
+    attrs = {"devices": tuple([device.name for device in devices]), "fresh": bool(SCOPE.get().interceptors)}
+    try:
+        return [wrap(part) for part in apply(UNPACK, (tensor,), attrs, tensor.device)]
+    except UnavailableError:
+        if replicas := _surviving_replicas(tensor):
+            return replicas
+        raise
+
+
+def _surviving_replicas(variable: Tensor) -> list[Tensor]:
     """A variable's replicas, read one by one, or nothing if none can be. One out of reach raises when it is used."""
     if not isinstance(variable, Variable) or not isinstance(variable._resource, PartsHandle):
         return []
