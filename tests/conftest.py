@@ -5,6 +5,7 @@ import threading
 
 import psutil
 import pytest
+from gated_ops import Gates
 from harness import Fleet, eventually
 
 import farside as far
@@ -55,3 +56,28 @@ def fleet(tmp_path):
 
     eventually(lambda: not new_threads(), lambda: f"threads to end: {new_threads()}")
     assert not set(psutil.Process().children()) - children
+
+
+@pytest.fixture(scope="session")
+def _gated_workers(tmp_path_factory):
+    fleet = Fleet(tmp_path_factory.mktemp("gated"))
+    try:
+        yield fleet.workers(2, "--devices", 2)
+    finally:
+        fleet.close()
+
+
+@pytest.fixture
+def pair(_gated_workers, gate):
+    """A context on two shared workers that have the ops of `gated_ops`, and two devices each."""
+    with far.connect([worker.address for worker in _gated_workers]) as context:
+        yield context
+        gate.open_all()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """Makes gates. All are opened at the end, so that a failed test leaves no worker stuck."""
+    gates = Gates(tmp_path)
+    yield gates
+    gates.open_all()

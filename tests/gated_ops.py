@@ -48,13 +48,27 @@ class Gate:
     """Holds a queue inside an op until it is opened."""
 
     def __init__(self, folder):
-        self._path = folder / f"gate{next(_numbers)}"
+        self.path = str(folder / f"gate{next(_numbers)}")
 
     def __call__(self, x, fail=""):
-        return far.execute("test.gate", x, path=str(self._path), fail=fail)
+        return far.execute("test.gate", x, path=self.path, fail=fail)
 
     def wait_until_entered(self):
-        eventually(Path(f"{self._path}.entered").exists, "an op to reach the gate")
+        eventually(Path(f"{self.path}.entered").exists, "an op to reach the gate")
 
     def open(self):
-        self._path.touch()
+        Path(self.path).touch()
+
+
+class Gates:
+    def __init__(self, folder):
+        self._folder = folder
+        self._made = []
+
+    def __call__(self):
+        self._made.append(Gate(self._folder))
+        return self._made[-1]
+
+    def open_all(self):
+        for gate in self._made:
+            gate.open()

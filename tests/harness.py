@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,28 @@ def eventually(condition, what, timeout=20):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
         time.sleep(0.005)
     return result
+
+
+class in_thread:
+    """Runs a function on a new thread. `result` gives what it returned once the thread has ended."""
+
+    def __init__(self, function):
+        self._future = Future()
+        self._thread = threading.Thread(target=self._run, args=(function,), daemon=True)
+        self._thread.start()
+
+    def _run(self, function):
+        try:
+            self._future.set_result(function())
+        except BaseException as error:
+            self._future.set_exception(error)
+
+    def done(self):
+        return self._future.done()
+
+    def result(self, timeout=40):
+        self._thread.join(timeout)
+        return self._future.result(0)
 
 
 class WorkerProcess:
@@ -94,8 +117,8 @@ class Fleet:
     def worker(self, *arguments, **env):
         return self.workers(1, *arguments, **env)[0]
 
-    def proxy(self, target):
-        proxy = Proxy(target.address)
+    def proxy(self, target, same_port=False):
+        proxy = Proxy(target.address, same_port)
         self._cleanup.callback(proxy.close)
         return proxy
 
@@ -112,7 +135,7 @@ class Fleet:
 class Proxy:
     """A TCP proxy on loopback that can cut its connections, now or after some bytes, or swallow what they carry."""
 
-    def __init__(self, target):
+    def __init__(self, target, same_port=False):
         self.cut_every = None  # bytes that a connection may carry in either direction
         self.cuts = 0
         self.carried = 0
@@ -123,9 +146,10 @@ class Proxy:
         self.stall_at = None  # stop flowing once this many bytes have been carried
         host, port = target.rsplit(":", 1)
         self._target = (host, int(port))
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server(("127.0.0.2", int(port)) if same_port else ("127.0.0.1", 0))
+        self.address = "{}:{}".format(*self._listener.getsockname())
         self._sockets = set()
+        self._swallowed = set()
         self._threads = [threading.Thread(target=self._accept)]
         self._threads[0].start()
 
@@ -155,6 +179,8 @@ class Proxy:
                     self.stall_at = None
                     self.flowing.clear()
                 self.flowing.wait()
+                if source in self._swallowed:
+                    continue
                 limit = self.cut_every
                 if limit is not None and carried + len(data) > limit:
                     sink.sendall(data[: max(0, limit - carried)])
@@ -166,6 +192,10 @@ class Proxy:
         for end in (source, sink):
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
+
+    def swallow(self):
+        """Drop all that the present connections carry, without closing them. New ones work."""
+        self._swallowed = set(self._sockets)
 
     def cut(self):
         self.cuts += 1

@@ -397,49 +397,81 @@ class Parcel(_message.Message):
     def __init__(self, session: _Optional[bytes] = ..., deliveries: _Optional[_Iterable[_Union[Delivery, _Mapping]]] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("held", "refusal")
+    __slots__ = ("held", "refusal", "ring")
     HELD_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    RING_FIELD_NUMBER: _ClassVar[int]
     held: int
     refusal: Failure
-    def __init__(self, held: _Optional[int] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    ring: Ring
+    def __init__(self, held: _Optional[int] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., ring: _Optional[_Union[Ring, _Mapping]] = ...) -> None: ...
+
+class Ring(_message.Message):
+    __slots__ = ("pid", "descriptor", "nonce")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    descriptor: int
+    nonce: bytes
+    def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., nonce: _Optional[bytes] = ...) -> None: ...
+
+class Filled(_message.Message):
+    __slots__ = ("offset", "slot", "size")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    slot: int
+    size: int
+    def __init__(self, offset: _Optional[int] = ..., slot: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class PutHeader(_message.Message):
-    __slots__ = ("session", "spec", "ticket", "queue", "op_id", "slot")
+    __slots__ = ("session", "spec", "ticket", "queue", "op_id", "slot", "locality")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     OP_ID_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
+    LOCALITY_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     spec: Spec
     ticket: int
     queue: int
     op_id: int
     slot: int
-    def __init__(self, session: _Optional[bytes] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., ticket: _Optional[int] = ..., queue: _Optional[int] = ..., op_id: _Optional[int] = ..., slot: _Optional[int] = ...) -> None: ...
+    locality: bytes
+    def __init__(self, session: _Optional[bytes] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., ticket: _Optional[int] = ..., queue: _Optional[int] = ..., op_id: _Optional[int] = ..., slot: _Optional[int] = ..., locality: _Optional[bytes] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("offset", "data", "header", "refusal")
+    __slots__ = ("offset", "data", "header", "refusal", "filled", "ring")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    FILLED_FIELD_NUMBER: _ClassVar[int]
+    RING_FIELD_NUMBER: _ClassVar[int]
     offset: int
     data: bytes
     header: PutHeader
     refusal: Failure
-    def __init__(self, offset: _Optional[int] = ..., data: _Optional[bytes] = ..., header: _Optional[_Union[PutHeader, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    filled: Filled
+    ring: Ring
+    def __init__(self, offset: _Optional[int] = ..., data: _Optional[bytes] = ..., header: _Optional[_Union[PutHeader, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., filled: _Optional[_Union[Filled, _Mapping]] = ..., ring: _Optional[_Union[Ring, _Mapping]] = ...) -> None: ...
 
 class GetRequest(_message.Message):
-    __slots__ = ("session", "queue", "tensor", "offset")
+    __slots__ = ("session", "queue", "tensor", "offset", "locality", "shared")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LOCALITY_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     queue: int
     tensor: int
     offset: int
-    def __init__(self, session: _Optional[bytes] = ..., queue: _Optional[int] = ..., tensor: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+    locality: bytes
+    shared: bool
+    def __init__(self, session: _Optional[bytes] = ..., queue: _Optional[int] = ..., tensor: _Optional[int] = ..., offset: _Optional[int] = ..., locality: _Optional[bytes] = ..., shared: bool = ...) -> None: ...

@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from farside.core.tensor_spec import Shape
+
 
 @dataclass
 class Totals:
@@ -24,11 +26,11 @@ class Totals:
 
 
 class Event(NamedTuple):
-    kind: str  # "op", "send", "upload" or "download"
+    kind: str  # "op", "failed" or "send"
     name: str  # the op's, or for a send the receiving task's
-    queue: int  # for a send, the receiving queue; 0 for an upload, which has no queue yet
-    op_id: int  # for a send, the receiving op; for a download, the tensor
+    queue: int  # for a send, the receiving queue
+    op_id: int  # for a send, the receiving op
     start: float  # on `time.perf_counter`
     end: float
-    shapes: tuple[tuple[int, ...], ...]  # of an op's inputs, or of the tensor that moved
-    nbytes: int = 0
+    shapes: tuple[Shape, ...]  # of an op's inputs, or of the tensor that moved
+    nbytes: int = 0  # sent, or carried in the op's instruction

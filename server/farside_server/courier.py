@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from farside.core.codec import encode_failure, encode_value
 from farside.core.dtypes import Array
 from farside.core.errors import FarsideError, UnavailableError
-from farside.core.protocol import MAX_INLINE_VALUE_BYTES, MAX_SEGMENT_BYTES
+from farside.core.protocol import BATCH_BYTES, MAX_INLINE_VALUE_BYTES
 from farside.core.traffic import TrafficMeter
 from farside.transport.bulk import Transfer, TransferChannel
 from farside.transport.channels import Broken, Dialer
@@ -93,7 +93,7 @@ class Courier:
             parcel, taken, size = pb.Parcel(session=self._to.session), [], 0
             began = time.perf_counter()
             try:
-                while items and size < MAX_SEGMENT_BYTES:
+                while items and size < BATCH_BYTES:
                     item = items.popleft()
                     taken.append(item)
                     value = pb.Value(failure=item.failure) if item.value is None else encode_value(item.value)

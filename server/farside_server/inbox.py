@@ -10,7 +10,7 @@ import numpy as np
 
 from farside.core.codec import decode_layout
 from farside.core.errors import InvalidArgumentError, translate
-from farside.transport.chunks import flat_bytes
+from farside.transport.chunks import write_at
 from farside_protos import worker_pb2 as pb
 from farside_server.memory import TENSOR_OVERHEAD, MemoryBudget
 
@@ -56,7 +56,7 @@ class Arrival:
                 raise InvalidArgumentError(
                     f"a chunk covers bytes {offset} to {end}, but the next of {self.value.nbytes} is {self._held}"
                 )
-            flat_bytes(self.value)[offset:end] = data
+            write_at(self.value, offset, data)
             self._held = end
             self.complete = end == self.value.nbytes
             return end

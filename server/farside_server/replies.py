@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from farside.core.outbox import Outbox
-from farside.core.protocol import MAX_SEGMENT_BYTES
+from farside.core.protocol import BATCH_BYTES
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Replies:
                 return
             size = 0
             for item in items:
-                if size > MAX_SEGMENT_BYTES:
+                if size > BATCH_BYTES:
                     self._post(message)
                     message, size = pb.WorkerMessage(), 0
                 if isinstance(item, pb.Reply):

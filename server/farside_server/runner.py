@@ -50,6 +50,7 @@ class Runner:
         self._partial: list[bytes] = []
         self._submitted = self._finished = 0  # bytes of code; each has one writer
         self._running: tuple[int, Plan] | None = None
+        self._joins = 0
         self._reserved = 0
         self._totals = Totals()  # but for the runs of the plans that are still in the table
         self._totals_lock = threading.Lock()
@@ -111,6 +112,7 @@ class Runner:
         words = memoryview(code).cast("q")
         position, end = 0, len(words)
         unobserved = self._session.events is None and not self._session.worker.config.log_device_placement
+        execute = self._execute if unobserved else self._observe
         while position < end:
             word = words[position]
             if word < 0:
@@ -141,7 +143,13 @@ class Runner:
                     plan.runs += 1
                     queue.done = op_id
                 else:
-                    self._execute(plan, op_id, self._gather(plan, code, words, position))
+                    execute(plan, op_id, self._gather(plan, code, words, position))
+                    if plan.peers:
+                        queue.retire(op_id)
+                    else:
+                        queue.done = op_id
+                    if plan.charge > SMALL_BYTES:  # it took a while, so the client hears of it now
+                        self._session.ring()
             except BaseException as error:
                 self._fail(plan, op_id, error)
             first = second = None
@@ -193,10 +201,7 @@ class Runner:
         return arrays
 
     def _execute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
-        queue, events = self.queue, self._session.events
-        began = 0.0 if events is None else time.perf_counter()
-        if self._session.worker.config.log_device_placement:
-            _log.info("%s on %s", plan.name, queue.device_name)
+        queue = self.queue
         if plan.inplace is not None and is_exclusive(arrays):
             plan.inplace(*arrays, **plan.attrs)
             queue.store[op_id] = arrays[0]
@@ -209,15 +214,25 @@ class Runner:
                     self._budget.settle(self._reserved)
                     self._reserved = 0
         plan.runs += 1
-        if events is not None:
-            shapes = tuple([item.shape for item in plan.inputs]) if plan.inputs else (plan.attrs.get("shape", ()),)
-            events.append(Event("op", plan.name, queue.id, op_id, began, time.perf_counter(), shapes))
-        if plan.peers:
-            queue.retire(op_id)
-        else:
-            queue.done = op_id
-        if plan.charge > SMALL_BYTES:  # it took a while, so the client should not wait for the segment's end to hear
-            self._session.ring()
+
+    def _observe(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
+        """Execute an op for a client that is profiling, or on a worker that logs placement."""
+        if self._session.worker.config.log_device_placement:
+            _log.info("%s on %s", plan.name, self.queue.device_name)
+        nbytes = sum(array.nbytes for array, item in zip(arrays, plan.inputs, strict=True) if item.inline)
+        shapes = tuple(
+            [item.shape for item in plan.inputs] or [spec.shape for spec in plan.outputs if not plan.counted]
+        )
+        kind, began = "", time.perf_counter()
+        try:
+            self._execute(plan, op_id, arrays)
+            kind = "op"
+        except (Exception, Inherited):
+            kind = "failed"
+            raise
+        finally:
+            if kind and (events := self._session.events) is not None:
+                events.append(Event(kind, plan.name, self.queue.id, op_id, began, time.perf_counter(), shapes, nbytes))
 
     def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
         if plan.charge > SMALL_BYTES:
@@ -227,7 +242,7 @@ class Runner:
             if self._credit < 0:
                 self._refill(plan.charge)
         if plan.op is not None and plan.op.stateful:
-            self._running = (op_id, plan)
+            self._running, self._joins = (op_id, plan), 0
             result = plan.kernel(self, *arrays)
         else:
             result = plan.kernel(*arrays)
@@ -289,6 +304,15 @@ class Runner:
         if not 0 <= peer < len(plan.peers):
             raise InvalidArgumentError(f"{plan.name} was issued with {len(plan.peers)} peers, so it has no peer {peer}")
         return op_id, plan.peers[peer]
+
+    def join(self) -> tuple[int, int, int]:
+        assert self._running is not None
+        peers = self._running[1].peers
+        for index, peer in enumerate(peers):
+            if peer.queue == self.queue.id and peer.session == self._session.id:
+                self._joins += 1
+                return index, len(peers), self._joins - 1
+        raise InvalidArgumentError("this op works only when it is issued to several devices together")
 
     def send(self, peer: int, slot: int, value: Array) -> None:
         op_id, endpoint = self._peer(peer)

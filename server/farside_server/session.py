@@ -69,11 +69,15 @@ class Session:
         return any(runner.busy for runner in list(self.runners.values()))
 
     @property
+    def sending(self) -> bool:
+        return any(courier.busy for courier in list(self._couriers.values()))
+
+    @property
     def drained(self) -> bool:
         """Whether stopping now would cost the client nothing that it has issued."""
         notice, outbox = self.replies.drain_notice, self.replies.outbox
         told = self.stream is None or (notice is not None and outbox.confirmed >= notice)
-        return told and not self.busy and not any(courier.busy for courier in list(self._couriers.values()))
+        return told and not self.busy and not self.sending
 
     def values(self) -> Iterator[Any]:
         for runner in list(self.runners.values()):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
@@ -32,17 +31,17 @@ def deliver(worker: Worker, data: bytes) -> bytes:
 
 def put(worker: Worker, messages: Iterator[bytes]) -> Iterator[bytes]:
     try:
-        for held in _fill(worker, messages):
-            yield pb.Receipt(held=held).SerializeToString()
+        for receipt in _fill(worker, messages):
+            yield receipt.SerializeToString()
     except (FarsideError, DecodeError) as error:
         yield pb.Receipt(refusal=_refusal(error)).SerializeToString()
 
 
-def _fill(worker: Worker, messages: Iterator[bytes]) -> Iterator[int]:
+def _fill(worker: Worker, messages: Iterator[bytes]) -> Iterator[pb.Receipt]:
     first = decode_chunk(next(messages, b""))
     if not isinstance(first, pb.Chunk) or not first.HasField("header"):
         raise InvalidArgumentError("a transfer starts with a header")
-    header, writer, began = first.header, object(), time.perf_counter()
+    header, writer = first.header, object()
     session = worker.session(header.session)
     nbytes = decode_layout(header.spec)[2]
     if nbytes >> 63:
@@ -50,31 +49,56 @@ def _fill(worker: Worker, messages: Iterator[bytes]) -> Iterator[int]:
     arrival = session.expect(header)
     held = nbytes if arrival is None else arrival.open(header.spec, writer, worker.budget, session)
     if arrival is not None and held < nbytes:
-        yield held
-        while held < nbytes:
-            chunk = decode_chunk(next(messages, b""))
-            if isinstance(chunk, pb.Chunk):
-                return  # the sender stopped short, and may resume
-            written = arrival.write(writer, *chunk)
-            if written is None:
-                return
-            held = written
+        with worker.rings.lend(header.locality, lambda: held == nbytes) as ring:
+            yield pb.Receipt(held=held, ring=ring.offer if ring else None)
+            while held < nbytes:
+                chunk = decode_chunk(next(messages, b""))
+                if not isinstance(chunk, pb.Chunk):
+                    written = arrival.write(writer, *chunk)
+                elif ring is not None and chunk.HasField("filled"):
+                    written = arrival.write(writer, chunk.filled.offset, ring.view(chunk.filled))
+                    worker.served_traffic.received(chunk.filled.size)
+                else:
+                    written = None
+                if written is None:
+                    return  # the sender stopped short, or has resumed in another call
+                held = written
+                if isinstance(chunk, pb.Chunk) and held < nbytes:
+                    yield pb.Receipt(held=held)
     if not header.ticket:
         session.runner(header.queue).queue.wake()
-    elif arrival is not None and arrival.value is not None:
-        session.record("upload", "", 0, 0, began, arrival.value)
-    yield held
+    yield pb.Receipt(held=held)
 
 
-def get(worker: Worker, data: bytes) -> Iterator[bytes]:
+def get(worker: Worker, messages: Iterator[bytes]) -> Iterator[bytes]:
     try:
-        request = pb.GetRequest.FromString(data)
-        session, began = worker.session(request.session), time.perf_counter()
-        array = session.runner(request.queue).queue.store.get(request.tensor)
-        if array is None or isinstance(array, Resource):
-            raise InvalidArgumentError(f"there is no tensor with id {request.tensor}")
+        yield from _pour(worker, messages)
     except (FarsideError, DecodeError) as error:
         yield pb.Chunk(refusal=_refusal(error)).SerializeToString()
-    else:
-        yield from encode_chunks(array, request.offset)
-        session.record("download", "", request.queue, request.tensor, began, array)
+
+
+def _pour(worker: Worker, messages: Iterator[bytes]) -> Iterator[bytes]:
+    request = pb.GetRequest.FromString(next(messages, b""))
+    array = worker.session(request.session).runner(request.queue).queue.store.get(request.tensor)
+    if array is None or isinstance(array, Resource):
+        raise InvalidArgumentError(f"there is no tensor with id {request.tensor}")
+    unread = 0  # slots that the caller has not said that it is done with
+
+    def await_slot() -> bool:
+        nonlocal unread
+        freed = next(messages, None) is not None
+        unread -= freed
+        return freed
+
+    with worker.rings.lend(request.locality, lambda: unread == 0) as ring:
+        if ring is not None:
+            yield pb.Chunk(ring=ring.offer).SerializeToString()
+            if pb.GetRequest.FromString(next(messages, b"")).shared:
+                for notice in ring.fill(array, request.offset, await_slot):
+                    unread += 1
+                    worker.served_traffic.sent(notice.filled.size)
+                    yield notice.SerializeToString()
+                while unread and await_slot():
+                    pass
+                return
+    yield from encode_chunks(array, request.offset)

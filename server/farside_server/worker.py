@@ -24,6 +24,7 @@ from farside.core.errors import (
 from farside.core.traffic import TrafficMeter
 from farside.ops.table import OPS
 from farside.transport.channels import Dialer
+from farside.transport.ring import RingPool
 from farside_protos import worker_pb2 as pb
 from farside_server.accounts import Totals
 from farside_server.backends import make_devices
@@ -63,6 +64,7 @@ class Worker:
         self.budget = MemoryBudget(config.memory_limit, self._held_bytes, self._evict)
         self.peer_traffic = TrafficMeter()  # what this worker sends to others
         self.served_traffic = TrafficMeter()  # the calls that it answers
+        self.rings = RingPool()
         self.draining = False
         self._incarnation = secrets.token_bytes(16)
         self._lock = threading.Lock()
@@ -183,6 +185,7 @@ class Worker:
         for rank, (silence, session) in enumerate(detached):
             if silence > session.keep_alive or rank < surplus:
                 self.end_session(session, "its lease expired", only_detached=True)
+        self.rings.trim()
         if self._untrimmed:
             self._untrimmed = False
             return_free_memory()
@@ -246,3 +249,4 @@ class Worker:
             stream.finished.wait(max(0.0, until - time.monotonic()))
         for thread in self._winding_down:
             thread.join(max(0.0, until - time.monotonic()))
+        self.rings.trim(0)

@@ -33,7 +33,7 @@ def test_every_call_needs_the_token_and_it_is_never_shown(fleet):
         calls = [
             lambda: next(channel.stream_stream("/farside.Worker/Session")(iter([b""]))),
             lambda: next(channel.stream_stream("/farside.Worker/Put")(iter([b""]))),
-            lambda: next(channel.unary_stream("/farside.Worker/Get")(b"")),
+            lambda: next(channel.stream_stream("/farside.Worker/Get")(iter([b""]))),
             lambda: channel.unary_unary("/farside.Worker/Deliver")(b""),
         ]
         for call in calls:

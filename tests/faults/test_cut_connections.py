@@ -43,8 +43,7 @@ def test_cuts_while_the_client_runs_ahead_lose_nothing(fleet):
     assert x.tolist() == [20_000, 20_000]
 
 
-def test_large_transfers_resume_where_they_were_cut(fleet, monkeypatch):
-    monkeypatch.setenv("FARSIDE_SHARED_MEMORY", "0")
+def test_large_transfers_resume_where_they_were_cut(fleet):
     proxies = [fleet.proxy(worker) for worker in fleet.workers(2)]
     fleet.connect(*proxies)
     array = np.random.default_rng(0).integers(0, 256, 24 << 20, dtype=np.uint8)

@@ -12,8 +12,6 @@ from harness import W0, W1, eventually, in_thread
 import farside as far
 from farside import errors
 
-NO_SHARED_MEMORY = {"FARSIDE_SHARED_MEMORY": "0"}
-
 
 def state(tensor):
     return far.debug_info(tensor).state
@@ -21,7 +19,7 @@ def state(tensor):
 
 @pytest.mark.parametrize("doing", ["idle", "computing", "sending", "receiving"])
 def test_a_killed_worker_is_noticed_within_a_second_and_rejoins(fleet, gate, doing):
-    survivor, victim = fleet.workers(2, **NO_SHARED_MEMORY)
+    survivor, victim = fleet.workers(2)
     context = fleet.connect(survivor, victim)
     kept, lost = far.arange(2_000_000.0, device=W0), far.arange(2_000_000.0, device=W1)
     context.wait()
@@ -68,8 +66,7 @@ def test_a_killed_worker_is_noticed_within_a_second_and_rejoins(fleet, gate, doi
 
 
 @pytest.mark.parametrize("direction", ["upload", "download"])
-def test_a_transfer_with_the_client_ends_when_the_worker_is_killed(fleet, monkeypatch, direction):
-    monkeypatch.setenv("FARSIDE_SHARED_MEMORY", "0")
+def test_a_transfer_with_the_client_ends_when_the_worker_is_killed(fleet, direction):
     worker = fleet.worker()
     proxy = fleet.proxy(worker)
     fleet.connect(proxy)

@@ -109,7 +109,7 @@ def random_transfer(rng, worker, own):
     chunks += [pb.Chunk(offset=rng.choice([0, 8, 99]), data=bytes(rng.choice([8, 16, 40]))) for _ in range(2)]
     list(transfers.put(worker, iter([corrupt(rng, chunk.SerializeToString()) for chunk in chunks])))
     request = pb.GetRequest(session=own, tensor=number, offset=abs(rng.choice(NUMBERS)))
-    list(transfers.get(worker, corrupt(rng, request.SerializeToString())))
+    list(transfers.get(worker, iter([corrupt(rng, request.SerializeToString())])))
     parcel = pb.Parcel(session=own, deliveries=[pb.Delivery(op_id=number, value=pb.Value(spec=random_spec(rng)))])
     transfers.deliver(worker, corrupt(rng, parcel.SerializeToString()))
 

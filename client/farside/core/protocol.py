@@ -8,7 +8,8 @@ VERSION = 1
 
 MIB = 1 << 20
 MAX_MESSAGE_BYTES = 32 * MIB
-MAX_SEGMENT_BYTES = 4 * MIB
+# A message is closed once it holds this much. It is sent again whole after a break, so it should not be large.
+BATCH_BYTES = 256 << 10
 # A tensor up to this size rides in a reply or a parcel; a larger one goes in chunks beside the stream.
 MAX_INLINE_VALUE_BYTES = 256 << 10
 # An upload up to this size is copied into its instruction, so the call need not wait for the network.

@@ -45,6 +45,9 @@ class Environment(Protocol):
     ) -> Kernel:
         """Another op's kernel on this device, as `farside.ops.binding.bind` gives it for NumPy."""
 
+    def join(self) -> tuple[int, int, int]:
+        """This op's own index among its peers, their number, and how many times it has called this before."""
+
     def send(self, peer: int, slot: int, value: Array) -> None:
         """Start a value on its way to the same op on a peer. Never blocks. The value must not change afterwards."""
 

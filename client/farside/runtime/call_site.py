@@ -9,11 +9,23 @@ from types import CodeType, FrameType
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+class _InLibrary(dict[str, bool]):
+    """By file name. A lookup costs a third of what `startswith` does, and this runs for several frames of each op."""
+
+    def __missing__(self, filename: str) -> bool:
+        if len(self) > 4096:
+            self.clear()
+        return self.setdefault(filename, filename.startswith(_LIBRARY))
+
+
+_IN_LIBRARY = _InLibrary()
+
+
 def user_frame(frame: FrameType | None = None) -> FrameType:
     """The innermost frame outside this library, starting from `frame` or the caller."""
     frame = frame or sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_LIBRARY) and frame.f_back is not None:
-        frame = frame.f_back
+    while _IN_LIBRARY[frame.f_code.co_filename] and (caller := frame.f_back) is not None:
+        frame = caller
     return frame
 
 

@@ -26,6 +26,7 @@ from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:
     from farside.runtime.connection import Connection
+    from farside.runtime.remote_handle import RemoteHandle
     from farside.transport.channels import Dialer
 
 _MAX_CAUSES = 1024
@@ -53,6 +54,8 @@ class Cluster:
         self.signal = Signal()  # a link went up or down
         # Each is given a lane and the entries that are leaving its log, under the executor's lock. For profiles.
         self.log_observers: tuple[Callable[[Lane, list[Any]], None], ...] = ()
+        # Each is told of an "upload" or a "download" that has just ended, its tensor, and since when. For profiles.
+        self.transfer_observers: tuple[Callable[[str, RemoteHandle, float], None], ...] = ()
         self.per_thread = threading.local()
         self.closed: str | None = None
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import MutableMapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from farside.core.device_spec import DeviceSpec
@@ -64,7 +66,8 @@ class VirtualDevice(Device):
 DeviceLike: TypeAlias = Device | DeviceSpec | str
 
 LOCAL = LocalDevice("/job:localhost/replica:0/task:0/device:CPU:0")
-VIRTUAL: dict[str, VirtualDevice] = {}  # those that can be asked for by name
+# The virtual devices that can be asked for by name.
+VIRTUAL: MutableMapping[str, VirtualDevice] = weakref.WeakValueDictionary()
 
 
 def all_devices() -> list[Device]:

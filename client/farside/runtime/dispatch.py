@@ -15,6 +15,7 @@ from farside.ops.table import Attrs, Op
 from farside.runtime.call import Call
 from farside.runtime.devices import LOCAL, Device, DeviceLike, RemoteDevice, VirtualDevice, all_devices, resolve_device
 from farside.runtime.executor import Executor, current_pipeline, pipeline_for
+from farside.runtime.fastpath import express
 from farside.runtime.handles import Handle, LocalHandle, Operand
 from farside.runtime.issue import run_remotely
 from farside.runtime.local import run_locally
@@ -46,6 +47,8 @@ def dispatch(call: Call) -> tuple[Handle, ...]:
             return scope.interceptors[0].intercept(call)
         finally:
             SCOPE.set(scope)
+    if (outputs := express(call, scope)) is not None:
+        return outputs
     for handle in call.inputs:
         if handle.spec.nbytes is None:
             handle.known_spec()

@@ -1,8 +1,9 @@
-"""The hot path: an op with no attributes, whose inputs are in the lane that the last such op went to.
+"""The hot path: an op that the worker knows, whose inputs are all in a lane that holds a permit (see `Lane`).
 
-This is `issue._append` with everything that a permit (see `Lane`) already vouches for taken out, and the rest inlined.
-The two functions repeat each other on purpose: a shared helper, or a call to `RemoteHandle.make`, costs about a tenth
-of the rate each. Whatever is out of the ordinary goes to `dispatch`, which alone raises errors.
+Each function here is `issue._append` with what the permit vouches for taken out and the rest inlined. `express` serves
+any such op. `unary` and `binary` serve operators and elementwise functions, and skip the making of a `Call` too. They
+repeat each other on purpose: a whole op costs about as much as ten Python calls. Whatever is out of the ordinary goes
+by the slow path, which alone raises errors.
 """
 
 from __future__ import annotations
@@ -13,20 +14,24 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
 
+from farside.core.attrs import attrs_key
 from farside.core.dtypes import NAMES
 from farside.core.protocol import pack_word
 from farside.ops.table import Op
 from farside.runtime.call import Call
 from farside.runtime.call_site import user_frame
-from farside.runtime.dispatch import apply
-from farside.runtime.handles import Operand
+from farside.runtime.handles import Handle, Operand
 from farside.runtime.issue import plan_for
 from farside.runtime.lane import Lane
 from farside.runtime.operands import scalar_dtype, to_handles
 from farside.runtime.remote_handle import RemoteHandle
-from farside.runtime.scopes import SCOPE, THREAD
+from farside.runtime.scopes import SCOPE, THREAD, Scope
 
 T = TypeVar("T", bound=Operand)
+
+# Instructions within these bounds are held in check by the bound on ops alone.
+_MAX_INPUTS = 32
+_MAX_LITERAL_BYTES = 16
 
 # How a Python scalar is packed into one word. A value that does not fit makes `struct` raise, and goes the slow way.
 _WORD_FORMATS = {
@@ -44,6 +49,63 @@ _WORD_FORMATS = {
 }
 
 
+def express(call: Call, scope: Scope) -> tuple[Handle, ...] | None:
+    """Issue an op, or give None."""
+    lane = None
+    key: list[Any] = [call.op, attrs_key(call.attrs) if call.attrs else (), call.reuse, b""]  # as in `plan_for`
+    words = []
+    handle: Any
+    for handle in call.inputs:
+        if handle.lane is None:
+            if not handle.literal or handle.spec.nbytes > _MAX_LITERAL_BYTES:
+                return None
+            key.append((handle.spec._key,))
+            words.append(handle.array.tobytes())
+        elif lane is None or handle.lane is lane:
+            lane = handle.lane
+            key.append(handle.spec._key)
+            words.append(handle.id)
+        else:
+            return None
+    if lane is None or lane.scope is not scope.token or lane.thread is not THREAD.token or len(words) > _MAX_INPUTS:
+        return None
+    if call.device is not None and call.device is not lane.device:
+        return None
+    frame, pipeline, target = user_frame(sys._getframe(2)), lane.pipeline, call.target
+    with pipeline.lock:
+        plan = lane.queue.plans.get(tuple(key))
+        if plan is None or lane.scope is None:
+            return None
+        specs = plan.outputs
+        op_id = pipeline.last_id + (len(specs) or 1)
+        if op_id >= pipeline.mark:
+            return None
+        if target is not None and (call.inputs[0].lane is None or specs[0]._key != key[4]):
+            return None
+        pipeline.last_id = op_id
+        outputs: tuple[RemoteHandle, ...] = ()
+        tensor = op_id - len(specs)
+        for spec in specs:
+            tensor += 1
+            handle = RemoteHandle()
+            handle.spec = spec
+            handle.copies = None
+            handle.id = tensor
+            handle.lane = lane
+            handle.__del__ = MethodType(lane.append, pack_word(-tensor))
+            outputs += (handle,)
+        instruction = plan.pack(plan.slot, op_id, *words)
+        lane.log += (op_id, plan, frame.f_code, frame.f_lasti)
+        lane.code += instruction
+        if call.writes:
+            lane.writes += ((op_id, call.writes),)
+        if target is not None:
+            target._h = handle
+    if lane.link.idle:
+        lane.link.ring()
+    return outputs
+
+
 def _learn(lane: Lane, key: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
     """Add the shortcut for an op that has just gone by the slow path."""
     op = key[0]
@@ -52,7 +114,7 @@ def _learn(lane: Lane, key: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
     if not all(isinstance(part, str) or part in (bool, int, float) for part in key[1:]):
         return
     inputs = to_handles(op, operands, keep=False)
-    kinds = [operand._h.spec.dtype if isinstance(operand, Operand) else type(operand) for operand in operands]
+    kinds = tuple([x._h.spec.dtype if isinstance(x, Operand) else type(x) for x in operands])
     layout = "<qq"
     for position, handle in enumerate(inputs):
         if not handle.literal:
@@ -69,7 +131,9 @@ def _learn(lane: Lane, key: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
             lane.shortcuts[key] = (plan.slot, struct.Struct(layout).pack, plan.outputs[0], plan)
 
 
-def fast_paths(cls: type[T]) -> tuple[Callable[[Op, Any], T], Callable[[Op, Any, Any], T]]:
+def fast_paths(
+    cls: type[T], apply: Callable[..., tuple[Handle, ...]]
+) -> tuple[Callable[[Op, Any], T], Callable[[Op, Any, Any], T]]:
     """`unary(op, x)` and `binary(op, a, b)` for a tensor class. Call them straight from a public function."""
     new, get_scope, get_frame = object.__new__, SCOPE.get, sys._getframe
 

@@ -7,6 +7,7 @@ between queues of one worker pass only a reference. So each tensor is used and r
 from __future__ import annotations
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from operator import call as invoke
@@ -43,14 +44,16 @@ class _Retry(Exception):
     """The lane closed between preparing an op and issuing it. Preparing it again raises any lasting reason."""
 
 
-def plan_for(lane: Lane, call: Call, inputs: Sequence[Handle], peers: Sequence[Queue] = ()) -> Plan:
+def plan_for(
+    lane: Lane, call: Call, inputs: Sequence[Handle], peers: Sequence[Queue] = (), peers_key: bytes = b""
+) -> Plan:
     """The registered signature of an op. An input that is not remote rides in the instruction. Needs the lock."""
     queue = lane.queue
     key = (
         call.op,
         attrs_key(call.attrs),
         call.reuse,
-        tuple([peer.key for peer in peers]) if peers else (),
+        peers_key,
         *[handle.spec._key if handle.lane else (handle.spec._key,) for handle in inputs],
     )
     plan = queue.plans.get(key)
@@ -94,7 +97,7 @@ def _append(
             raise _Retry
         if source is not None:
             source.check_reachable()
-        plan = plan_for(lane, call, inputs, () if source is None else (source,))
+        plan = plan_for(lane, call, inputs, (source,), source.key) if source else plan_for(lane, call, inputs)
         if call.target is not None:
             check_in_place(call, plan.outputs)
         op_id = pipeline.last_id = pipeline.last_id + (len(plan.outputs) or 1)
@@ -147,12 +150,16 @@ def _upload(handle: LocalHandle, lane: Lane) -> RemoteHandle:
         return pb.Control(adopt=pb.Adopt(ticket=ticket, queue=queue.id, op_id=op_id))
 
     lane.pipeline.admit(nbytes // _COPY_DISCOUNT)
+    began = time.perf_counter()
     try:
         link.bulk.upload(queue.session.id, ticket, handle.array, lane.pipeline.cluster.deadline(None))
-        return _append(lane, _receive(handle.spec), (), nbytes // _COPY_DISCOUNT, queue, adopt)[0]
+        (copy,) = _append(lane, _receive(handle.spec), (), nbytes // _COPY_DISCOUNT, queue, adopt)
     except BaseException:
         queue.session.controls.append(adopt(0))  # does nothing if the ticket was adopted after all
         raise
+    for observer in link.cluster.transfer_observers:
+        observer("upload", copy, began)
+    return copy
 
 
 def _usable_in(handle: RemoteHandle, lane: Lane) -> bool:
@@ -166,12 +173,13 @@ def _usable_in(handle: RemoteHandle, lane: Lane) -> bool:
 
 def _nearest(handle: Handle, lane: Lane) -> Handle:
     """The handle, or a good copy of it on the lane's worker."""
-    for copy in list(handle.copies.values()) if handle.copies else ():
-        if isinstance(copy, RemoteHandle):
-            if _usable_in(copy, lane):
-                return copy
-            if copy.lane.link is lane.link and copy.lane.state_of(copy.id) == "ready":
-                handle = copy
+    copies = handle.copies or {}
+    own = copies.get(lane.queue)
+    if isinstance(own, RemoteHandle) and _usable_in(own, lane):
+        return own
+    for copy in copies.values():
+        if isinstance(copy, RemoteHandle) and copy.lane.link is lane.link and copy.lane.state_of(copy.id) == "ready":
+            return copy
     return handle
 
 
@@ -250,16 +258,22 @@ def run_remotely(call: Call, device: RemoteDevice, scope: Scope) -> tuple[Handle
         return outputs
 
 
-def _issue_together(parts: Sequence[tuple[Call, RemoteDevice]], pipeline: Pipeline, scope: Scope) -> list[Any]:
+def _issue_together(
+    parts: Sequence[tuple[Call, RemoteDevice]], pipeline: Pipeline, scope: Scope, linked: bool
+) -> list[Any]:
     lanes = [pipeline.lane_for(device) for _, device in parts]
     prepared = [(call, lane, *_bring(call, lane, scope)) for (call, _), lane in zip(parts, lanes, strict=True)]
     total = sum(load for *_, load in prepared)
     pipeline.admit(total)
-    peers, frame = [lane.queue for lane in lanes], user_frame()
+    peers, frame = [lane.queue for lane in lanes] if linked else [], user_frame()
+    peers_key = b"".join([peer.key for peer in peers])
     with pipeline.lock:
         if not all(map(pipeline.accepts, lanes)):
             raise _Retry
-        plans = [plan_for(lane, call, inputs, peers) for call, lane, inputs, _ in prepared]
+        plans = [plan_for(lane, call, inputs, peers, peers_key) for call, lane, inputs, _ in prepared]
+        for (call, _), plan in zip(parts, plans, strict=True):
+            if call.target is not None:
+                check_in_place(call, plan.outputs)
         op_id = pipeline.last_id = pipeline.last_id + max(1, *[len(plan.outputs) for plan in plans])
         outputs = [_outputs(lane, op_id, plan.outputs) for lane, plan in zip(lanes, plans, strict=True)]
         steps: list[tuple[Callable[[Any], None], Any]] = []
@@ -279,23 +293,26 @@ def _issue_together(parts: Sequence[tuple[Call, RemoteDevice]], pipeline: Pipeli
     return outputs
 
 
-def run_together(parts: Sequence[tuple[Call, RemoteDevice]], scope: Scope) -> list[tuple[Handle, ...]]:
+def run_together(
+    parts: Sequence[tuple[Call, RemoteDevice]], scope: Scope, *, linked: bool = True
+) -> list[tuple[Handle, ...]]:
     """Issue one op on each of several distinct devices of one context, all or none, under one op id.
 
-    The kernels reach each other through `Environment.send` and `receive`, where peer n is the device of `parts[n]`. If
-    one fails or is lost, the others stop waiting for it and count as discarded. No interceptor sees these calls.
+    If `linked`, the kernels reach each other through `Environment.send` and `receive`, where peer n is the device of
+    `parts[n]`. If one fails or is lost, the others stop waiting for it and count as discarded. No interceptor sees these
+    calls, and no target is bound.
     """
     cluster = parts[0][1].cluster
     cluster.check_open()
     devices = [device for _, device in parts]
-    for filtered in (device for device in devices if device.link.welcome.device_filters):
+    for filtered in (device for device in devices if linked and device.link.welcome.device_filters):
         for other in devices:
             check_visible(filtered, other)
     pipeline = pipeline_for(cluster, scope)
     with pipeline.turn if not pipeline.asynchronous else contextlib.nullcontext():
         while True:
             try:
-                outputs = _issue_together(parts, pipeline, scope)
+                outputs = _issue_together(parts, pipeline, scope, linked)
             except _Retry:
                 continue
             if not pipeline.asynchronous:

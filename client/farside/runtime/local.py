@@ -38,11 +38,14 @@ class LocalEnvironment:
     def data_dir(self) -> str | None:
         return os.getcwd()
 
-    def send(self, peer: int, slot: int, value: Array) -> None:
+    def join(self) -> tuple[int, int, int]:
         raise UnimplementedError("the client listens on no port, so its device cannot exchange tensors inside an op")
 
+    def send(self, peer: int, slot: int, value: Array) -> None:
+        self.join()
+
     def receive(self, peer: int, slot: int) -> Any:
-        self.send(peer, slot, np.empty(0))
+        self.join()
 
     def reserve(self, nbytes: int) -> None:
         pass

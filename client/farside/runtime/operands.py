@@ -32,18 +32,15 @@ def native(array: Array) -> Array:
     return np.asarray(array, dtype=as_dtype(array.dtype))
 
 
-@functools.lru_cache(maxsize=1024)
-def _promote(kind: type, others: tuple[DType | type, ...]) -> DType:
-    return np.result_type(kind(), *[other() if isinstance(other, type) else other for other in others])
-
-
-def scalar_dtype(op: Op, position: int, kinds: Sequence[DType | type]) -> DType:
+@functools.lru_cache(maxsize=4096)
+def scalar_dtype(op: Op, position: int, kinds: tuple[DType | type, ...]) -> DType:
     """The dtype of the Python scalar at `position`. `kinds` has each operand's dtype, or its type if it is a scalar."""
     kind = kinds[position]
     assert isinstance(kind, type)
     if op.scalars is Scalars.OWN or (op.promoted and position not in range(len(kinds))[op.promoted]):
         return _OWN_DTYPES[kind]
-    return _promote(kind, tuple(kinds[op.promoted] if op.promoted else kinds))
+    promoted = kinds[op.promoted] if op.promoted else kinds
+    return np.result_type(*[other() if isinstance(other, type) else other for other in promoted])
 
 
 def _scalar_array(op: Op, value: Any, dtype: DType) -> Array:
@@ -64,6 +61,12 @@ def _scalar_array(op: Op, value: Any, dtype: DType) -> Array:
     raise IntegerOverflowError(f"the Python integer {shown} does not fit in {dtype}", op=op.name)
 
 
+def _scalar(op: Op, position: int, kinds: tuple[DType | type, ...], value: Any) -> Handle:
+    dtype = scalar_dtype(op, position, kinds)
+    plain = 0 <= value < 128 if type(value) is int else type(value) is float and -65504 < value < 65504  # fits anything
+    return LocalHandle(np.array(value, dtype) if plain else _scalar_array(op, value, dtype), literal=True)
+
+
 def _literal(value: Any, keep: bool) -> Any:
     """A handle, or a Python scalar that still needs a dtype."""
     if isinstance(value, np.ndarray | np.generic | list | tuple | range):
@@ -82,18 +85,18 @@ def _literal(value: Any, keep: bool) -> Any:
 def to_handles(op: Op, operands: Sequence[Any], *, keep: bool) -> tuple[Handle, ...]:
     """`keep` says that the handles may outlive the call, so that they must not share the caller's arrays."""
     items: list[Any] = []
-    scalars = False
+    scalars: tuple[int, ...] = ()
     for operand in operands:
         if isinstance(operand, Operand):
             operand = operand._handle()
-        elif not isinstance(operand, Handle):
-            if type(operand) not in _OWN_DTYPES:
+        else:
+            if type(operand) not in _OWN_DTYPES and not isinstance(operand, Handle):
                 operand = _literal(operand, keep)
-            scalars = scalars or not isinstance(operand, Handle)
+            if type(operand) in _OWN_DTYPES:
+                scalars += (len(items),)
         items.append(operand)
     if scalars:
-        kinds = [item.spec.dtype if isinstance(item, Handle) else type(item) for item in items]
-        for position, item in enumerate(items):
-            if not isinstance(item, Handle):
-                items[position] = LocalHandle(_scalar_array(op, item, scalar_dtype(op, position, kinds)), literal=True)
+        kinds = tuple([type(item) if type(item) in _OWN_DTYPES else item.spec.dtype for item in items])
+        for position in scalars:
+            items[position] = _scalar(op, position, kinds, items[position])
     return tuple(items)

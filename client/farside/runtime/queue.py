@@ -68,7 +68,7 @@ class Queue:
         self.plans: dict[Hashable, Plan] = {}
         self._signature_bytes = 0
         # What a signature that names this queue as a peer depends on.
-        self.key = (self.session.id, self.id)
+        self.key = self.session.id + protocol.pack_word(self.id)
 
     @property
     def endpoint(self) -> pb.Endpoint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from types import MethodType
 
@@ -54,14 +55,18 @@ class RemoteHandle(Handle):
         return self.spec
 
     def read(self, timeout: float | None = None) -> Array:
-        deadline = self.device.cluster.deadline(timeout)
+        queue, cluster, began = self.lane.queue, self.device.cluster, time.perf_counter()
+        deadline = cluster.deadline(timeout)
         value = self._fetch(deadline, spec_only=False)
         if self.spec.nbytes is None:
             self.spec = decode_spec(value.spec)
         if value.HasField("data"):
-            return decode_value(value)
-        queue = self.lane.queue
-        return queue.link.bulk.download(queue.session.id, queue.id, self.id, value.spec, deadline)
+            array = decode_value(value)
+        else:
+            array = queue.link.bulk.download(queue.session.id, queue.id, self.id, value.spec, deadline)
+        for observer in cluster.transfer_observers:
+            observer("download", self, began)
+        return array
 
     def wait(self, timeout: float | None = None) -> None:
         lane, cluster = self.lane, self.device.cluster

@@ -112,8 +112,8 @@ class device(_Entered):
             spec, found = scope.spec, scope.device
         elif name is None:
             spec, found = _ANYWHERE, None
-        elif str(name) in VIRTUAL:
-            spec, found = _ANYWHERE, VIRTUAL[str(name)]
+        elif VIRTUAL and (found := VIRTUAL.get(str(name))):
+            spec = _ANYWHERE
         else:
             spec = scope.spec.merge(name)
             found = resolve_device(spec)

@@ -8,7 +8,7 @@ from collections import deque
 from typing import TYPE_CHECKING, TypeVar
 
 from farside.core.outbox import Outbox
-from farside.core.protocol import MAX_SEGMENT_BYTES
+from farside.core.protocol import BATCH_BYTES
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -83,10 +83,10 @@ class Session:
                 message.controls.extend(controls[start : start + _CONTROLS_PER_MESSAGE])
             size = 0
             for queue_id, code, issued in codes:
-                for start in range(0, len(code), MAX_SEGMENT_BYTES):
-                    if size >= MAX_SEGMENT_BYTES:
+                for start in range(0, len(code), BATCH_BYTES):
+                    if size >= BATCH_BYTES:
                         message, size = self._post(message), 0
-                    piece = code[start : start + MAX_SEGMENT_BYTES]
+                    piece = code[start : start + BATCH_BYTES]
                     message.segments.add(queue=queue_id, code=piece, more=start + len(piece) < len(code), issued=issued)
                     size += len(piece)
             message.queries.extend(queries)

@@ -10,6 +10,7 @@ import _thread
 import contextlib
 import math
 import numbers
+import threading
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
@@ -107,5 +108,6 @@ def in_background(work: Callable[[], T]) -> Promise[T]:
         except Exception as error:
             promise.put(error.with_traceback(None))
 
-    _thread.start_new_thread(run, ())
+    # `Thread.start` waits on an Event, so even that is left to a thread that no signal interrupts.
+    _thread.start_new_thread(threading.Thread(target=run, name="farside transfer", daemon=True).start, ())
     return promise

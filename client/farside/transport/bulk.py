@@ -9,12 +9,14 @@ from typing import Any
 
 import grpc
 
+from farside.core.addresses import split_address
 from farside.core.codec import decode_failure
 from farside.core.dtypes import Array
 from farside.core.errors import InternalError
 from farside.core.traffic import TrafficMeter
 from farside.transport.channels import SERVICE, Broken, Dialer, Fault, diagnose
-from farside.transport.chunks import decode_chunk, encode_chunks, flat_bytes
+from farside.transport.chunks import decode_chunk, encode_chunks, write_at
+from farside.transport.ring import MIN_SHARED_BYTES, Ring, locality
 from farside_protos import worker_pb2 as pb
 
 _PAUSE = 0.02
@@ -27,12 +29,24 @@ class TransferChannel:
         self.address = address
         self.metadata = dialer.metadata
         self._channel = dialer.channel(address)
+        self._ring: Ring | None = None
         self.put: Any = self._channel.stream_stream(f"/{SERVICE}/Put")
-        self.get: Any = self._channel.unary_stream(f"/{SERVICE}/Get")
+        self.get: Any = self._channel.stream_stream(f"/{SERVICE}/Get")
         self.deliver: Any = self._channel.unary_unary(f"/{SERVICE}/Deliver")
+
+    def locality(self, nbytes: int) -> bytes:
+        return locality(split_address(self.address)[1]) if nbytes >= MIN_SHARED_BYTES else b""
+
+    def attach(self, offer: pb.Ring) -> Ring | None:
+        """The last ring stays mapped, since the worker will most likely offer it again."""
+        ring = self._ring
+        if offer.nonce and (ring is None or ring.offer.nonce != offer.nonce):
+            ring = self._ring = Ring.attach(offer)
+        return ring if offer.nonce else None
 
     def close(self) -> None:
         self._channel.close()
+        self._ring = None
 
 
 class Transfer:
@@ -61,57 +75,88 @@ class Transfer:
 
         def attempt(channel: TransferChannel) -> None:
             self._traffic.sent(len(data))
-            self._held(channel.deliver(data, metadata=channel.metadata))
+            self._receipt(channel.deliver(data, metadata=channel.metadata))
 
         self._persist(attempt)
 
     def put(self, header: pb.PutHeader, array: Array) -> None:
         source = [array]  # emptied at the end, since gRPC may keep the iterator for a while
+        nbytes = array.nbytes
 
         def attempt(channel: TransferChannel) -> None:
-            start: SimpleQueue[int] = SimpleQueue()
-
-            def chunks() -> Iterator[bytes]:
-                yield pb.Chunk(header=header).SerializeToString()
-                offset = start.get()
-                for whole in source[:]:
-                    for chunk in encode_chunks(whole, offset):
-                        self._traffic.sent(len(chunk))
-                        yield chunk
-                        self.sent = offset = offset + len(chunk)
-
+            receipts: SimpleQueue[pb.Receipt | None] = SimpleQueue()
+            header.locality = channel.locality(nbytes)
             try:
-                for receipt in self._begin(channel.put, chunks(), channel):
-                    start.put(self._held(receipt))
+                for data in self._begin(channel.put, self._chunks(header, source, receipts, channel), channel):
+                    receipts.put(self._receipt(data))
             finally:
-                start.put(nbytes)
+                receipts.put(None)
             if self.moved < nbytes:
                 raise Broken(Fault.OTHER, "the transfer ended early")
 
-        nbytes = array.nbytes
         try:
             self._persist(attempt)
         finally:
             source.clear()
 
+    def _chunks(
+        self,
+        header: pb.PutHeader,
+        source: list[Array],
+        receipts: SimpleQueue[pb.Receipt | None],
+        channel: TransferChannel,
+    ) -> Iterator[bytes]:
+        yield pb.Chunk(header=header).SerializeToString()
+        first = receipts.get()
+        if first is None:
+            return
+        for array in source[:]:
+            self.sent = first.held
+            if ring := channel.attach(first.ring):
+                for notice in ring.fill(array, first.held, lambda: receipts.get() is not None):
+                    self._count(notice.filled.size)
+                    yield notice.SerializeToString()
+            else:
+                for chunk in encode_chunks(array, first.held):
+                    self._count(len(chunk))
+                    yield chunk
+
+    def _count(self, nbytes: int) -> None:
+        self._traffic.sent(nbytes)
+        self.sent += nbytes
+
     def get(self, request: pb.GetRequest, array: Array) -> None:
         def attempt(channel: TransferChannel) -> None:
-            target = flat_bytes(array)
-            request.offset = self.moved
-            for message in self._begin(channel.get, request.SerializeToString(), channel):
-                self._traffic.received(len(message))
-                chunk = decode_chunk(message)
-                if isinstance(chunk, pb.Chunk):
-                    raise decode_failure(chunk.refusal)
-                offset, data = chunk
-                if offset != self.moved or offset + len(data) > len(target):
-                    raise InternalError(f"the worker sent bytes at offset {offset}, not {self.moved}")
-                target[offset : offset + len(data)] = data
-                self._advance(offset + len(data))
-            if self.moved < len(target):
+            request.offset, request.locality = self.moved, channel.locality(array.nbytes)
+            requests: SimpleQueue[bytes | None] = SimpleQueue()
+            requests.put(request.SerializeToString())
+            ring = None
+            try:
+                for message in self._begin(channel.get, iter(requests.get, None), channel):
+                    chunk = decode_chunk(message)
+                    if not isinstance(chunk, pb.Chunk):
+                        self._store(array, *chunk)
+                    elif ring is not None and chunk.HasField("filled"):
+                        self._store(array, chunk.filled.offset, ring.view(chunk.filled))
+                        requests.put(b"")
+                    elif chunk.HasField("ring"):
+                        ring = channel.attach(chunk.ring)
+                        requests.put(pb.GetRequest(shared=ring is not None).SerializeToString())
+                    else:
+                        raise decode_failure(chunk.refusal)
+            finally:
+                requests.put(None)
+            if self.moved < array.nbytes:
                 raise Broken(Fault.OTHER, "the transfer ended early")
 
         self._persist(attempt)
+
+    def _store(self, array: Array, offset: int, data: memoryview) -> None:
+        if offset != self.moved or offset + len(data) > array.nbytes:
+            raise InternalError(f"the worker sent bytes at offset {offset}, not {self.moved}")
+        write_at(array, offset, data)
+        self._traffic.received(len(data))
+        self.moved += len(data)
 
     def _begin(self, method: Any, request: Any, channel: TransferChannel) -> Any:
         call = self._call = method(request, metadata=channel.metadata)
@@ -119,15 +164,12 @@ class Transfer:
             call.cancel()
         return call
 
-    def _held(self, data: bytes) -> int:
+    def _receipt(self, data: bytes) -> pb.Receipt:
         receipt = pb.Receipt.FromString(data)
         if receipt.HasField("refusal"):
             raise decode_failure(receipt.refusal)
-        self._advance(receipt.held)
-        return receipt.held
-
-    def _advance(self, moved: int) -> None:
-        self.moved = max(self.moved, moved)
+        self.moved = max(self.moved, receipt.held)
+        return receipt
 
     def _persist(self, attempt: Callable[[TransferChannel], None]) -> None:
         stalled_at, stalled_since = -1, 0.0

@@ -19,9 +19,9 @@ _OFFSET_TAG, _DATA_TAG = 1 << 3 | 1, 2 << 3 | 2
 _PREFIX = struct.Struct("<BQB")
 
 
-def flat_bytes(array: Array) -> memoryview:
-    """The memory of a contiguous array."""
-    return array.reshape(-1).view(np.uint8).data
+def write_at(array: Array, offset: int, data: memoryview) -> None:
+    """Copy bytes into a contiguous array, letting other threads run meanwhile."""
+    np.copyto(array.reshape(-1).view(np.uint8)[offset : offset + len(data)], np.frombuffer(data, np.uint8))
 
 
 def _blocks(array: Array) -> Iterator[Array]:
@@ -37,14 +37,14 @@ def _blocks(array: Array) -> Iterator[Array]:
             yield array[start : start + step]
 
 
-def pieces(array: Array, offset: int) -> Iterator[tuple[int, memoryview]]:
+def pieces(array: Array, offset: int, size: int = CHUNK_BYTES) -> Iterator[tuple[int, memoryview]]:
     """The bytes of an array from an offset on, as pieces with their offsets."""
     position = 0
     for block in _blocks(array):
         if position + block.nbytes > offset:
-            data = flat_bytes(np.ascontiguousarray(block))
-            for start in range(max(0, offset - position), len(data), CHUNK_BYTES):
-                yield position + start, data[start : start + CHUNK_BYTES]
+            data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
+            for start in range(max(0, offset - position), len(data), size):
+                yield position + start, data[start : start + size]
         position += block.nbytes
 
 

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from farside.transport.channels import Broken, Dialer, Fault, diagnose  # isort: split (it sets gRPC's log level)
-
 import grpc
+
+from farside.transport.channels import Broken, Dialer, Fault, diagnose
 
 INSIGHT_SERVICE = "farside.Insight"
 

@@ -1,0 +1,96 @@
+"""The one-host path for large tensors, and its faults.
+
+A proxy on another loopback address with the worker's own port counts as a direct connection, so it sees the notices of
+a shared-memory transfer and can cut or stall it.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import W0, W1, eventually, in_thread
+
+import farside as far
+from farside import errors
+from farside.transport import ring
+from farside_protos import worker_pb2 as pb
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
+
+MIB = 1 << 20
+DATA = np.random.default_rng(0).integers(0, 256, 64 * MIB + 3, dtype=np.uint8)
+
+
+def rings(worker):
+    links = Path(f"/proc/{worker.process.pid}/fd").iterdir()
+    return [link for link in links if "memfd:farside" in os.path.realpath(link)]
+
+
+@pytest.mark.parametrize("path", ["shared", "switched off", "cannot attach", "another port"])
+def test_each_path_is_exact_and_counted(fleet, monkeypatch, path):
+    if path == "switched off":
+        monkeypatch.setenv("FARSIDE_SHARED_MEMORY", "0")
+    if path == "cannot attach":
+        monkeypatch.setattr(ring.Ring, "attach", lambda offer: None)
+    proxies = [fleet.proxy(worker, same_port=path != "another port") for worker in fleet.workers(2)]
+    context, data = fleet.connect(*proxies), DATA[: 20 * MIB + 3]
+    assert np.array_equal(far.asarray(data, device=W0).to_device(W1).numpy(), data)
+    crossings = {"shared": 0, "cannot attach": 2}.get(path, 3)
+    assert sum(proxy.carried for proxy in proxies) // data.nbytes == crossings
+    traffic = context.traffic()
+    for count in (traffic.bytes_sent, traffic.bytes_received, context.worker_status(W0).peer_bytes_sent):
+        assert data.nbytes <= count < data.nbytes + 10_000
+
+
+def test_a_cut_transfer_resumes_in_a_new_ring(fleet, monkeypatch):
+    proxy = fleet.proxy(fleet.worker(), same_port=True)
+    fleet.connect(proxy)
+    offers, copies = [], iter(range(1000))
+    attach, copy = ring.Ring.attach, np.copyto
+
+    def copy_and_cut(target, source):
+        copy(target, source)
+        if next(copies) % 7 == 6:
+            proxy.cut()
+
+    monkeypatch.setattr(ring.Ring, "attach", lambda offer: offers.append(offer.nonce) or attach(offer))
+    monkeypatch.setattr(np, "copyto", copy_and_cut)
+    assert np.array_equal(far.asarray(DATA, device=W0).numpy(), DATA)
+    assert proxy.cuts >= 4
+    assert len(set(offers)) >= 3
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_a_transfer_ends_when_the_worker_is_lost_and_leaves_nothing(fleet, monkeypatch, direction, fault):
+    names = set(os.listdir("/dev/shm"))
+    worker = fleet.worker()
+    context = fleet.connect(worker, heartbeat_timeout=1)
+    x = far.asarray(DATA, device=W0)
+    x.wait()
+    faults, copy = [getattr(worker, fault)], np.copyto
+    monkeypatch.setattr(np, "copyto", lambda *arrays: (copy(*arrays), faults and faults.pop()()))
+    with pytest.raises(errors.UnavailableError, match="task:0"):
+        in_thread(x.numpy if direction == "download" else lambda: far.asarray(DATA, device=W0)).result()
+    worker.kill()
+    context.close()
+    assert not [name for name in set(os.listdir("/dev/shm")) - names if "farside" in name]
+    maps = Path("/proc/self/maps")
+    eventually(lambda: "memfd:farside" not in maps.read_text(), "the client to unmap the ring")
+
+
+def test_rings_are_private_and_freed_when_idle(fleet):
+    worker = fleet.worker()
+    fleet.connect(worker)
+    far.asarray(DATA[: 8 * MIB], device=W0).numpy()
+    assert [link.stat().st_mode & 0o777 for link in rings(worker)][:1] == [0o600]
+    eventually(lambda: not rings(worker), "the idle ring to be freed")
+
+
+def test_an_offer_of_anything_but_a_ring_is_declined(tmp_path):
+    path = tmp_path / "precious"
+    path.write_bytes(bytes(ring.SLOTS * ring.SLOT_BYTES))
+    with path.open("r+b") as file:
+        assert ring.Ring.attach(pb.Ring(pid=os.getpid(), descriptor=file.fileno(), nonce=b"x")) is None
