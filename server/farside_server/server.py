@@ -188,6 +188,7 @@ class Server:
             servicer.stop()
             self._close_metrics()
             raise
+        self._worker.rings.port = self._port
         return servicer
 
     def _close_metrics(self) -> None:

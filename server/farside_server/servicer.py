@@ -157,7 +157,7 @@ class Servicer:
 
     def _get(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         self._admit_transfer(context)
-        return map(self._sent, transfers.get(self._worker, self._received(next(requests, b""))))
+        return map(self._sent, transfers.get(self._worker, map(self._received, requests)))
 
     def _admit_transfer(self, context: grpc.ServicerContext) -> None:
         self._authenticate(context)
