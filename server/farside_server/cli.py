@@ -128,6 +128,27 @@ def up(workers: int, cluster_file: str, **options: Any) -> None:
 
 
 @farside.command()
+@click.option("--cluster", "--server-def", metavar="CLUSTER", help="A cluster file, its JSON, or one HOST:PORT.")
+@click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C, with ops and bytes a second.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line each time.")
+@click.option("--interval", type=_seconds, default="1", show_default=True, metavar="SECONDS", help="For --watch.")
+@click.option("--timeout", type=_seconds, default="2", show_default=True, metavar="SECONDS", help="For a silent task.")
+@click.option("--token-file", metavar="FILE", help="Holds the token; by default the cluster file's, or FARSIDE_TOKEN.")
+@click.option("--tls-ca", type=_FILE, help="The authority that signed the workers' certificates, in PEM.")
+@click.option("--tls-cert", type=_FILE, help="A client certificate chain, in PEM.")
+@click.option("--tls-key", type=_FILE, help="The certificate's private key, in PEM.")
+@click.option("--tls-server-name", metavar="NAME", help="The name in the workers' certificates, if not their host.")
+def status(**flags: Any) -> int:
+    """Show each task's state and load. Exits with 1 unless all are serving.
+
+    Without --cluster, it reads TF_CONFIG.
+    """
+    from farside_server.status import run
+
+    return run(flags)
+
+
+@farside.command()
 def demo() -> None:
     """Compute on two local workers, then fail an op and recover."""
     from farside_server.demo import run

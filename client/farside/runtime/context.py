@@ -7,23 +7,37 @@ import contextlib
 import os
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import DeadlineExceededError, FarsideError, InvalidArgumentError, UnavailableError
 from farside.core.server_def import ServerDef, as_server_def
 from farside.core.traffic import Traffic
-from farside.runtime import registry, scopes
+from farside.runtime import context_display, registry, scopes
 from farside.runtime.cluster import Cluster, Member
-from farside.runtime.devices import Device, DeviceLike, resolve_device
+from farside.runtime.devices import LOCAL, Device, DeviceLike, as_spec, resolve_device
 from farside.runtime.executor import pipeline_for
 from farside.runtime.waiting import Deadline, check_seconds
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:
+    from farside.runtime.insight_queries import Metrics
     from farside.transport.credentials import TLS
 
 _EXIT_SECONDS = 1.0  # how long a process that is ending waits for ops whose results nobody can read any more
+
+
+class Watcher(Protocol):
+    """A profile, which follows the contexts that come and go while it records."""
+
+    def _on_change(self, cluster: Cluster) -> None:
+        """A context has opened, or its tasks have changed."""
+
+    def _on_closing(self, cluster: Cluster) -> None:
+        """Its workers are about to forget this client."""
+
+
+WATCHERS: list[Watcher] = []
 
 
 @dataclass(frozen=True)
@@ -73,6 +87,8 @@ class Context:
     def update(self, cluster: Any, timeout: float | None = 30) -> None:
         """Add, remove or re-address tasks. Others keep their tensors and work. If this raises, nothing changed."""
         self._cluster.update(_members(cluster, as_server_def(cluster)), timeout)
+        for watcher in WATCHERS[:]:
+            watcher._on_change(self._cluster)
 
     def check_alive(self, task: DeviceLike, timeout: float | None = None) -> bool:
         """Whether a task answers. With no timeout this waits for the verdict on a silent one."""
@@ -88,6 +104,22 @@ class Context:
     def worker_status(self, task: DeviceLike, timeout: float | None = None) -> WorkerStatus:
         status = self._cluster.find_link(task).query(pb.Query.STATUS, self._cluster.deadline(timeout)).status
         return WorkerStatus(**{name: getattr(status, name) for name in WorkerStatus.__annotations__})
+
+    def metrics(self, task: DeviceLike, timeout: float | None = None) -> Metrics:
+        """A dict of a task's metrics, with keys such as `farside_ops_total{op="add"}`. Its `str` is Prometheus's text.
+
+        The client's own task, "/job:localhost", has the metrics that `farside.monitoring` made in this process.
+        """
+        from farside.runtime.insight_queries import own_metrics, worker_metrics
+
+        deadline = self._cluster.deadline(timeout)
+        try:
+            link = self._cluster.find_link(task)
+        except InvalidArgumentError:
+            if as_spec(str(task)).matches(LOCAL.spec):
+                return own_metrics()
+            raise
+        return worker_metrics(link, deadline)
 
     def traffic(self) -> Traffic:
         """What this client has sent and received since it connected."""
@@ -132,11 +164,10 @@ class Context:
             self._abandon(patient=issubclass(kind, Exception | SystemExit))
 
     def __repr__(self) -> str:
-        cluster = self._cluster
-        if cluster.closed is not None:
-            return "<Context, closed>"
-        tasks = ", ".join(f"{link.task} at {link.address}{' (down)' * bool(link.down)}" for link in cluster.links)
-        return f"<Context of {tasks}>"
+        return context_display.as_text(self._cluster)
+
+    def _repr_html_(self) -> str:
+        return context_display.as_html(self._cluster)
 
     def _settle(self, deadline: Deadline) -> None:
         for pipeline in self._cluster.pipelines:
@@ -149,7 +180,11 @@ class Context:
         with contextlib.suppress(ValueError):
             registry.OPEN.remove(cluster)
         atexit.unregister(self._abandon)
-        cluster.close()
+        try:
+            for watcher in WATCHERS[:]:
+                watcher._on_closing(cluster)
+        finally:
+            cluster.close()
         return errors
 
     def _abandon(self, patient: bool = True) -> None:
@@ -222,6 +257,8 @@ def connect(
         state.operation_timeout = server_def.operation_timeout or max(timeouts, default=None)
         if device is not None:
             state.default_device = resolve_device(str(device), state)
+        for watcher in WATCHERS[:]:
+            watcher._on_change(state)
         context = Context(state, heartbeat_timeout)
         atexit.register(context._abandon)
         registry.OPEN.append(state)

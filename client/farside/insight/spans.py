@@ -1,0 +1,31 @@
+"""What a profile is made of."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+CLIENT = "client"
+
+
+class Kind(enum.StrEnum):
+    OP = "op"
+    TRANSFER = "transfer"
+    WAIT = "wait"
+
+
+class Span(NamedTuple):
+    kind: Kind
+    name: str
+    owner: str  # a task, or CLIENT
+    track: str  # a device, a task's sends, uploads or downloads, or a thread of the client
+    start: float  # on the client's `time.perf_counter`
+    end: float
+    call_site: str | None
+    shapes: tuple[tuple[int | None, ...], ...] = ()
+    nbytes: int = 0
+    failed: bool = False
+
+
+def format_shapes(span: Span) -> str:
+    return ", ".join(map(str, span.shapes))

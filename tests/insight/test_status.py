@@ -1,0 +1,214 @@
+"""`farside status`, a context's reprs, and the progress bar."""
+
+import contextlib
+import io
+import json
+import os
+import pty
+import re
+import select
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import trustme
+from harness import W0, eventually, in_thread
+from rich.console import Console
+
+import farside as far
+from farside.runtime import progress
+from farside_server import Server, cli
+from farside_server.status import Report, State
+from farside_server.status_table import render
+
+
+@pytest.fixture
+def status(capsys, monkeypatch):
+    """Runs the command in this process, and gives its exit status and output."""
+
+    def run(cluster, *arguments):
+        target = [] if cluster is None else ["--cluster", cluster if isinstance(cluster, str) else json.dumps(cluster)]
+        monkeypatch.setattr(sys, "argv", ["farside", "status", *target, *map(str, arguments)])
+        with pytest.raises(SystemExit) as caught:
+            cli.main()
+        out, err = capsys.readouterr()
+        return caught.value.code, json.loads(out)["tasks"] if "--json" in arguments else out + err
+
+    monkeypatch.delenv("TF_CONFIG", raising=False)
+    return run
+
+
+@contextlib.contextmanager
+def terminal():
+    """Gives a pseudo-terminal's descriptor, and a function that reads it until the output matches a pattern."""
+    master, slave = pty.openpty()
+    seen = bytearray()
+
+    def read_until(pattern):
+        while not re.search(pattern.encode(), seen, re.DOTALL):
+            assert select.select([master], [], [], 20)[0], bytes(seen)
+            seen.extend(os.read(master, 65536))
+
+    try:
+        yield slave, read_until
+    finally:
+        os.close(master)
+        os.close(slave)
+
+
+def test_a_full_worker_shows_its_clients_tensors_memory_and_queue(status, gate):
+    held = gate()
+    with (
+        Server(listen="127.0.0.1:0", devices=2, memory_limit=64 << 20, max_clients=1) as server,
+        far.connect(server.target),
+    ):
+        x = far.ones(1 << 17, device=W0)
+        y = far.exp(held(x))
+        held.wait_until_entered()
+        (code, (task,)), (_, table) = status(server.target, "--json"), status(server.target)
+        held.open()
+        y.wait()
+    assert code == 0
+    expected = {"task": "/job:worker/task:0", "address": server.target, "state": "up", "version": far.__version__}
+    expected |= {"devices": ["CPU:0", "CPU:1"], "clients": 1, "live_tensors": 1, "live_bytes": 1 << 20}
+    expected |= {"memory_limit": 64 << 20, "queue_depth": 2, "ops_executed": 1}
+    assert {key: task[key] for key in expected} == expected
+    row = f"/job:worker/task:0 {server.target} up {far.__version__} 2 CPU 1 1 1 MiB / 64 MiB 2"
+    assert table.splitlines()[2].split() == row.split()
+
+
+def test_dead_and_frozen_tasks_are_down_and_a_busy_one_is_not(status, fleet, cluster, monkeypatch):
+    monkeypatch.setenv("FARSIDE_TOKEN", cluster.token)
+    frozen, busy = fleet.workers(2)
+    frozen.freeze()
+    context = fleet.connect(busy)
+    far.execute("test.hold_gil", far.ones(1, device=W0), seconds=30)
+    eventually(lambda: not context.check_alive(W0, timeout=0.1), "the kernel to take the GIL")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        addresses = [f"127.0.0.1:{unused.getsockname()[1]}", frozen.address, busy.address, cluster.cluster["ps"][0]]
+        code, tasks = status({"worker": addresses}, "--json", "--timeout", 1)
+    busy.kill()
+    far.clear_error()
+    assert (code, [task["state"] for task in tasks]) == (1, ["down", "down", "busy", "up"])
+    assert tasks[0]["reason"] == "connection refused"
+
+
+def test_a_draining_task_is_not_serving(status, gate):
+    held = gate()
+    with Server(listen="127.0.0.1:0") as server, far.connect(server.target):
+        held(far.ones(1, device=W0))
+        held.wait_until_entered()
+        stopping = in_thread(lambda: server.stop(grace=30))
+        eventually(lambda: server._worker.draining, "the drain to begin")
+        code, (task,) = status(server.target, "--json")
+        held.open()
+        stopping.result()
+    assert (code, task["state"]) == (1, "draining")
+
+
+def test_credentials_and_the_tasks_name_are_checked(status, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "worker.pem")
+    (token := tmp_path / "token").write_text("secret\n")
+    definition = far.ServerDef({"ps": {0: "127.0.0.1:1"}}, job_name="ps", task_index=0)
+    with Server(definition, listen="127.0.0.1:0", token="secret", tls=far.TLS(cert=pem, key=pem)) as server:
+        named = {"ps": [server.target]}
+        assert status(named, "--tls-ca", ca, "--token-file", token)[0] == 0
+        for cluster, arguments, reason in [
+            (named, ["--tls-ca", ca], "needs a token; pass the worker's with --token-file"),
+            (named, ["--token-file", token], "both sides use TLS"),
+            (server.target, ["--tls-ca", ca, "--token-file", token], "was started as /job:ps/task:0"),
+        ]:
+            code, output = status(cluster, *arguments)
+            assert code == 1 and reason in output
+
+
+def test_bad_flags_are_explained(status):
+    for cluster, arguments, message in [(None, [], "give --cluster"), ("127.0.0.1:1", ["--timeout", 0], "positive")]:
+        code, output = status(cluster, *arguments)
+        assert code == 2 and message in output
+
+
+def test_watching_shows_rates_live(cluster, context):
+    command = [sys.executable, "-m", "farside_server", "status", "--cluster", cluster.cluster["worker"][0]]
+    command += ["--watch", "--interval", "0.05"]
+    env = {**os.environ, "FARSIDE_TOKEN": cluster.token, "TERM": "xterm", "COLUMNS": "160"}
+    with (
+        terminal() as (screen, read_until),
+        subprocess.Popen(command, stdout=screen, env=env) as table,
+        subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE, env=env) as lines,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        try:
+            drawn = pool.submit(read_until, r"Ops/s.*Bytes/s.*\x1b\[1A.*Ops/s")  # and the cursor goes up to redraw
+
+            def rates():
+                far.ones(1, device=W0).numpy()
+                (task,) = json.loads(lines.stdout.readline())["tasks"]
+                return task["ops_per_second"] and task["bytes_per_second"]
+
+            eventually(rates, "a rate")
+            drawn.result()
+        finally:
+            table.send_signal(signal.SIGINT)
+            lines.send_signal(signal.SIGINT)
+    assert table.returncode == lines.returncode == 130
+
+
+def test_the_table_fits_a_narrow_terminal_and_shows_text_as_it_is():
+    up = Report(
+        "/job:worker/task:10", "10.20.30.40:2222", State.UP, None, "0.1.0", ["CPU:0"], 1, 2, 3 << 20, 4 << 30, 5
+    )
+    console = Console(width=80, file=io.StringIO())
+    console.print(render([up, Report("/job:ps/task:0", "[::1]:1", State.DOWN, "[/red]\x1b[2J")], True, console))
+    text = console.file.getvalue()
+    assert all(whole in text for whole in (up.task, up.address, "3 MiB / 4 GiB", "Bytes/s", "[::1]:1", "[/red]"))
+    assert "\x1b" not in text
+
+
+def test_a_context_shows_its_tasks_in_text_and_in_escaped_html(cluster, context):
+    assert repr(context).splitlines()[:2] == [
+        "<Context of 3 tasks with 6 devices",
+        f"  /job:ps/replica:0/task:0 at {cluster.cluster['ps'][0]}: up, 2 CPU",
+    ]
+    context._cluster.links[0].welcome.version = "<script>&"
+    page = context._repr_html_()
+    assert page.count("<tr>") == 4 and "&lt;script&gt;&amp;" in page and "<script>" not in page
+    assert cluster.token not in page + repr(context)
+    context.close()
+    assert "closed" in repr(context) and "closed" in context._repr_html_()
+
+
+@pytest.mark.parametrize("way", ["upload", "download"])
+def test_a_slow_transfer_draws_a_bar_on_a_terminal_and_erases_it(fleet, monkeypatch, way):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    with Server(listen="127.0.0.1:0") as server, terminal() as (screen, read_until):
+        server.address = server.target
+        proxy = fleet.proxy(server)
+        with fleet.connect(proxy), open(screen, "w", closefd=False) as stderr, contextlib.redirect_stderr(stderr):
+            x = far.ones(4 << 20, device=W0)
+            proxy.stall_at = proxy.carried + (12 << 20)
+            moving = in_thread(x.numpy if way == "download" else lambda: far.asarray(np.ones(4 << 20), device=W0))
+            try:
+                read_until(rf"{way} \[#+ +\] \d+/32 MiB")
+            finally:
+                proxy.flowing.set()
+            moving.result()
+            read_until(r"MiB/s\r\x1b\[K$")
+
+
+def test_no_bar_is_drawn_in_a_log_or_for_a_quick_transfer(monkeypatch, capsys):
+    with terminal() as (screen, read_until), open(screen, "w", closefd=False) as stderr:
+        with contextlib.redirect_stderr(stderr):
+            progress.ProgressBar("upload", 100).show(50)
+        print("end", file=stderr, flush=True)
+        read_until("^end")
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    progress.ProgressBar("upload", 100).show(50)
+    assert capsys.readouterr().err == ""
