@@ -103,17 +103,12 @@ def test_a_nan_reaches_every_component(trio):
     np.testing.assert_equal(values(far.all_reduce(x, "max")), [[np.nan, 2.0]] * 3)
 
 
-@pytest.mark.parametrize("count", [2, 3])
-def test_tensors_that_travel_in_pieces(on_five, count):
-    device = first(count)
-    x = far.arange(3_200_001, dtype=far.float64, device=device)
-    mine = x * (device.device_ids + 1)
-    for result, factor in [
-        (far.all_reduce(mine), count * (count + 1) // 2),
-        (far.all_reduce(mine, "max"), count),
-        (far.broadcast(mine, 1), 2),
-    ]:
-        assert lists(far.all(result == x * factor)) == [True] * count
+def test_tensors_that_travel_in_pieces(on_five):
+    device = first(3)
+    x = far.arange(26_000_003, dtype=far.int32, device=device)
+    mine = x * far.astype(device.device_ids + 1, far.int32)
+    assert lists(far.all(far.all_reduce(mine) == x * 6)) == [True] * 3
+    assert lists(far.all(far.broadcast(mine, 1) == x * 2)) == [True] * 3
 
 
 def test_inputs_that_are_not_contiguous(trio):

@@ -29,7 +29,9 @@ _UFUNCS: dict[str, Any] = {"sum": np.add, "mean": np.add, "max": np.maximum, "mi
 
 _SMALL_BYTES = 128 << 10  # up to here, hops cost more than bytes
 _FEW = 3  # components; with more, the messages of an exchange cost more than a hub's second hop
-_PIECE_BYTES = 8 << 20  # a share travels in pieces, so that one is reduced while the next arrives
+# A share travels in pieces, so that one is reduced while the next arrives. Each transfer takes milliseconds to set up:
+# with pieces of 4 MiB a reduction took nearly twice the processor time.
+_PIECE_BYTES = 32 << 20
 _BUCKET_BYTES = 1 << 20  # smaller tensors of a list are joined, and larger ones are not worth the copy
 
 
