@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("farside.worker")
 
-MAX_QUEUES = 4096
 MAX_PEERS = 4096
 MAX_UPLOADS = 4096
 _MAX_UNCONFIRMED_BYTES = 512 * protocol.MIB
@@ -98,8 +97,8 @@ class Session:
             if queue_id not in self.runners:
                 if self.farewell is not None:
                     raise InvalidArgumentError("the session has ended")
-                if len(self.runners) >= MAX_QUEUES:
-                    raise ResourceExhaustedError(f"a client may have {MAX_QUEUES} executor queues on a worker")
+                if len(self.runners) >= protocol.MAX_QUEUES:
+                    raise ResourceExhaustedError(f"a client may have {protocol.MAX_QUEUES} queues on a worker")
                 device = self.worker.devices[index]
                 queue = Queue(queue_id, f"{self.task}/device:{device.kind}:{device.index}")
                 self.runners[queue_id] = Runner(self, queue, device)

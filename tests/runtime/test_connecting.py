@@ -162,3 +162,34 @@ def test_names_and_ipv6(fleet, host):
             pytest.skip("this machine has no IPv6 loopback")
     with Server(listen=f"{host}:0") as server, far.connect(f"grpc://{server.target}"):
         assert float(far.ones((), device=W0)) == 1
+
+
+def test_a_worker_that_is_down_can_be_found_at_a_new_address(fleet):
+    worker = fleet.worker()
+    proxy = fleet.proxy(worker)
+    context = fleet.connect(proxy)
+    x = far.ones(2, device=W0)
+    x.wait()
+    proxy.close()
+    assert not context.check_alive(W0)
+    context.update([worker.address])
+    assert (x + 1).tolist() == [2, 2]
+
+
+def test_a_device_that_a_restart_took_away_is_refused_at_the_call(fleet):
+    with Server(listen="127.0.0.1:0", devices=2) as server:
+        context = far.connect(server.target)
+        gone = context.devices()[1]
+    with context, Server(listen=server.target):
+        eventually(lambda: len(context.devices()) == 1 and context.check_alive(W0), "the worker to rejoin")
+        with pytest.raises(errors.UnavailableError, match="without this device"):
+            far.ones(2, device=gone)
+        assert far.ones(2, device=W0).tolist() == [1, 1]
+
+
+def test_too_many_queues_are_refused_at_the_call(context, monkeypatch):
+    monkeypatch.setattr(protocol, "MAX_QUEUES", 1)
+    x = far.ones(2, device=W0)
+    with far.Executor(), pytest.raises(errors.ResourceExhaustedError, match="share an Executor"):
+        x + 1
+    assert (x + 1).tolist() == [2, 2]

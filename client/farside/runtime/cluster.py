@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import (
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from farside.runtime.connection import Connection
     from farside.runtime.remote_handle import RemoteHandle
     from farside.transport.channels import Dialer
+
+Name: TypeAlias = tuple[str, int]  # a job and a task
 
 _MAX_CAUSES = 1024
 _FAREWELL_SECONDS = 1.0  # how long workers get to confirm that a session is closed
@@ -148,7 +151,7 @@ class Cluster:
         self.check_open()
         with self._updating:
             present = {(link.job, link.index): link for link in self.links}
-            dialled: dict[tuple[str, int], Link] = {}
+            dialled: dict[Name, Link] = {}
             try:
                 for name, member in wanted.items():
                     if name not in present or present[name].address != member.address:
@@ -158,22 +161,29 @@ class Cluster:
                 links = {name: dialled.get(name) or present[name] for name in sorted(wanted)}
                 _check_distinct(links.values())
                 self.check_open()
-                for name, link in links.items():
-                    old = present.get(name, link)
-                    if old is not link and old.welcome.incarnation == link.welcome.incarnation:
-                        links[name] = old  # the same process under another address, so its tensors stay
-                        old.address = link.address
-                        self._connections[old].redial()
-                    links[name].peer_address = wanted[name].peer_address
-                for name, old in present.items():
-                    if links.get(name) is not old:
-                        fate = (
-                            f"was removed and replaced by {wanted[name].address}" if name in wanted else "was removed"
-                        )
-                        old.retire(old.describe(f"{fate} in an update of the cluster"))
-                self._set_links(tuple(links.values()))
+                self._commit(present, links, wanted, deadline)
             finally:
                 self._disconnect([link for link in self._connections if link not in self.links], "was not needed")
+
+    def _commit(
+        self, present: dict[Name, Link], links: dict[Name, Link], wanted: dict[Name, Member], deadline: Deadline
+    ) -> None:
+        moved = []
+        for name, link in links.items():
+            old = present.get(name, link)
+            if old is not link and old.welcome.incarnation == link.welcome.incarnation:
+                links[name] = old  # the same process under another address, so its tensors stay
+                old.address = link.address
+                self._connections[old].redial()
+                moved.append(old)
+            links[name].peer_address = wanted[name].peer_address
+        for name, old in present.items():
+            if links.get(name) is not old:
+                fate = f"was removed and replaced by {wanted[name].address}" if name in wanted else "was removed"
+                old.retire(old.describe(f"{fate} in an update of the cluster"))
+        self._set_links(tuple(links.values()))
+        with contextlib.suppress(DeadlineExceededError):  # one that was down has only to rejoin
+            self.signal.wait_until(lambda: not any(link.down for link in moved), deadline, "workers")
 
     def _make_link(self, member: Member) -> Link:
         from farside.runtime.bulk_client import BulkClient  # these import gRPC

@@ -299,8 +299,8 @@ def run_together(
     """Issue one op on each of several distinct devices of one context, all or none, under one op id.
 
     If `linked`, the kernels reach each other through `Environment.send` and `receive`, where peer n is the device of
-    `parts[n]`. If one fails or is lost, the others stop waiting for it and count as discarded. No interceptor sees these
-    calls, and no target is bound.
+    `parts[n]`. If one fails or is lost, the others stop waiting for it and count as discarded. No interceptor sees
+    these calls, and no target is bound.
     """
     cluster = parts[0][1].cluster
     cluster.check_open()

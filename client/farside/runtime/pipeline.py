@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from farside.core import protocol
 from farside.core.codec import encode_failure
-from farside.core.errors import CancelledError, UnavailableError
+from farside.core.errors import CancelledError, ResourceExhaustedError, UnavailableError
 from farside.runtime.call_site import current_site
 from farside.runtime.devices import RemoteDevice
 from farside.runtime.incident import Cause, ErrorReport, Incident
@@ -73,6 +73,13 @@ class Pipeline:
                 raise UnavailableError(refusal, device=device.name, call_site=current_site())
             lane = self.lanes.get(device)
             if lane is None or lane.queue.session.lost is not None:
+                if device not in self.cluster.devices:
+                    raise UnavailableError(link.describe("was restarted without this device"), device=device.name)
+                if len(link.session.queues) >= protocol.MAX_QUEUES:
+                    raise ResourceExhaustedError(
+                        f"a client may have {protocol.MAX_QUEUES} queues on a worker, one for each device and each "
+                        "executor in use at a time; let threads share an Executor"
+                    )
                 lane = Lane(self, Queue(self.index, device))
                 self.lanes = {**self.lanes, device: lane}
                 lane.queue.session.attach(lane)

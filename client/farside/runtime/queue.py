@@ -67,8 +67,12 @@ class Queue:
         self.forgotten = 0  # ops that have left the logs of its lanes
         self.plans: dict[Hashable, Plan] = {}
         self._signature_bytes = 0
-        # What a signature that names this queue as a peer depends on.
-        self.key = self.session.id + protocol.pack_word(self.id)
+        self._name = self.session.id + protocol.pack_word(self.id)
+
+    @property
+    def key(self) -> bytes:
+        """All that a signature depends on when it names this queue as a peer."""
+        return self._name + self.link.peer_address.encode()
 
     @property
     def endpoint(self) -> pb.Endpoint:

@@ -180,6 +180,7 @@ class Transfer:
             except Broken as error:
                 broken = Broken(error.fault, error.reason)
             except grpc.RpcError as error:
+                error.__traceback__ = None  # the error is the call, so this is a cycle that holds the tensor
                 verdict = diagnose(error)
                 if not isinstance(verdict, Broken):
                     raise verdict from None
