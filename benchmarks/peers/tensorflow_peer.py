@@ -34,7 +34,9 @@ class TensorFlow:
         command = [sys.executable, "-m", __name__]
         self._workers = [subprocess.Popen([*command, str(task), *addresses]) for task in range(2)]
         import tensorflow as tf
+        from tensorflow.python.ops.gen_math_ops import add_v2
 
+        self._add = add_v2  # what + calls in the end, without its Python layers
         tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec({"worker": addresses}))
 
     def worker_pids(self) -> list[int]:
@@ -76,14 +78,13 @@ class TensorFlow:
 
         return {name: functools.partial(run, asynchronous) for name, asynchronous in EXECUTORS.items()}
 
-    # The raw op skips the Python layers of the + operator.
     def _chain(self, x: Any, step: Any, count: int) -> Any:
         for _ in range(count):
-            x = tf.raw_ops.AddV2(x=x, y=step)
+            x = self._add(x, step)
         return x.numpy()
 
     def _round_trips(self, x: Any, step: Any, count: int) -> Any:
-        return [tf.raw_ops.AddV2(x=x, y=step).numpy() for _ in range(count)]
+        return [self._add(x, step).numpy() for _ in range(count)]
 
     def _copy(self, tensor: Any, device: str) -> Any:
         with tf.device(device):
@@ -99,6 +100,6 @@ def _ready(tensor: Any) -> Any:
 start = TensorFlow
 
 if __name__ == "__main__":
-    import tensorflow as tf
+    import tensorflow
 
-    tf.distribute.Server({"worker": sys.argv[2:]}, "worker", int(sys.argv[1]), protocol="grpc").join()
+    tensorflow.distribute.Server({"worker": sys.argv[2:]}, "worker", int(sys.argv[1]), protocol="grpc").join()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -110,8 +111,9 @@ def _run(name: str, job: Job, folder: Path) -> Outcome:
     began = time.monotonic()
     failure = sandbox.run(command, log, workload.limit + (job.soak_seconds if name == "soak" else 0))
     if failure:
-        last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        failure = f"{failure}; {log.name} ends: {last[:200]}"
+        text = log.read_text(errors="replace").strip()
+        cause = next(iter(re.findall(r"^[\w.]+Error\b.*", text, re.MULTILINE)), text.rpartition("\n")[2])
+        failure = f"{failure}; {log.name} says: {cause[:200]}"
     figures = [Figure(**json.loads(line)) for line in lines.read_text().splitlines()]
     lines.unlink()
     return Outcome(name, job.peer, figures, time.monotonic() - began, failure)

@@ -15,8 +15,15 @@ from pathlib import Path
 
 from benchmarks.runner.environments import ROOT
 
-# The shell stays as process 1, to reap orphans.
-_SET_UP = 'ip link set lo up && mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /dev/shm && "$@"; exit $?'
+_SET_UP = """
+set -e
+ip link set lo up
+mount -t sysfs sysfs /sys
+mount -t tmpfs tmpfs /dev/shm
+[ ! -e /etc/resolv.conf ] || mount --bind /dev/null /etc/resolv.conf  # torch would try the machine's name servers
+"$@"
+exit  # the shell stays as process 1, to reap orphans
+"""
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, Ray then takes loopback and looks for no route out

@@ -33,7 +33,8 @@ def forms() -> tuple[Forms, Forms]:
             return [weight.numpy() for weight in weights]
 
     eager = {name: functools.partial(train, step, asynchronous) for name, asynchronous in EXECUTORS.items()}
-    functions = {"tf.function": tf.function(step), "tf.function with XLA": tf.function(step, jit_compile=True)}
+    compiled = tf.function(step, jit_compile=True)  # a remote worker runs it only from inside a plain function
+    functions = {"tf.function": tf.function(step), "tf.function with XLA": tf.function(lambda: compiled())}
     traced = {
         f"{kind}, {name}": functools.partial(train, function, asynchronous)
         for kind, function in functions.items()

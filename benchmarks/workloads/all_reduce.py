@@ -38,7 +38,7 @@ def _on_farside(name: str, length: int, rounds: int) -> list[float]:
     from benchmarks.peers.farside_peer import WORKERS
 
     def reduce(x: far.Tensor) -> far.Tensor:
-        total = far.all_reduce(x)
+        total: far.Tensor = far.all_reduce(x)
         far.wait()
         return total
 

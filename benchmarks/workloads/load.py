@@ -25,7 +25,8 @@ def load(job: Job) -> Iterator[Figure]:
     size = job.size(1024, 64)
     chance = np.random.default_rng(job.seed)
     arrays = {f"layer{i}": chance.random(size * MIB // _TENSORS // 4, np.float32) for i in range(_TENSORS)}
-    peaks, received = [], []
+    peaks: list[float] = []
+    received: list[int] = []
 
     def load_remotely() -> dict[str, far.Tensor]:
         tensors = far.load(_FILE, device=W0)

@@ -14,6 +14,9 @@ from benchmarks.training import by_hand, check
 
 def training(job: Job) -> Iterator[Figure]:
     if job.peer == "numpy":
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(1)  # matrices this small only lose by threads
         figure = fastest(job, "eager", "steps/s", {"gradients by hand": Loop(by_hand, check)})
         yield from (figure, dataclasses.replace(figure, name="traced"))
         return
