@@ -119,13 +119,13 @@ def _read(session: Session, page: pb.EventPage) -> None:
     with ring.lock:
         for _ in range(min(len(ring), _PAGE_EVENTS)):
             event = ring.popleft()
-            shapes = tuple(map(_dimensions, event.shapes[:_MAX_SHAPES]))
+            shapes = event.shapes[:_MAX_SHAPES]
             key = (event.kind, event.name, event.queue, shapes, event.nbytes)
             if key not in forms:
                 forms[key] = len(forms)
                 form = page.forms.add(kind=event.kind, name=event.name[:300], queue=event.queue, nbytes=event.nbytes)
                 for shape in shapes:
-                    form.shapes.add(shape=shape)
+                    form.shapes.add(shape=[-1 if length is None else length for length in shape])
                 size += form.ByteSize()
             page.form.append(forms[key])
             page.op_id.append(event.op_id)
@@ -134,10 +134,3 @@ def _read(session: Session, page: pb.EventPage) -> None:
             if size > _PAGE_FORM_BYTES:
                 break
         page.left, page.dropped = len(ring), ring.dropped
-
-
-def _dimensions(shape: object) -> tuple[int, ...]:
-    """An op with no inputs reports its attribute `shape`, which may hold anything."""
-    if not isinstance(shape, tuple):
-        shape = (shape,)
-    return tuple([size if type(size) is int and 0 <= size < protocol.NEVER else -1 for size in shape[:64]])

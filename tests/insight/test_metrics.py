@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -162,3 +163,10 @@ def test_an_idle_worker_imports_none_of_this():
         with farside_server.Server(listen="127.0.0.1:0"):
             print(*{"rich", "prometheus_client", "grpc_health.v1", "grpc_reflection.v1alpha"} & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
+
+
+def test_the_manual_lists_every_metric_and_its_examples_run(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "insight.md").read_text()
+    assert [name for name in [*COUNTERS, *GAUGES] if f"`{name}" not in page] == []
+    program = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    assert "matmul" in subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)

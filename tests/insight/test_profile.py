@@ -56,6 +56,8 @@ def test_each_op_has_its_device_shapes_and_line(context, trace):
         p.summary(),
         re.M,
     )
+    assert trace(p, "matmul")[0]["output_shapes"] == [[3, 2]]
+    assert {span["name"] for span in trace(p) if span["cat"] == "wait"} <= {"wait for issued ops"}
     assert repr(p.summary()) == p.summary()
     assert "and 1 more" in p.summary(limit=1)
     assert "51 ops" in repr(p)
@@ -70,7 +72,7 @@ def test_each_transfer_has_its_bytes_and_line(context, trace, size):
     moved = [(s["name"], s["bytes"], s["shapes"], s["call_site"]) for s in trace(p) if "bytes" in s]
     names = ["upload", "send to /job:worker/replica:0/task:1", "download"]
     assert sorted(moved) == sorted((n, 8 * size, [[size]], at) for n, at in zip(names, [up, across, down], strict=True))
-    assert trace(p, "receive")[-1]["track"] == W1
+    assert [(s["shapes"], s["call_site"]) for s in trace(p, "receive") if s["track"] == W1] == [([[size]], across)]
 
 
 def test_workers_and_the_client_share_a_clock(pair, gate, trace):
@@ -222,3 +224,11 @@ def test_the_example_runs(tmp_path):
     output = subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
     assert len(re.findall(r"^matmul +/job:worker/task:[01]/device:CPU:0 +4 ", output, re.M)) == 2
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+def test_small_tensors_that_travel_together_share_one_track(context, trace):
+    with far.profile() as p:
+        for _ in range(200):
+            far.ones(2, device=W0).to_device(W1)
+    sends = trace(p, "send to /job:worker/replica:0/task:1")
+    assert [span["track"] for span in sends] == ["/job:worker/replica:0/task:0 sends"] * 200

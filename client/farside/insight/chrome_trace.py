@@ -37,7 +37,8 @@ def _events(spans: Sequence[Span], origin: float) -> Iterator[dict[str, Any]]:
         owners[span.owner][span.track].append(span)
     tid = len(owners)  # viewers treat a thread whose id is a process's as its main one
     for pid, owner in enumerate(sorted(owners, key=lambda name: (name != CLIENT, _natural(name))), 1):
-        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": owner}}
+        # Perfetto takes a name that starts with a slash for a path, and shows only its last part.
+        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": owner.removeprefix("/")}}
         yield {"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid}}
         for track in sorted(owners[owner], key=lambda name: ("/device:" not in name, _natural(name))):
             for number, row in enumerate(_rows(owners[owner][track]), 1):
@@ -61,6 +62,7 @@ def _events(spans: Sequence[Span], origin: float) -> Iterator[dict[str, Any]]:
 def _args(span: Span) -> dict[str, Any]:
     args = {
         "shapes": span.shapes,
+        "output_shapes": span.outputs,
         "call_site": span.call_site,
         "device": "/device:" in span.track and span.track,
         "bytes": span.nbytes,

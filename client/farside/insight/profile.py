@@ -12,11 +12,11 @@ from typing import Self
 
 from farside.core.errors import FailedPreconditionError, FarsideError, InvalidArgumentError
 from farside.insight.chrome_trace import write_trace
-from farside.insight.recording import MAX_CLIENT_SPANS, OWN_WAIT, Recording
+from farside.insight.recording import MAX_CLIENT_SPANS, Recording, is_own_wait
 from farside.insight.spans import CLIENT, Kind, Span
 from farside.insight.summary import summarize
 from farside.runtime import context, registry
-from farside.runtime.call_site import user_frame
+from farside.runtime.call_site import current_site
 from farside.runtime.cluster import Cluster
 from farside.runtime.waiting import WAIT_OBSERVERS, Deadline, check_seconds
 
@@ -121,12 +121,10 @@ class Profile:
             self._finish(cluster, _HURRIED_SECONDS)
 
     def _on_wait(self, what: str, began: float) -> None:
-        now, frame = time.perf_counter(), user_frame()
-        if what == OWN_WAIT or frame.f_globals.get("__name__", "").startswith("farside."):
-            return  # one of the library's own threads, with no line of the user's above it
-        site, thread = f"{frame.f_code.co_filename}:{frame.f_lineno}", threading.current_thread().name
-        self._waits.append(Span(Kind.WAIT, f"wait for {what}", CLIENT, thread, began, now, site))
-        self._wait_count += 1
+        if not is_own_wait(what):
+            now, thread = time.perf_counter(), threading.current_thread().name
+            self._waits.append(Span(Kind.WAIT, f"wait for {what}", CLIENT, thread, began, now, current_site()))
+            self._wait_count += 1
 
     def _finish(self, cluster: Cluster, patience: float | None) -> None:
         if recording := self._recordings.pop(cluster, None):

@@ -12,17 +12,19 @@ from types import CodeType
 from typing import Any
 
 from farside.core.protocol import split_queue_id
-from farside.insight.spans import Kind, Span
+from farside.insight.spans import Kind, Shapes, Span
 from farside.insight.worker_log import WorkerLog
 from farside.ops.state import RECEIVE, TO_DEVICE
 from farside.runtime.call_site import current_site, format_site
 from farside.runtime.cluster import Cluster
 from farside.runtime.lane import Lane
 from farside.runtime.link import Link
+from farside.runtime.queue import Plan
 from farside.runtime.remote_handle import RemoteHandle
 from farside.runtime.waiting import Deadline, in_background
 
-OWN_WAIT = "the profile"  # what the profiler's own waits are for
+_OWN_WAIT = "the profile"
+_errand = threading.local()  # has `running` on the threads that talk to workers for a profile
 MAX_CLIENT_SPANS = 200_000
 _MAX_LOG_ITEMS = 4 * 400_000  # for one worker, at four to an op: twice the ops whose events it keeps
 
@@ -39,24 +41,27 @@ class _Sites:
         if entries:
             with self._lock:
                 pieces = self._pieces[lane.link]
-                pieces.append((lane.pipeline.index, entries))
+                pieces.append((lane.queue.id, entries))
                 self._sizes[lane.link] += len(entries)
                 while self._sizes[lane.link] > _MAX_LOG_ITEMS:
                     self._sizes[lane.link] -= len(pieces.popleft()[1])
 
-    def by_executor(self) -> dict[int, dict[int, str]]:
-        """The line that issued each op id."""
-        sites: dict[int, dict[int, str]] = defaultdict(dict)
-        known: dict[tuple[int, int], str] = {}  # by id, since equal code objects can come from different files
+    def by_queue(self) -> dict[tuple[str, int], dict[int, tuple[str | None, Shapes]]]:
+        """For each task and queue, the line that issued each op id and the shapes of its outputs."""
+        sites: dict[tuple[str, int], dict[int, tuple[str | None, Shapes]]] = defaultdict(dict)
+        known: dict[tuple[int, ...], tuple[str, Shapes]] = {}  # by id: equal code objects can be from different files
 
-        def describe(code: CodeType, offset: int) -> str:
-            key = (id(code), offset)
-            return known.get(key) or known.setdefault(key, format_site(code, offset))
+        def describe(plan: Plan, code: CodeType, offset: int) -> tuple[str, Shapes]:
+            key = (id(plan), id(code), offset)
+            if key not in known:
+                known[key] = format_site(code, offset), tuple(spec.shape for spec in plan.outputs)
+            return known[key]
 
         with self._lock:
-            for pieces in self._pieces.values():
-                for executor, log in pieces:
-                    sites[executor].update(zip(log[::4], map(describe, log[2::4], log[3::4]), strict=True))
+            for link, pieces in self._pieces.items():
+                for queue, log in pieces:
+                    issued = map(describe, log[1::4], log[2::4], log[3::4])
+                    sites[link.task, queue].update(zip(log[::4], issued, strict=True))
         return sites
 
 
@@ -128,7 +133,7 @@ class Recording:
             yield f"The first {self._move_count - MAX_CLIENT_SPANS:,} uploads and downloads were dropped."
 
     def spans(self) -> list[Span]:
-        sites = self._sites.by_executor()
+        sites = self._sites.by_queue()
         spans: list[Span] = []
         ends: dict[tuple[Link, int], list[tuple[int, float]]] = defaultdict(
             list
@@ -149,13 +154,18 @@ class Recording:
                     if name == TO_DEVICE.name and nbytes:  # its input rode in its instruction
                         name = "upload"
                     elif name != RECEIVE.name:
-                        kind, nbytes = Kind.OP, 0
-                site = sites[executor].get
-                (sends if form.kind == "send" else spans).extend(
-                    Span(kind, name, link.task, track, start, end, site(op_id), shapes, nbytes, failed)
-                    for op_id, start, end in events
-                    if after < op_id <= through
-                )
+                        kind = Kind.OP
+                issued = sites[form.name if form.kind == "send" else link.task, form.queue]
+                for op_id, start, end in events:
+                    if after < op_id <= through:
+                        site, outputs = issued.get(op_id, (None, ()))
+                        if kind is Kind.TRANSFER:
+                            span = Span(
+                                kind, name, link.task, track, start, end, site, shapes or outputs, nbytes, failed
+                            )
+                        else:
+                            span = Span(kind, name, link.task, track, start, end, site, shapes, 0, failed, outputs)
+                        (sends if form.kind == "send" else spans).append(span)
             spans += _unparcel(sends)
         for queue_ends in ends.values():
             queue_ends.sort()
@@ -182,5 +192,17 @@ def _unparcel(sends: list[Span]) -> Iterator[Span]:
 
 
 def _together(jobs: Iterable[Callable[[], None]]) -> None:
-    for promise in [in_background(job) for job in jobs]:
-        promise.result(Deadline(None), OWN_WAIT)
+    def run(job: Callable[[], None]) -> None:
+        _errand.running = True
+        try:
+            job()
+        finally:
+            _errand.running = False
+
+    for promise in [in_background(functools.partial(run, job)) for job in jobs]:
+        promise.result(Deadline(None), _OWN_WAIT)
+
+
+def is_own_wait(what: str) -> bool:
+    """Whether a wait on this thread was the profiler's, and not the program's."""
+    return what == _OWN_WAIT or getattr(_errand, "running", False)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 CLIENT = "client"
+Shapes: TypeAlias = tuple[tuple[int | None, ...], ...]
 
 
 class Kind(enum.StrEnum):
@@ -22,10 +23,12 @@ class Span(NamedTuple):
     start: float  # on the client's `time.perf_counter`
     end: float
     call_site: str | None
-    shapes: tuple[tuple[int | None, ...], ...] = ()
+    shapes: Shapes = ()  # of an op's inputs, or of the tensor that moved
     nbytes: int = 0
     failed: bool = False
+    outputs: Shapes = ()
 
 
 def format_shapes(span: Span) -> str:
-    return ", ".join(map(str, span.shapes))
+    """An op with no inputs is better described by what it makes."""
+    return ", ".join(map(str, span.shapes or span.outputs))

@@ -114,7 +114,9 @@ def _shapes(group: list[Span]) -> str:
     longest = max(group, key=lambda span: span.end - span.start)
     text = format_shapes(longest)
     text = text if len(text) <= _MAX_SHAPES_WIDTH else text[: _MAX_SHAPES_WIDTH - 3] + "..."
-    return text + " and others" * any(span.shapes != longest.shapes for span in group)
+    return text + " and others" * any(
+        (span.shapes, span.outputs) != (longest.shapes, longest.outputs) for span in group
+    )
 
 
 def _short(name: str) -> str:
