@@ -10,7 +10,7 @@ import farside as far
 PLUGIN = Path(__file__).with_name("sample_plugin.py")
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def _extended(tmp_path_factory):
     folder = tmp_path_factory.mktemp("extend") / "data"
     folder.mkdir()

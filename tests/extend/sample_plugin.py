@@ -17,9 +17,19 @@ def cube(x, *, scale: float = 1.0):
     return x**3 * scale
 
 
+@far.register_gradient("sample.cube")
+def cube_gradient(op, upstream):
+    return upstream * 3 * op.attrs.get("scale", 1.0) * op.inputs[0] ** 2
+
+
 @far.register_op("sample.split", infer=lambda x: [x, far.TensorSpec(x.shape, far.bool)])
 def split(x):
     return abs(x), x < 0
+
+
+@far.register_gradient("sample.split")
+def split_gradient(op, of_size, of_sign):
+    return far.where(op.outputs[1], -of_size, of_size)
 
 
 @far.register_op("sample.positives", infer=lambda x: far.TensorSpec((None,), x.dtype))

@@ -90,6 +90,22 @@ def test_saving_again_deletes_the_parts_that_it_replaces_and_those_long_abandone
     assert files_in(data) == ["state"]
 
 
+def test_a_link_to_a_checkpoint_finds_its_parts(data):
+    far.save("run/state", spread(1))
+    (data / "latest").symlink_to("run/state")
+    assert values(far.load("latest", device=W0)) == values(spread(1))
+    far.save("latest", spread(2))
+    assert values(far.load("run/state", device=W0)) == values(spread(2))
+    assert len(files_in(data)) == 6
+
+
+def test_parts_are_not_left_behind_when_a_folder_has_the_name(data):
+    (data / "state").mkdir()
+    with pytest.raises(errors.AlreadyExistsError):
+        far.save("state", spread(1))
+    assert not list(data.glob("*/*"))
+
+
 def test_a_missing_or_truncated_part_is_named(data):
     far.save("state", spread(1))
     part = max((data / "state.parts").iterdir())

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from extend.folder_contract import check_folders
 from harness import W0
 
 import farside as far
@@ -24,43 +25,6 @@ OPERATIONS = {
 }
 
 
-def check_folders():
-    """The same on every kind of store, which must be empty and belong to the device in scope."""
-    assert files.listdir() == []
-    files.makedirs("a/b/c")
-    files.makedirs("a/b")
-    far.save("a/x[1]*", {"x": 1})
-    far.save("a/x1", {"x": 2})
-    far.save(Path("new/folder/x"), {})
-    assert (files.listdir("a"), files.listdir("a/b/c/"), files.listdir("a/..")) == (
-        ["b", "x1", "x[1]*"],
-        [],
-        ["a", "new"],
-    )
-    assert [files.exists(path) for path in ("a/b/c", "a/x1", ".", "a/x", "a/x1/y")] == [True] * 3 + [False] * 2
-    for call, kind, builtin in [
-        (lambda: files.listdir("absent"), errors.NotFoundError, FileNotFoundError),
-        (lambda: files.listdir("a/x1"), errors.NotFoundError, FileNotFoundError),
-        (lambda: files.rmtree("absent"), errors.NotFoundError, FileNotFoundError),
-        (lambda: far.load("absent"), errors.NotFoundError, FileNotFoundError),
-        (lambda: far.load("a"), errors.InvalidArgumentError, ValueError),
-        (lambda: files.makedirs("a/x1"), errors.AlreadyExistsError, FileExistsError),
-        (lambda: files.makedirs("a/x1/y"), errors.AlreadyExistsError, FileExistsError),
-        (lambda: files.makedirs("a", exist_ok=False), errors.AlreadyExistsError, FileExistsError),
-        (lambda: far.save("a/b", {}), errors.AlreadyExistsError, FileExistsError),
-        (lambda: files.rmtree("a/.."), errors.PermissionDeniedError, PermissionError),
-        (lambda: files.listdir(".."), errors.PermissionDeniedError, PermissionError),
-    ]:
-        with pytest.raises(kind, match=r"cannot .* '(a|\.)") as caught:
-            call()
-        assert isinstance(caught.value, builtin)
-    files.rmtree("a/x[1]*")
-    assert far.load("a/x1")["x"].item() == 2
-    files.rmtree("a")
-    assert files.listdir() == ["new"]
-    assert far.clear_error() is None
-
-
 def test_folders_on_a_worker(data):
     with far.device(W0):
         check_folders()
@@ -74,9 +38,9 @@ def test_folders_on_the_client(tmp_path, monkeypatch):
 
 
 def test_folders_behind_a_url():
-    with Server(listen="127.0.0.1:0", data_dir="memory://farside-test/data") as server, far.connect(server.target):
-        with far.device(W0):
-            check_folders()
+    server = Server(listen="127.0.0.1:0", data_dir="memory://farside-test/data")
+    with server, far.connect(server.target, device=W0):
+        check_folders()
 
 
 def test_a_name_that_is_not_utf8_can_be_listed_and_used(data):

@@ -44,7 +44,7 @@ def _read_only(value: Any) -> Array:
 
 
 def _owned(results: list[Any]) -> list[Array]:
-    """Empties `results`. What the kernel can still reach, such as a scratch buffer, is copied: a value never changes."""
+    """Empties `results`. What the kernel can still reach, such as a scratch buffer, is copied."""
     values = []
     while results:
         holder = [np.asarray(results.pop(0))]

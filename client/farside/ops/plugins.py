@@ -129,8 +129,9 @@ def _find(target: str | os.PathLike[str] | ModuleType) -> ModuleType:
             absent = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
             if text in installed or not absent:
                 raise _import_failure(text, error) from error
+    known = ", ".join(sorted(installed)) or "none"
     raise NotFoundError(
-        f"there is no module or installed plug-in named {text!r} (installed: {', '.join(sorted(installed)) or 'none'}); "
+        f"there is no module or installed plug-in named {text!r} (installed: {known}); "
         "install it, or give the path of its .py file"
     )
 

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from typing import Any, Self, TypeAlias
 
 from farside.core.errors import DTypeError, FarsideError, InvalidArgumentError, NotFoundError
-from farside.ops.files import kernels
-from farside.ops.files.stores import reporting, split
 from farside.ops.table import Op
 from farside.runtime.call import Call
 from farside.runtime.cluster import Cluster
@@ -35,14 +33,6 @@ def encode_path(path: PathLike) -> bytes:
         raise InvalidArgumentError(f"the path {path!r:.200} is not valid text") from None
 
 
-def part_path(checkpoint: bytes, part: str) -> bytes:
-    text = checkpoint.decode(errors="surrogateescape")
-    with reporting("save", text):
-        if not (parts := split(text)):
-            raise InvalidArgumentError("it is the data directory itself; name a file in it")
-    return encode_path(f"{'/'.join(parts)}{kernels.PARTS_SUFFIX}/{part}")
-
-
 def file_device(device: DeviceLike | None) -> Device:
     """Where a file op runs: as any op with no tensor input, but only on a real device."""
     found = default_device() if device is None else resolve_device(device)
@@ -52,7 +42,7 @@ def file_device(device: DeviceLike | None) -> Device:
 
 
 class Errand:
-    """The file ops of one call, which share its timeout. Leaving the scope early cancels those that have not finished."""
+    """The file ops of one call, which share its timeout. Leaving the scope early cancels the unfinished ones."""
 
     def __init__(self, device: Device, timeout: float | None) -> None:
         self.cluster: Cluster | None = device.cluster if isinstance(device, RemoteDevice) else None

@@ -23,7 +23,7 @@ from farside.runtime.dispatch import copy_to
 from farside.runtime.executor import pipeline_for
 from farside.runtime.handles import Handle
 from farside.runtime.scopes import SCOPE, within
-from farside.storage.errand import Errand, PathLike, encode_path, file_device, part_path
+from farside.storage.errand import Errand, PathLike, encode_path, file_device
 
 __all__ = ["load"]
 
@@ -99,7 +99,7 @@ class _Loader:
         for part, task in self.found["parts"].items():
             if not kernels.is_part_name(part):
                 raise DataLossError(f"cannot load {self._shown}: it is corrupt, since it names a part {part!r:.200}")
-            path = part_path(self._path, part)
+            path = encode_path(f"{self.found['folder']}/{part}")
             calls += self._reads(path, *self._find(path, task), targets)
         return {
             name: handle

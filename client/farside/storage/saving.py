@@ -13,7 +13,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from farside.array_api.tensor import TensorLike
-from farside.core.errors import DeadlineExceededError, DTypeError, FarsideError, InvalidArgumentError
+from farside.core.errors import (
+    AlreadyExistsError,
+    DeadlineExceededError,
+    DTypeError,
+    FarsideError,
+    InvalidArgumentError,
+)
 from farside.ops.files import kernels
 from farside.ops.files.safetensors_format import METADATA
 from farside.ops.state import TO_DEVICE
@@ -23,7 +29,7 @@ from farside.runtime.handles import Handle, LocalHandle
 from farside.runtime.operands import to_handles
 from farside.runtime.placement import cluster_of
 from farside.runtime.remote_handle import RemoteHandle
-from farside.storage.errand import Errand, PathLike, encode_path, file_device, part_path
+from farside.storage.errand import Errand, PathLike, encode_path, file_device
 
 __all__ = ["save"]
 
@@ -49,7 +55,7 @@ def save(path: PathLike, tensors: Mapping[str, TensorLike], *, timeout: float | 
 def _handles(tensors: Mapping[str, Any]) -> dict[str, Handle]:
     if not isinstance(tensors, Mapping):
         raise DTypeError(f"save takes a dict of tensors by name, such as {{'x': x}}, not {type(tensors).__name__}")
-    handles = {}
+    handles: dict[str, Handle] = {}
     for name, tensor in tensors.items():
         if not isinstance(name, str):
             raise DTypeError(f"the name of a tensor is a string, not {name!r:.80}")
@@ -98,7 +104,8 @@ def _save_in_parts(
 ) -> None:
     token = os.urandom(8).hex()
     files = {device: f"{token}-{number}.safetensors" for number, device in enumerate(shares)}
-    paths = {device: part_path(path, file) for device, file in files.items()}
+    folder = errand.ask(kernels.parts_folder, next(iter(shares)), path=path)
+    paths = {device: encode_path(f"{folder}/{file}") for device, file in files.items()}
     try:
         errand.run([_write(device, paths[device], share) for device, share in shares.items()])
         # One worker for each distinct data directory. Were two to write the index to one, the second might bring it
@@ -109,10 +116,19 @@ def _save_in_parts(
                 keepers.append(device)
     except FarsideError as error:
         if not isinstance(error, DeadlineExceededError):
-            for device, part in paths.items():
-                with contextlib.suppress(FarsideError):
-                    errand.ask(kernels.rmtree, device, path=part)
+            _discard(errand, paths)
         raise
     index = tuple([(file, device.link.task) for device, file in files.items() if isinstance(device, RemoteDevice)])
     attrs = {"path": path, "names": names, "index": index}
-    errand.run([Call(kernels.write, (), attrs, keeper) for keeper in keepers])
+    try:
+        errand.run([Call(kernels.write, (), attrs, keeper) for keeper in keepers])
+    except AlreadyExistsError:
+        if len(keepers) == 1:  # after any other failure, an index that needs the parts may have been written
+            _discard(errand, paths)
+        raise
+
+
+def _discard(errand: Errand, parts: dict[Device, bytes]) -> None:
+    for device, part in parts.items():
+        with contextlib.suppress(FarsideError):
+            errand.ask(kernels.rmtree, device, path=part)

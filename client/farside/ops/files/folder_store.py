@@ -23,7 +23,7 @@ class FolderStore:
     def __init__(self, root: str) -> None:
         self._root = os.path.realpath(root)
 
-    def _resolve(self, parts: Parts) -> Parts:
+    def resolve(self, parts: Parts) -> Parts:
         real = os.path.realpath(os.path.join(self._root, *parts))
         if os.path.commonpath([real, self._root]) != self._root:
             raise outside("leads out through a link")
@@ -45,7 +45,7 @@ class FolderStore:
     @contextlib.contextmanager
     def _entry(self, parts: Parts, *, create: bool = False) -> Iterator[tuple[int, str]]:
         """The open folder that holds what a path leads to, and its name there."""
-        resolved = self._resolve(parts)
+        resolved = self.resolve(parts)
         with self._folder(resolved[:-1], create=create) as folder:
             yield folder, resolved[-1] if resolved else "."
 
@@ -100,21 +100,21 @@ class FolderStore:
             return os.lstat(name, dir_fd=folder).st_mtime
 
     def listdir(self, parts: Parts) -> list[str]:
-        with self._folder(self._resolve(parts)) as folder:
+        with self._folder(self.resolve(parts)) as folder:
             return os.listdir(folder)
 
     def makedirs(self, parts: Parts) -> None:
-        with self._folder(self._resolve(parts), create=True):
+        with self._folder(self.resolve(parts), create=True):
             pass
 
     def remove(self, parts: Parts) -> Remains:
         remains = Remains()
-        with self._folder(self._resolve(parts[:-1])) as folder:  # a link is itself removed, not followed
+        with self._folder(self.resolve(parts[:-1])) as folder:  # a link is itself removed, not followed
             _remove(folder, parts, stat.S_ISDIR(os.lstat(parts[-1], dir_fd=folder).st_mode), remains)
         return remains
 
     def prune(self, parts: Parts) -> None:
-        with contextlib.suppress(OSError), self._folder(self._resolve(parts[:-1])) as folder:
+        with contextlib.suppress(OSError), self._folder(self.resolve(parts[:-1])) as folder:
             os.rmdir(parts[-1], dir_fd=folder)
 
 

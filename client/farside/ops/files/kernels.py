@@ -21,7 +21,6 @@ from farside.ops.files.contents import Contents
 from farside.ops.files.stores import Parts, Store, failure, reporting, split, store_at
 from farside.ops.table import Op, define
 
-PARTS_SUFFIX = ".parts"  # the parts of the checkpoint `a/b` are in the folder `a/b.parts`
 _PART_NAME = re.compile(r"[0-9a-f]{16}-[0-9]+\.safetensors")
 _ABANDONED_SECONDS = 24 * 3600  # a part that no index names may belong to a save that is still running
 
@@ -79,11 +78,25 @@ def rmtree(env: Environment, *, path: bytes) -> tuple[int, int, str]:
         return remains.files, remains.folders, remains.reason
 
 
+def _parts_folder(store: Store, parts: Parts) -> Parts:
+    """The parts of the checkpoint `a/b`, by whatever link it is reached, are in `a/b.parts`."""
+    if not (real := store.resolve(parts)):
+        raise InvalidArgumentError("it is the data directory itself; name a file in it")
+    return (*real[:-1], f"{real[-1]}.parts")
+
+
+@_answering("file.parts_folder")
+def parts_folder(env: Environment, *, path: bytes) -> str:
+    with _located(env, "save", path) as (store, parts):
+        return "/".join(_parts_folder(store, parts))
+
+
 @_answering("file.describe")
 def describe(env: Environment, *, path: bytes) -> dict[str, Any]:
     with _located(env, "load", path) as (store, parts), store.read(parts) as file:
-        contents = formats.parse(file)
+        contents, folder = formats.parse(file), _parts_folder(store, parts)
     return {
+        "folder": "/".join(folder),
         "stamp": file.stamp,
         "bare": contents.bare,
         "tensors": {name: (entry.spec.shape, NAMES[entry.spec.dtype]) for name, entry in contents.entries.items()},
@@ -119,11 +132,9 @@ read = define("file.read", _read_rule, _read, stateful=True)
 def write(env: Environment, *arrays: Array, path: bytes, names: Any, index: Any = None) -> None:
     """Replace a file by these tensors, or by an index: pairs of a part's file name and the task that wrote it."""
     with _located(env, "save", path) as (store, parts):
-        if not parts:
-            raise InvalidArgumentError("it is the data directory itself; name a file in it")
+        folder = _parts_folder(store, parts)
         tensors = dict(zip(names, arrays, strict=True)) if index is None else {}
         contents = None if index is None else Contents({}, names=list(names), parts=dict(index))
-        folder = (*parts[:-1], parts[-1] + PARTS_SUFFIX)
         with store.replace(parts) as stream:
             safetensors_format.write(stream, tensors, env.check_cancelled, contents)
             replaced = _parts_named_by(store, parts, folder)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -14,6 +16,8 @@ from farside.core.errors import DataLossError, DTypeError, FarsideError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.files.contents import Contents, Entry, Poll, corrupt, read_array
 from farside.ops.files.stores import OpenFile
+
+_MAX_HEADER_BYTES = 16 << 10
 
 
 @contextlib.contextmanager
@@ -30,7 +34,11 @@ def _decoding() -> Iterator[None]:
 
 
 def parse_npy(file: OpenFile) -> Contents:
-    return Contents({"": _entry("it", lambda: contextlib.nullcontext(file.stream), file.size)}, bare=True)
+    def rewound() -> contextlib.AbstractContextManager[IO[bytes]]:
+        file.stream.seek(0)
+        return contextlib.nullcontext(file.stream)
+
+    return Contents({"": _entry("it", rewound, file.size)}, bare=True)
 
 
 @_decoding()
@@ -42,16 +50,17 @@ def parse_npz(file: OpenFile) -> Contents:
                 f"it is a zip archive but no .npz, since it holds {member.filename!r:.200}; a pickle is never read"
             )
         name = member.filename.removesuffix(".npy")
-        entries[name] = _entry(f"{name!r:.200}", lambda member=member: archive.open(member), member.file_size)  # type: ignore[misc]
+        entries[name] = _entry(f"{name!r:.200}", functools.partial(archive.open, member), member.file_size)
     return Contents(entries)
 
 
 @_decoding()
 def _entry(label: str, opened: Callable[[], contextlib.AbstractContextManager[IO[bytes]]], size: int) -> Entry:
     with opened() as stream:
-        header: Any = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
-        shape, fortran_order, stored = header(stream)
-        start = stream.tell()
+        head = io.BytesIO(stream.read(_MAX_HEADER_BYTES))  # NumPy would read as much as the header claims to be
+    header: Any = npy.read_array_header_1_0 if npy.read_magic(head)[0] == 1 else npy.read_array_header_2_0
+    shape, fortran_order, stored = header(head)
+    start = head.tell()
     if stored.hasobject:
         raise DTypeError(f"{label} has dtype object, and a pickle is never read; save it as an array of numbers")
     try:
@@ -64,7 +73,7 @@ def _entry(label: str, opened: Callable[[], contextlib.AbstractContextManager[IO
     @_decoding()
     def read(check_cancelled: Poll) -> Array:
         with opened() as stream:
-            stream.seek(start)
+            stream.read(start)  # a seek would make zipfile give up the checksum
             array = read_array(stream, TensorSpec(shape[::-1], spec.dtype) if fortran_order else spec, check_cancelled)
         if not stored.isnative:
             array.byteswap(inplace=True)

@@ -10,6 +10,8 @@ import json
 from collections.abc import Mapping
 from typing import IO, Any
 
+import numpy as np
+
 from farside.core.dtypes import BY_NAME, Array
 from farside.core.errors import DataLossError, DTypeError, FarsideError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
@@ -37,7 +39,7 @@ def write(stream: IO[bytes], arrays: Mapping[str, Array], check_cancelled: Poll,
     if index is not None:
         metadata[_INDEX] = json.dumps({"names": index.names, "parts": index.parts})
     header: dict[str, Any] = {METADATA: metadata, **dict.fromkeys(arrays)}
-    widest_first = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # which leaves every tensor aligned
+    widest_first = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)  # so that each is aligned
     end = 0
     for name in widest_first:
         array = arrays[name]
@@ -50,7 +52,7 @@ def write(stream: IO[bytes], arrays: Mapping[str, Array], check_cancelled: Poll,
         raise InvalidArgumentError(f"the names and shapes take {len(text):,} bytes, more than safetensors allows")
     stream.write(len(text).to_bytes(8, "little") + text)
     for name in widest_first:
-        write_array(stream, arrays[name], check_cancelled)
+        write_array(stream, np.asarray(arrays[name]), check_cancelled)  # off a GPU one at a time
 
 
 def parse(file: OpenFile) -> Contents:

@@ -52,6 +52,9 @@ class Remains:
 class Store(Protocol):
     """The methods raise OSError, which `reporting` turns into Farside's errors."""
 
+    def resolve(self, parts: Parts) -> Parts:
+        """The same path without links."""
+
     def read(self, parts: Parts) -> contextlib.AbstractContextManager[OpenFile]: ...
 
     def replace(self, parts: Parts) -> contextlib.AbstractContextManager[IO[bytes]]:

@@ -82,6 +82,9 @@ class UrlStore:
             if self._kind(parts[:depth]) == "file":
                 raise failure(errno.EEXIST, f"{parts[depth - 1]!r} exists, and is not a folder")
 
+    def resolve(self, parts: Parts) -> Parts:
+        return parts
+
     @contextlib.contextmanager
     def read(self, parts: Parts) -> Iterator[OpenFile]:
         with _driver():

@@ -1,0 +1,45 @@
+"""The ops that have a torch kernel, and the dtypes for which each has one."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+_FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
+
+
+class Cast(enum.Enum):
+    """What the inputs are converted to before the kernel runs. torch's own promotion is never relied on."""
+
+    NONE = enum.auto()
+    RESULT = enum.auto()  # the dtype of the first output
+    COMMON = enum.auto()  # NumPy's promotion of them all
+    FLOATING = enum.auto()  # that, or float64 for integers
+    UFUNC = enum.auto()  # those of the loop that the op's NumPy ufunc would choose
+
+
+@dataclass(frozen=True)
+class Native:
+    """`function` takes tensors and the op's attributes. Its results are converted to the dtypes of the op's rule."""
+
+    function: Callable[..., Any]
+    cast: Cast = Cast.NONE
+    cast_inputs: slice | None = None  # which are converted, if not all
+    kinds: str = "biufc"  # of the first converted input; NumPy runs the others
+    cuda_kinds: str | None = None  # where CUDA has fewer
+    widen: bool = False  # float16 is worked on as float32
+    empties: bool = False  # it copes with tensors that have no elements
+    creates: bool = False  # it takes `like`, an empty tensor with the dtype and device of its result
+
+
+KERNELS: dict[str, Native] = {}
+
+
+def native(names: str, cast: Cast = Cast.NONE, **traits: Any) -> Callable[[_FunctionT], _FunctionT]:
+    def register(function: _FunctionT) -> _FunctionT:
+        KERNELS.update(dict.fromkeys(names.split(), Native(function, cast, **traits)))
+        return function
+
+    return register
