@@ -58,7 +58,10 @@ class ParallelDevice(CustomDevice):
         items = list(tensors)
         if len(items) != len(self.devices):
             raise InvalidArgumentError(f"pack needs {len(self.devices)} tensors, one for each device, not {len(items)}")
-        parts = [asarray(item, device=device, copy=True) for item, device in zip(items, self.devices, strict=True)]
+        parts = [
+            item.to_device(device) if isinstance(item, Tensor) else asarray(item, device=device)
+            for item, device in zip(items, self.devices, strict=True)
+        ]
         packed: Tensor = execute("pack", *parts, device=self)
         return packed
 

@@ -106,4 +106,5 @@ class Operation:
         if self._reuse and pipeline_for(cluster, scope).asynchronous:
             for part, _ in parts.values():
                 part.target, part.reuse = call.target, True
-        return dict(zip(parts, run_together(list(parts.values()), scope, linked=call.op in COLLECTIVES), strict=True))
+        linked = call.op in COLLECTIVES or bool(call.attrs.get("linked"))  # a traced program that holds one says so
+        return dict(zip(parts, run_together(list(parts.values()), scope, linked=linked), strict=True))
