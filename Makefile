@@ -7,7 +7,7 @@ INTEGRATION_VENV ?= .venv-integration
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
 # Generated code refuses to load on a protobuf older than its generator's, so the generator is old, pinned and kept
-# apart. The floors of grpcio and protobuf in pyproject.toml match it.
+# apart. The floor of protobuf in pyproject.toml matches it.
 GRPCIO_TOOLS := 1.66.2
 PROTO_VENV := .venv-protos
 PROTOC := $(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iprotos $(wildcard protos/farside_protos/*.proto)
