@@ -1,8 +1,12 @@
 """Tests that need other programs or large packages. `make test-integration` runs them through `./sealed`."""
 
+import contextlib
 import os
 
 import pytest
+from machines import Network, note_what_is_running
+
+pytest.register_assert_rewrite("launch_contract")
 
 
 @pytest.fixture(scope="session")
@@ -10,6 +14,23 @@ def sealed():
     """For tests that start servers or change the network, which must never do so on the machine itself."""
     if os.environ.get("FARSIDE_TESTS_SEALED") != "1":
         pytest.fail("run this test with `make test-integration`, which gives it namespaces of its own", pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def _bystanders(request):
+    if "sealed" in request.fixturenames:
+        note_what_is_running()
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def network(sealed, tmp_path, cleanup):
+    return Network(tmp_path, cleanup)
 
 
 def _fail_if_skipped(report):

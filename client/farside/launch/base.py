@@ -70,7 +70,7 @@ class LaunchedCluster:
 
     def close(self) -> None:
         """Stop the workers and wait until they are gone. It does nothing a second time, or in a forked child."""
-        if self not in _running:
+        if not self._running:
             return
         try:
             self._stop()
@@ -84,7 +84,11 @@ class LaunchedCluster:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.cluster}{'' if self in _running else ', closed'}>"
+        return f"<{type(self).__name__} {self.cluster}{'' if self._running else ', closed'}>"
+
+    @property
+    def _running(self) -> bool:
+        return self in _running
 
     def _finish_launch(self) -> None:
         pass
@@ -138,7 +142,7 @@ def task_name(task: Task) -> str:
 
 def words(given: PathOrName | Iterable[PathOrName], name: str) -> list[str]:
     """Part of a command line, given as one word or as a list of them."""
-    found = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    found = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
     if not all(isinstance(word, str | os.PathLike) for word in found):
         raise InvalidArgumentError(f"{name} is {given!r:.80}; give a list of strings")
     return [os.fspath(word) for word in found]

@@ -1,23 +1,20 @@
 """`RayCluster`: workers that an existing Ray cluster places and restarts.
 
-Each task is an actor that Ray restarts without limit, and that belongs to this process, so Ray ends it when this
-process is gone. One thread here keeps a call in flight to each actor: `start` until it gives an address, `watch` until
-the daemon is gone, then `start` again. Tensors never pass through Ray.
+The actors of `ray_actor.py` belong to this process, so Ray ends them when it is gone. Ray is called here only from the
+user's own thread: a callback or a call from another thread that meets `ray.shutdown()` can end the process.
 """
 
 from __future__ import annotations
 
 import atexit
-import concurrent.futures
-import functools
+import contextlib
 import logging
 import math
-import queue
-import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from farside.core.cluster_spec import Cluster
 from farside.core.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -26,13 +23,9 @@ from farside.core.errors import (
     UnavailableError,
 )
 from farside.launch.base import LaunchedCluster, PathOrName, Task, task_name, tasks_of, worker_arguments
-from farside.launch.ray_actor import FarsideWorker
+from farside.launch.ray_actor import FarsideDirectory, FarsideWorker
 
-_log = logging.getLogger("farside.launch")
-_STOP_SECONDS = 5.0
-_RETRY_SECONDS = 2.0
-
-_Reply = concurrent.futures.Future[Any]
+_PATIENCE_SECONDS = 5.0  # for an actor to stop, or the directory to answer
 
 
 class RayCluster(LaunchedCluster):
@@ -86,24 +79,43 @@ class RayCluster(LaunchedCluster):
             flags=flags,
         )
         self._ray = _join_ray(address)
+        self._job = self._current_job()
         self._actors: dict[Task, Any] = {}
-        self._closing = threading.Event()
-        self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._keeper = threading.Thread(target=self._keep_running, name="farside ray", daemon=True)
+        self._directory: Any = None
+        self._serving = False
         super().__init__({}, timeout=timeout)
+
+    @property
+    def cluster(self) -> Cluster:
+        """Where the workers are now, or were when Ray last answered."""
+        if self._serving and self._running and self._current_job() == self._job:
+            with contextlib.suppress(self._ray.exceptions.RayError):
+                self._note(self._ray.get(self._directory.read.remote(), timeout=_PATIENCE_SECONDS))
+        return {job: dict(tasks) for job, tasks in self._addresses.items()}
+
+    @cluster.setter
+    def cluster(self, addresses: Cluster) -> None:
+        self._addresses = addresses
+
+    def _note(self, addresses: Mapping[Task, str]) -> None:
+        for job, index in self._tasks:
+            if address := addresses.get((job, index)):
+                self._addresses.setdefault(job, {})[index] = address
+
+    def _current_job(self) -> tuple[str, str] | None:
+        """This process's node and job in Ray. After `ray.shutdown`, most other calls would start a new cluster."""
+        if not self._ray.is_initialized():
+            return None
+        context = self._ray.get_runtime_context()
+        return context.get_node_id(), context.get_job_id()
 
     def _finish_launch(self) -> None:
         atexit.register(self.close)  # after Ray's own handler, so that it runs while Ray is still connected
-        try:
-            actor_class = self._ray.remote(max_restarts=-1, max_task_retries=-1, max_concurrency=3)(FarsideWorker)
-            for task in self._tasks:
-                self._actors[task] = actor_class.options(**self._options).remote()
-        except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"Ray does not accept the actor options {self._options}: {error}") from None
-        pending = {self._ask_to_start(task): task for task in self._tasks}
+        self._make_actors()
+        pending = {actor.started.remote(): task for task, actor in self._actors.items()}
         addresses = {}
         while pending:
-            for reply in concurrent.futures.wait(pending, 0.2, concurrent.futures.FIRST_COMPLETED).done:
+            for reply in self._ray.wait(list(pending), timeout=0.2)[0]:
                 task = pending.pop(reply)
                 addresses[task] = self._address_in(task, reply)
             if pending and time.monotonic() > self._deadline:
@@ -112,75 +124,51 @@ class RayCluster(LaunchedCluster):
                     f"asks Ray for {self._options}, and it has {self._ray.available_resources()} free; "
                     "ask for less, add nodes, or raise timeout="
                 )
-        for job, index in self._tasks:
-            self.cluster.setdefault(job, {})[index] = addresses[job, index]
-            self._watch((job, index))
-        self._keeper.start()
+        self._note(addresses)
+        self._serving = True
 
-    def _ask_to_start(self, task: Task) -> _Reply:
-        previous = self.cluster.get(task[0], {}).get(task[1])
-        reply: _Reply = self._actors[task].start.remote(task, self.token, self._arguments, previous).future()
-        return reply
+    def _make_actors(self) -> None:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    def _address_in(self, task: Task, reply: _Reply) -> str:
-        if error := reply.exception():
-            advice = "\nInstall Farside on every Ray node." if "No module named 'farside" in str(error) else ""
-            raise UnavailableError(f"Ray could not run {task_name(task)}: {error}{advice}")
-        result: str | FarsideError = reply.result()
-        if isinstance(result, FarsideError):
-            raise result
-        return result
-
-    # ---- Restarting, on the keeper's thread ----
-
-    def _keep_running(self) -> None:
-        # A call made after `ray.shutdown` would start a new Ray cluster on this machine.
-        while (handle := self._events.get()) and not self._closing.is_set() and self._ray.is_initialized():
-            handle()
-
-    def _then(self, reply: _Reply, handle: Callable[[Task, _Reply], None], task: Task) -> None:
-        reply.add_done_callback(lambda _: self._events.put(functools.partial(handle, task, reply)))
-
-    def _watch(self, task: Task) -> None:
-        self._then(self._actors[task].watch.remote().future(), self._on_ended, task)
-
-    def _on_ended(self, task: Task, reply: _Reply) -> None:
-        if error := reply.exception():
-            _log.warning("%s is gone, and Ray will not restart it: %s", task_name(task), error)
-        else:
-            _log.warning("restarting %s, which %s", task_name(task), reply.result())
-            self._then(self._ask_to_start(task), self._on_restarted, task)
-
-    def _on_restarted(self, task: Task, reply: _Reply) -> None:
+        assert self._job is not None
+        restartable = self._ray.remote(max_restarts=-1, max_task_retries=-1)
         try:
-            address = self._address_in(task, reply)
-        except FarsideError as error:
-            _log.warning("%s", error)
-            if not reply.exception() and not self._closing.wait(_RETRY_SECONDS) and self._ray.is_initialized():
-                self._then(self._ask_to_start(task), self._on_restarted, task)
-            return
-        job, index = task
-        if address != self.cluster[job][index]:
-            self.cluster[job][index] = address
-            _log.warning("%s has moved to %s; call context.update(cluster) to follow it", task_name(task), address)
-        self._watch(task)
+            worker = restartable(FarsideWorker).options(**self._options)
+            directory = restartable(FarsideDirectory).options(
+                num_cpus=0,
+                runtime_env=self._options.get("runtime_env"),
+                scheduling_strategy=NodeAffinitySchedulingStrategy(
+                    self._job[0], soft=True
+                ),  # lost only with the client
+            )
+            self._directory = directory.remote()
+            for task in self._tasks:
+                self._actors[task] = worker.remote(task, self.token, self._arguments, self._directory)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"Ray does not accept the actor options {self._options}: {error}") from None
+
+    def _address_in(self, task: Task, reply: Any) -> str:
+        try:
+            outcome: str | FarsideError = self._ray.get(reply)
+        except self._ray.exceptions.RayError as error:
+            advice = "\nInstall Farside on every Ray node." if "No module named 'farside" in str(error) else ""
+            raise UnavailableError(f"Ray could not run {task_name(task)}: {error}{advice}") from None
+        if isinstance(outcome, FarsideError):
+            raise outcome
+        return outcome
 
     def _stop(self) -> None:
         atexit.unregister(self.close)
-        self._closing.set()
-        self._events.put(None)
-        if self._keeper.is_alive():
-            self._keeper.join()
-        if not self._ray.is_initialized():
+        if self._current_job() != self._job:
             return  # Ray ended the actors when this process left it
         try:
-            # Before the launch is complete no client has work to drain, and an actor may never be placed.
-            stops = [actor.stop.remote() for actor in self._actors.values() if self.cluster]
-            if stops:
-                self._ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
+            if self._serving:  # or no client has work to drain, and an actor may never be placed
+                stops = [actor.stop.remote() for actor in self._actors.values()]
+                self._ray.wait(stops, num_returns=len(stops), timeout=_PATIENCE_SECONDS)
         finally:
-            for actor in self._actors.values():
-                self._ray.kill(actor)
+            for actor in [*self._actors.values(), self._directory]:
+                if actor is not None:
+                    self._ray.kill(actor)
 
 
 def _join_ray(address: str | None) -> Any:

@@ -90,7 +90,8 @@ class SlurmCluster(LaunchedCluster):
         if shutil.which("srun") is None:
             raise FailedPreconditionError("srun is not on PATH; load your site's Slurm module, or add its folder")
         allocated, nodes, cpus = map(_count, ("SLURM_NTASKS", "SLURM_JOB_NUM_NODES", "SLURM_CPUS_PER_TASK"))
-        self._tasks = tasks_of((allocated or nodes or 1) if jobs is None else jobs)
+        allocated = allocated or (nodes or 1) * (_count("SLURM_NTASKS_PER_NODE") or 1)
+        self._tasks = tasks_of(allocated if jobs is None else jobs)
         self._by_node_address = interface is None
         argv = [*_SRUN, f"--nodes={min(nodes or 1, len(self._tasks))}"]
         if cpus:
@@ -119,6 +120,11 @@ class SlurmCluster(LaunchedCluster):
         for rank, (job, index) in enumerate(self._tasks):
             host, port = split_address(step.addresses[rank])
             self.cluster.setdefault(job, {})[index] = join_address(node_addresses.get(step.nodes[rank], host), port)
+
+    def _advice(self, output: str) -> str:
+        if "More processors requested" in output:
+            return "\nAsk for fewer workers or a larger allocation, or share CPUs with srun_options=['--overcommit']."
+        return super()._advice(output)
 
 
 class _Step(WorkerProcess):
