@@ -47,6 +47,9 @@ _EXPORTS = {
     "autodiff.custom": "custom_gradient stop_gradient",
     "autodiff.registry": "register_gradient",
     "autodiff.tape": "GradientTape",
+    "tracing.control": "cond while_loop",
+    "tracing.function": "function",
+    "tracing.graph": "Graph",
     "array_api.by_name": "debug_info execute infer_shapes",
     "array_api.constants": "e inf nan newaxis pi",
     "array_api.creation": """
@@ -123,6 +126,10 @@ if _typing.TYPE_CHECKING:
     from farside.runtime.scopes import placement_policy as placement_policy
     from farside.storage.loading import *
     from farside.storage.saving import *
+    from farside.tracing.control import cond as cond
+    from farside.tracing.control import while_loop as while_loop
+    from farside.tracing.function import function as function
+    from farside.tracing.graph import Graph as Graph
     from farside.transport.credentials import TLS as TLS
 else:
     _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

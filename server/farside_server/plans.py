@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+import farside.graph  # noqa: F401 (it defines the ops that run traced functions)
 from farside.core.attrs import decode_attr
 from farside.core.codec import cached_spec, decode_layout
 from farside.core.dtypes import DType

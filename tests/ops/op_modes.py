@@ -57,10 +57,27 @@ def parallel(request):
     yield run
 
 
+@contextlib.contextmanager
+def traced(request):
+    request.getfixturevalue("context")
+    yield lambda function, inputs: _eagerly_on(WORKER)(far.function(function), inputs)
+
+
+@contextlib.contextmanager
+def graph_from_bytes(request):
+    def run(function, inputs):
+        graph = far.Graph.from_bytes(far.function(function).trace(*inputs).to_bytes())
+        return _eagerly_on(CLIENT)(graph, inputs)
+
+    yield run
+
+
 # Each with the number of examples that it runs for a case.
 MODES = {
     "local": (local, 30),
     "remote": (remote, 12),
     "remote_synchronous": (remote_synchronous, 4),
+    "traced": (traced, 5),
+    "graph_from_bytes": (graph_from_bytes, 3),
     "parallel": (parallel, 3),
 }

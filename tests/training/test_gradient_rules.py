@@ -78,6 +78,31 @@ def test_rules_give_the_same_on_a_worker_and_run_nothing_elsewhere(context):
         assert_equal(gradients, expected, 1e-9)
 
 
+def test_rules_give_the_same_in_a_function_and_through_one():
+    for name, (function, inputs) in CASES.items():
+        number, tensors = as_number(function), list(map(far.asarray, inputs))
+        expected = [g.numpy() for g in gradient_of(number)(*tensors)]
+        try:
+            assert_equal(far.function(gradient_of(number))(*tensors), expected, 1e-9)
+            assert_equal(gradient_of(far.function(number))(*tensors), expected, 1e-9)
+        except BaseException as error:
+            error.add_note(f"in {name}")
+            raise
+
+
+def test_rules_work_or_say_so_where_dimensions_are_unknown():
+    refused = set()
+    for name, (function, inputs) in CASES.items():
+        gradient = gradient_of(as_number(function))
+        try:
+            graph = far.function(gradient).trace(*[far.TensorSpec([None] * x.ndim, x.dtype) for x in inputs])
+        except far.errors.UnimplementedError:
+            refused.add(name.split()[0].rstrip(","))
+        else:
+            assert_equal(graph(*inputs), [g.numpy() for g in gradient(*map(far.asarray, inputs))], 1e-9)
+    assert {name for name in refused if "fft" not in name} == {"cumulative_prod", "cross", "svd", "qr"}
+
+
 def test_every_rule_is_checked():
     seen = set()
 

@@ -50,7 +50,8 @@ class Storage(Operand):
         if handle is ABSENT and self._origin is not None:
             base, key, _ = self._origin
             (handle,) = apply(_GETITEM, (base, *key.operands), {"index": key.template})
-            base._lend(self, handle)
+            if getattr(handle, "trace", None) is getattr(base._h, "trace", None):  # or the view would outlive it
+                base._lend(self, handle)
         return handle
 
     def _spec(self) -> TensorSpec:

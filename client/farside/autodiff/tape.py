@@ -93,7 +93,7 @@ class GradientTape:
         slots = None if gradient is CONSTANT else self._slots_of(call.inputs, gradient, call.attrs)
         if slots is None:
             return dispatch(call)
-        inputs = _frozen(call.inputs)
+        inputs = frozen(call.inputs)
         outputs = dispatch(call)
         self._record(call.op.name, gradient, call.attrs, slots, inputs, outputs)
         return outputs
@@ -143,7 +143,7 @@ class GradientTape:
         else:
             first = gradient.inputs_from if sized else 0
             op.saved_inputs = () if first is None else (None,) * first + tuple(inputs[first:])
-            op.saved_outputs = _frozen(outputs) if gradient.outputs or not sized else ()
+            op.saved_outputs = frozen(outputs) if gradient.outputs or not sized else ()
         self._ops.append(op)
 
     def _follow(self, handle: Handle) -> int:
@@ -174,7 +174,7 @@ def interested(inputs: Sequence[Handle], gradient: Gradient, attrs: Attrs) -> li
     return [(tape, slots) for tape in tapes if (slots := tape._slots_of(inputs, gradient, attrs))]
 
 
-def _frozen(handles: Sequence[Handle]) -> Sequence[Handle]:
+def frozen(handles: Sequence[Handle]) -> Sequence[Handle]:
     """Memory that is shared with the caller's array may change before the rule reads it."""
     for handle in handles:
         if handle.shared:

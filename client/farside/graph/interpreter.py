@@ -1,0 +1,156 @@
+"""Running a program on one device. All that can be decided for a signature is decided once, ahead of the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from farside.core.codec import cached_spec
+from farside.core.errors import translate
+from farside.core.tensor_spec import TensorSpec
+from farside.graph.program import Node, Program, infer
+from farside.ops.binding import is_exclusive
+from farside.ops.environment import Environment
+from farside.ops.state import TO_DEVICE
+from farside.ops.table import Kernel, infer_outputs
+
+# Less memory than this is not worth asking the worker for, nor a smaller buffer worth reusing.
+_NOTABLE_BYTES = 16 << 10
+_MAX_SHAPES = 16  # kernels kept for one node whose input shapes depend on values
+
+# How many inputs a step with one output takes directly, or 0 for any other; its kernel; two inputs; its output; the
+# values to drop after it; its node. The kernel of any other step is `kernel(env, values)`, and stores its own outputs.
+_Step: TypeAlias = tuple[int, Kernel, int, int, int, list[int], Node]
+_Apply: TypeAlias = Callable[[Environment, list[Any]], Sequence[Any]]
+
+
+class Interpreter:
+    """A decoded program, for one signature. Threads may share it: a run keeps its values to itself."""
+
+    def __init__(self, program: Program, inputs: Sequence[TensorSpec]) -> None:
+        self._program = program
+        self._specs = infer(program, inputs)
+        self.outputs = [self._specs[value] for value in program.outputs]
+        self._steps: list[_Step] | None = None
+        self._blank: list[Any] = []  # the constants, then a place for each node's outputs
+        self._peak = 0
+
+    def run(self, env: Environment, values: list[Any]) -> list[Any]:
+        """Takes the list of inputs over, so that a caller who keeps no other reference lets their buffers be reused."""
+        steps = self._steps if self._steps is not None else self._compile(env)
+        if self._peak > _NOTABLE_BYTES:
+            env.reserve(self._peak)
+        values += self._blank
+        try:
+            for arity, kernel, first, second, output, dying, node in steps:  # noqa: B007 (the handler names the node)
+                if arity == 2:
+                    values[output] = kernel(values[first], values[second])
+                elif arity == 1:
+                    values[output] = kernel(values[first])
+                else:
+                    kernel(env, values)
+                for value in dying:
+                    values[value] = None
+            return [values[value] for value in self._program.outputs]
+        except Exception as cause:
+            error = node.blame(translate(cause))
+            if error is cause:
+                raise
+            raise error from (cause if node.op.version else None)
+        finally:
+            values.clear()
+
+    def _compile(self, env: Environment) -> list[_Step]:
+        program, specs = self._program, self._specs
+        blank = [
+            env.bind(TO_DEVICE, [specs[value]], {}, [specs[value]], False)(array)
+            for value, array in program.constants.items()
+        ]
+        last_uses = program.last_uses()
+        steps = []
+        for node, dying in zip(program.nodes, last_uses, strict=True):
+            try:
+                steps.append(_step(env, node, [specs[value] for value in node.inputs], dying))
+            except Exception as cause:
+                raise node.blame(translate(cause)) from None
+        self._blank = blank + [None] * (len(specs) - len(program.inputs) - len(blank))
+        self._peak = _peak(program, specs, last_uses)
+        self._steps = steps
+        return steps
+
+
+def _step(env: Environment, node: Node, specs: list[TensorSpec], dying: list[int]) -> _Step:
+    op, inputs, places = node.op, node.inputs, node.outputs
+    if any(spec.nbytes is None for spec in specs):
+        apply = _by_shape(node)
+    else:
+        outputs, multiple = infer_outputs(op, specs, node.attrs)
+        kernel = env.bind(op, specs, node.attrs, outputs, multiple)
+        if op.inplace and inputs[0] in dying and outputs == (specs[0],) and (specs[0].nbytes or 0) > _NOTABLE_BYTES:
+            return 0, _reusing(node, kernel), 0, 0, 0, dying, node
+        if len(inputs) in (1, 2) and not op.stateful and not multiple:
+            return len(inputs), kernel, inputs[0], inputs[-1], places[0], dying, node
+        apply = _uniform(kernel, op.stateful, multiple)
+
+    def general(env: Environment, values: list[Any]) -> None:
+        results = apply(env, [values[value] for value in inputs])
+        if places:
+            values[places[0] : places[-1] + 1] = results
+
+    return 0, general, 0, 0, 0, dying, node
+
+
+def _uniform(kernel: Kernel, stateful: bool, multiple: bool) -> _Apply:
+    if stateful:
+        return (lambda env, xs: kernel(env, *xs)) if multiple else (lambda env, xs: (kernel(env, *xs),))
+    return (lambda env, xs: kernel(*xs)) if multiple else (lambda env, xs: (kernel(*xs),))
+
+
+def _reusing(node: Node, kernel: Kernel) -> Kernel:
+    """A step that writes into its first input, which dies with it, if nothing else can see that."""
+    inputs, (output,), inplace, attrs = node.inputs, node.outputs, node.op.inplace, node.attrs
+    assert inplace is not None
+
+    def step(env: Environment, values: list[Any]) -> None:
+        arrays = [values[value] for value in inputs]
+        if is_exclusive(arrays, 1):
+            inplace(*arrays, **attrs)
+            values[output] = arrays[0]
+        else:
+            values[output] = kernel(*arrays)
+
+    return step
+
+
+def _by_shape(node: Node) -> _Apply:
+    """A node whose input shapes depend on values is checked and bound when they are known."""
+    known: dict[tuple[TensorSpec, ...], tuple[_Apply, int]] = {}
+
+    def apply(env: Environment, arrays: list[Any]) -> Sequence[Any]:
+        specs = tuple([cached_spec(tuple(array.shape), array.dtype) for array in arrays])
+        if (entry := known.get(specs)) is None:
+            outputs, multiple = infer_outputs(node.op, specs, node.attrs)
+            kernel = _uniform(env.bind(node.op, specs, node.attrs, outputs, multiple), node.op.stateful, multiple)
+            if len(known) >= _MAX_SHAPES:
+                known.clear()
+            entry = known[specs] = kernel, sum(spec.nbytes or 0 for spec in outputs) * node.op.allocates
+        if entry[1] > _NOTABLE_BYTES:
+            env.reserve(entry[1])
+        return entry[0](env, arrays)
+
+    return apply
+
+
+def _peak(program: Program, specs: dict[int, TensorSpec], last_uses: list[list[int]]) -> int:
+    """The most bytes that the nodes' outputs take at one time, as far as their shapes are known."""
+    held: dict[int, int] = {}
+    live = peak = 0
+    for node, dying in zip(program.nodes, last_uses, strict=True):
+        for value in node.outputs:
+            held[value] = (specs[value].nbytes or 0) * node.op.allocates
+            live += held[value]
+        if not node.op.allocates and node.outputs:  # a view keeps alive what it was taken from
+            held[node.outputs[0]] = sum(held.pop(value, 0) for value in dying if value in node.inputs)
+        peak = max(peak, live)
+        live -= sum(held.pop(value, 0) for value in dying)
+    return peak

@@ -1,0 +1,152 @@
+"""Branches and loops that run on the device, so that the client never waits for their conditions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from farside.array_api.creation import asarray
+from farside.array_api.tensor import Tensor, TensorLike, wrap
+from farside.core import nest
+from farside.core.errors import DTypeError, InvalidArgumentError
+from farside.graph.ops import COND, ITERATION, WHILE_LOOP, check_predicate, ops_in
+from farside.graph.passes import has_effect
+from farside.graph.program import Program, encode
+from farside.ops.collectives import COLLECTIVES
+from farside.ops.table import Op
+from farside.ops.variables import READ
+from farside.runtime.call import Call
+from farside.runtime.devices import Device
+from farside.runtime.dispatch import dispatch
+from farside.runtime.handles import Handle
+from farside.runtime.operands import to_handles
+from farside.runtime.placement import place
+from farside.runtime.scopes import SCOPE, within
+from farside.tracing.bodies import Body, joined, only_read, with_snapshot
+from farside.tracing.launch import check_plugins
+from farside.tracing.trace import current_trace
+from farside.tracing.values import ANYWHERE
+
+
+def cond(pred: TensorLike, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
+    """`true_fn(*operands)` if `pred` is true, and otherwise `false_fn(*operands)`.
+
+    Both are traced, and one runs, on one device. They must give the same nesting, shapes and dtypes.
+    """
+    _check_callable(true_fn=true_fn, false_fn=false_fn)
+    if isinstance(pred, bool | np.bool_):
+        return (true_fn if pred else false_fn)(*operands)
+    (predicate,) = to_handles(COND, (pred,), keep=True)
+    check_predicate(predicate.spec, "the predicate of cond")
+    bodies = [Body(f"the {which} branch of cond", (predicate,)) for which in ("true", "false")]
+    with bodies[0].tracing():
+        leaves, layout = nest.flatten(true_fn(*operands))
+        first = bodies[0].finish([asarray(leaf)._handle() for leaf in leaves if leaf is not None])
+    with bodies[1].tracing():
+        others = nest.leaves_as(layout, false_fn(*operands))
+        if others is None or [leaf is None for leaf in leaves] != [other is None for other in others]:
+            raise InvalidArgumentError("both branches of cond must give results that are nested alike", op=COND.name)
+        pairs = [(other, value) for other, value in zip(_present(others), first.outputs, strict=True)]
+        second = bodies[1].finish([_handle(other, first.specs[value].dtype) for other, value in pairs])
+    outputs = iter(_issue(COND, [predicate], bodies, {"if_true": first, "if_false": second}, {}))
+    return nest.unflatten(layout, [leaf if leaf is None else wrap(next(outputs)) for leaf in leaves])
+
+
+def while_loop(
+    cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Any, *, maximum_iterations: TensorLike | None = None
+) -> Any:
+    """Repeat `loop_vars = body(*loop_vars)` while `cond(*loop_vars)` is true, and give the last values.
+
+    `loop_vars` is a list or tuple of tensors, numbers or nests of them, or one such. The loop runs on one device, and
+    the body must keep the nesting, shapes and dtypes.
+    """
+    _check_callable(cond=cond, body=body)
+    several = isinstance(loop_vars, tuple | list)
+    leaves, layout = nest.flatten(loop_vars)
+    carried = [to_handles(WHILE_LOOP, (leaf,), keep=True)[0] for leaf in leaves]
+    test, step = Body("the condition of while_loop", carried), Body("the body of while_loop", carried)
+
+    def run(trace: Body, function: Callable[..., Any]) -> Any:
+        trace.iteration = trace.argument(ITERATION, trace.device)
+        state = nest.unflatten(layout, [wrap(trace.argument(x.known_spec(), trace.device)) for x in carried])
+        return function(*state) if several else function(state)
+
+    with test.tracing():
+        going = asarray(run(test, cond))
+        check_predicate(going._spec(), "the condition of while_loop")
+        if maximum_iterations is not None:
+            assert test.iteration is not None
+            going = going & (wrap(test.iteration) < maximum_iterations)
+        condition = test.finish([going._handle()])
+    with step.tracing():
+        returned = run(step, body)
+        results = nest.leaves_as(layout, returned)
+        if results is None and (not several or (results := nest.leaves_as(layout, [returned])) is None):
+            raise InvalidArgumentError(
+                "the body of while_loop must return values nested as loop_vars is", op="while_loop"
+            )
+        program = step.finish([_handle(result, x.spec.dtype) for result, x in zip(results, carried, strict=True)])
+    programs = {"condition": condition, "body": program}
+    return nest.unflatten(
+        layout, map(wrap, _issue(WHILE_LOOP, carried, [test, step], programs, {"carried": len(carried)}))
+    )
+
+
+def _check_callable(**functions: Any) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise DTypeError(f"{name} must be a function, such as a lambda, not {type(function).__name__}")
+
+
+def _present(leaves: list[Any]) -> list[Any]:
+    return [leaf for leaf in leaves if leaf is not None]
+
+
+def _handle(value: Any, dtype: Any) -> Handle:
+    """A Python number takes the dtype that is expected of it, if it is of that kind."""
+    weak = type(value) in (int, float, complex) and np.result_type(value, dtype) == dtype
+    return (value if isinstance(value, Tensor) else asarray(value, dtype=dtype if weak else None))._handle()
+
+
+def _issue(
+    op: Op, leading: list[Handle], bodies: list[Body], named: dict[str, Program], attrs: dict[str, Any]
+) -> Sequence[Handle]:
+    captures, programs = joined(bodies, list(named.values()))
+    # Positions are counted from the end, which the op's inputs and the programs' share.
+    variables = [n for n in range(-len(captures), 0) if any(p.inputs[n] in p.variables for p in programs)]
+    pinned = [n for n in variables if not all(only_read(program, n) for program in programs)]
+    demanded = {device for body in bodies for device in body.demanded} | {captures[n].device for n in pinned}
+    inputs = [*leading, *captures]
+    device = _device(op, inputs, demanded)
+    for n in variables:
+        # A branch reads ahead of time, so that its gradient can have the same value. A loop sees others' updates.
+        if n not in pinned and (op is COND or captures[n].device is not device):
+            (inputs[n],) = dispatch(Call(READ, (captures[n],), {}))
+            programs = [with_snapshot(program, n) for program in programs]
+    ops = {op for program in programs for op in ops_in(program)}
+    attrs |= {name: encode(program) for name, program in zip(named, programs, strict=True)}
+    attrs["variables"] = tuple([len(inputs) + n for n in variables if inputs[n] is captures[n]])
+    attrs["pure"] = not any(has_effect(node) for program in programs for node in program.nodes)
+    attrs["linked"] = bool(ops & COLLECTIVES)
+    writes = {variable._resource: variable for body in bodies for variable in body.written.values()}
+    if current_trace() is None:
+        check_plugins(ops, device)
+    scope = SCOPE.get()
+    with within(scope.replace(device=device, by_name=False) if demanded else scope):
+        return dispatch(Call(op, tuple(inputs), attrs, device, tuple(writes.values())))
+
+
+def _device(op: Op, inputs: list[Handle], demanded: set[Device]) -> Device:
+    demanded.discard(ANYWHERE)
+    if len(demanded) > 1:
+        raise InvalidArgumentError(
+            f"{op.name} runs on one device, but its code names, or updates variables on, "
+            f"{' and '.join(sorted(map(str, demanded)))}; move the work for all but one of them outside",
+            op=op.name,
+        )
+    if demanded:
+        return next(iter(demanded))
+    call, trace = Call(op, tuple(inputs), {}), current_trace()
+    return place(call, SCOPE.get()) if trace is None else trace.place(call)

@@ -1,0 +1,189 @@
+"""The `function` decorator, and its cache of traces."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from farside.array_api.tensor import Tensor
+from farside.array_api.variable import Variable
+from farside.core import nest
+from farside.core.errors import DTypeError
+from farside.core.tensor_spec import TensorSpec
+from farside.graph.ops import FUNCTION
+from farside.runtime.call_site import user_frame
+from farside.runtime.handles import Handle
+from farside.runtime.operands import to_handles
+from farside.runtime.registry import current_cluster
+from farside.runtime.scopes import SCOPE
+from farside.tracing.graph import Graph
+from farside.tracing.routine import Routine
+from farside.tracing.traced import Placeholder, Traced, trace_function
+from farside.tracing.values import ANYWHERE, OPEN, TracedHandle
+
+MAX_TRACES = 64
+# There is one warning, when this many traces fall within twice as many calls.
+_SUSPICIOUS_TRACES = 5
+
+
+@dataclass(slots=True)
+class _Entry:
+    traced: Traced
+    routine: Routine
+    used: int = 0  # the number of the last call
+
+
+class Function:
+    """A function that is traced once for each kind of arguments, and then runs as one op on each device it uses."""
+
+    def __init__(self, python_function: Callable[..., Any]) -> None:
+        if not callable(python_function):
+            raise DTypeError(f"@function decorates a function, not {type(python_function).__name__}")
+        functools.update_wrapper(self, python_function, updated=())
+        self._function = python_function
+        self._name: str = getattr(python_function, "__name__", type(python_function).__name__)
+        self._traces: dict[Hashable, _Entry] = {}
+        self._lock = threading.RLock()
+        self._calls = 0
+        self._traced_at: list[int] | None = []  # None once there has been a warning
+        self._methods: dict[int, Function] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layout: nest.Layout = None
+        leaves: Sequence[Any] = args
+        if kwargs or any([isinstance(arg, (tuple, list, dict)) for arg in args]):  # noqa: C419 (faster)
+            leaves, layout = nest.flatten((args, kwargs))
+        scope, traces = SCOPE.get(), OPEN.get()
+        key: list[Any] = [layout, scope.device, scope.policy, current_cluster(), traces and traces[0].default]
+        inputs: list[Handle] = []
+        given, variables = [], {}
+        for leaf in leaves:
+            if isinstance(leaf, Variable):
+                variables[len(inputs)], handle = leaf, leaf._resource
+                key.append(Variable)
+            elif isinstance(leaf, Tensor):
+                handle = leaf._handle()
+            elif isinstance(leaf, (np.ndarray, np.generic)):
+                (handle,) = to_handles(FUNCTION, (leaf,), keep=bool(scope.interceptors))
+            else:
+                key.append((type(leaf), repr(leaf) if isinstance(leaf, (float, complex)) else leaf))
+                continue
+            spec = handle.spec if handle.spec.nbytes is not None else handle.known_spec()
+            key += (spec._key, handle.literal or handle.device)
+            inputs.append(handle)
+            given.append(leaf)
+        self._calls += 1
+        signature = tuple(key)
+        try:
+            entry = self._traces.get(signature)
+        except TypeError:
+            raise self._unhashable(leaves) from None
+        if entry is None:
+            with self._lock:
+                entry = self._traces.get(signature) or self._trace(signature, args, kwargs, inputs)
+        traced, routine, entry.used = entry.traced, entry.routine, self._calls
+        inputs += traced.captured()
+        return traced.deliver(routine(inputs, traced.written | variables if variables else traced.written), given)
+
+    def _trace(
+        self, signature: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Handle]
+    ) -> _Entry:
+        for handle in inputs:
+            if isinstance(handle, TracedHandle) and not handle.live:
+                raise handle.escaped()
+        leaves, layout = nest.flatten((args, kwargs))
+        handles = iter(inputs)
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor | np.ndarray | np.generic):
+                handle = next(handles)
+                leaves[position] = Placeholder(handle.spec, handle.device, handle.literal, isinstance(leaf, Variable))
+        traced = trace_function(self._name, self._function, layout, leaves)
+        if not OPEN.get():
+            self._note_trace()
+        entry = _Entry(traced, Routine(self._name, traced.program, traced.crosses))
+        if not any(isinstance(source, TracedHandle) for source in traced.captures):  # which end with their own trace
+            if len(self._traces) >= MAX_TRACES:
+                del self._traces[min(self._traces, key=lambda known: self._traces[known].used)]
+            self._traces[signature] = entry
+        return entry
+
+    def _note_trace(self) -> None:
+        if self._traced_at is None:
+            return
+        self._traced_at = [*self._traced_at[1 - _SUSPICIOUS_TRACES :], self._calls]
+        if len(self._traced_at) == _SUSPICIOUS_TRACES and self._calls - self._traced_at[0] < 2 * _SUSPICIOUS_TRACES:
+            self._traced_at, frame = None, user_frame()
+            warnings.warn_explicit(
+                f"{self._name} keeps being retraced, which is slower than not tracing it. Each new shape, dtype, device "
+                "or Python argument needs a trace: pass changing numbers as tensors or NumPy scalars, and for changing "
+                "shapes call a graph from .trace() with None for those dimensions",
+                UserWarning,
+                frame.f_code.co_filename,
+                frame.f_lineno,
+                module=frame.f_globals.get("__name__", "<unknown>"),
+            )
+
+    def _unhashable(self, leaves: Sequence[Any]) -> DTypeError:
+        kinds = {type(x).__name__ for x in leaves if not isinstance(x, Hashable | Tensor | np.ndarray)}
+        return DTypeError(
+            f"{self._name} has a trace for each value of its Python arguments, so they must be hashable, and "
+            f"{' and '.join(sorted(kinds)) or 'one'} is not; pass tensors, lists, tuples, dicts or hashable values"
+        )
+
+    def trace(self, *specs: Any, **keyword_specs: Any) -> Graph:
+        """The graph for arguments like these: a `TensorSpec`, tensor or array for each tensor, nested in any way.
+
+        Ops that the function does not place, and that no captured value draws elsewhere, run where the graph is called.
+        """
+        leaves, layout = nest.flatten((specs, keyword_specs))
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, Variable):
+                leaves[position] = Placeholder(leaf._spec(), leaf.device, variable=True)
+            elif isinstance(leaf, TensorSpec | Tensor | np.ndarray | np.generic):
+                leaves[position] = Placeholder(TensorSpec(leaf.shape, leaf.dtype), ANYWHERE)
+        return Graph._of(trace_function(self._name, self._function, layout, leaves, ANYWHERE))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it has traces for each instance, which die with the instance."""
+        if instance is None:
+            return self
+        if (method := self._methods.get(id(instance))) is None:
+            try:
+                reference = weakref.ref(instance)
+            except TypeError:
+                return _Method(self, None, instance)
+            function = self._function
+            unbound = functools.wraps(function)(lambda *args, **kwargs: function(reference(), *args, **kwargs))
+            method = self._methods.setdefault(id(instance), Function(unbound))
+            weakref.finalize(instance, self._methods.pop, id(instance), None)
+        return _Method(method, instance)
+
+    def __repr__(self) -> str:
+        return f"<farside.function {self._name}>"
+
+
+class _Method:
+    def __init__(self, function: Function, keep_alive: Any, *leading: Any) -> None:
+        self._function, self._keep_alive, self._leading = function, keep_alive, leading
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*self._leading, *args, **kwargs)
+
+    def trace(self, *specs: Any, **keyword_specs: Any) -> Graph:
+        return self._function.trace(*self._leading, *specs, **keyword_specs)
+
+
+def function(python_function: Callable[..., Any], /) -> Function:
+    """A decorator that turns a function into one op on each device that it uses.
+
+    The Python code runs once for each combination of shapes, dtypes, devices and Python arguments. Tensors from outside
+    are frozen then. Variables and random streams stay live.
+    """
+    return Function(python_function)

@@ -1,0 +1,111 @@
+"""Issuing a program whose ops all have a device, as one op on each of those devices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from farside.array_api.variable import Variable
+from farside.graph.ops import FUNCTION, ops_in
+from farside.graph.passes import split, without_gradients
+from farside.graph.program import Program, encode
+from farside.ops.collectives import COLLECTIVES
+from farside.ops.table import Attrs, Op
+from farside.runtime.call import Call
+from farside.runtime.devices import Device, RemoteDevice, VirtualDevice
+from farside.runtime.dispatch import dispatch
+from farside.runtime.executor import pipeline_for
+from farside.runtime.handles import Handle
+from farside.runtime.issue import run_together
+from farside.runtime.placement import _mixed, cluster_of
+from farside.runtime.scopes import SCOPE, within
+from farside.tracing.replay import replay
+
+
+class _Part(NamedTuple):
+    device: Device
+    attrs: Attrs
+    inputs: list[int]  # places in the list of the call's inputs, to which each part's outputs are appended
+    writes: list[int]  # positions among the call's inputs
+    plugins: set[Op]
+
+
+class Launcher:
+    def __init__(self, program: Program, crosses: bool) -> None:
+        program = self._program = without_gradients(program)
+        devices = {node.device for node in program.nodes}
+        clusters = list({device.cluster for device in devices if isinstance(device, RemoteDevice)})
+        if len(clusters) > 1:
+            raise _mixed(*clusters[:2])
+        self._cluster = clusters[0] if clusters else None
+        self._stages: list[list[_Part]] | None = None
+        if not crosses and _runs_whole(program, devices):
+            self._divide(program)
+
+    def _divide(self, program: Program) -> None:
+        places = {value: place for place, value in enumerate(program.inputs)}
+        self._stages = []
+        for stage in split(program, lambda device: device.is_local):
+            self._stages.append([])
+            for device, part in stage.items():
+                ops = set(ops_in(part))
+                attrs = {"program": encode(part), "linked": True} if ops & COLLECTIVES else {"program": encode(part)}
+                writes = list(dict.fromkeys(places[value] for node in part.nodes for value in node.writes))
+                plugins = {op for op in ops if op.version}
+                self._stages[-1].append(_Part(device, attrs, [places[value] for value in part.inputs], writes, plugins))
+                places.update({value: place for place, value in enumerate(part.outputs, len(places))})
+        self._outputs = [places[value] for value in program.outputs]
+        self._with_plugins = [part for stage in self._stages for part in stage if part.plugins]
+
+    def launch(self, inputs: Sequence[Handle], variables: Mapping[int, Variable]) -> Sequence[Handle]:
+        """Interceptors do not see the call."""
+        scope = SCOPE.get()
+        policy = scope.policy or (self._cluster.placement if self._cluster else "silent")
+        if scope.interceptors or policy != "silent":  # The policy was applied to each op as it was traced.
+            with within(scope.replace(interceptors=(), policy="silent")):
+                return self.launch(inputs, variables)
+        if self._stages is None:
+            return replay(self._program, inputs, variables)
+        for part in self._with_plugins:
+            check_plugins(part.plugins, part.device)
+        values = list(inputs)
+        for stage in self._stages:
+            calls = [
+                Call(FUNCTION, tuple([values[n] for n in places]), attrs, device, tuple([variables[n] for n in writes]))
+                for device, attrs, places, writes, _ in stage
+            ]
+            if len(calls) == 1:
+                values += dispatch(calls[0])
+            else:
+                for outputs in _together(calls):
+                    values += outputs
+        return [values[place] for place in self._outputs]
+
+
+def _runs_whole(program: Program, devices: set[Device]) -> bool:
+    if not any(isinstance(device, VirtualDevice) for device in devices):
+        return True
+    if len(devices) > 1 or not all(getattr(device, "lockstep", False) for device in devices):
+        return False
+    # A parallel device can check a collective of unequal shapes only if it is given that op itself.
+    ragged = any(spec.nbytes is None for spec in program.specs.values())
+    return not (ragged and COLLECTIVES.intersection(ops_in(program)))
+
+
+def _together(calls: list[Call]) -> list[tuple[Handle, ...]]:
+    parts: list[tuple[Call, Any]] = [(call, call.device) for call in calls]
+    inputs = [handle for call in calls for handle in call.inputs]
+    if (cluster := cluster_of(inputs)) is not None and cluster is not parts[0][1].cluster:
+        raise _mixed(cluster, parts[0][1].cluster)
+    for handle in inputs:
+        handle.known_spec()
+    return run_together(parts, SCOPE.get())
+
+
+def check_plugins(ops: Iterable[Op], device: Device) -> None:
+    """Raise unless the device's worker has the same versions of these ops."""
+    for member in getattr(device, "devices", (device,)):
+        if isinstance(member, RemoteDevice):
+            for op in ops:
+                if op.version and member.link.welcome.plugin_ops.get(op.name) != op.version:
+                    pipeline_for(member.cluster, SCOPE.get()).lane_for(member).queue._check_plugin(op)
