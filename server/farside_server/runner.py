@@ -25,6 +25,7 @@ from farside_server.background import Background
 from farside_server.memory import return_free_memory
 from farside_server.plans import SMALL_BYTES, Plan, Route, compile_plan
 from farside_server.queue import Inherited, Queue, Stopped
+from farside_server.reassembly import Reassembly, directive_width
 
 if TYPE_CHECKING:
     from farside_server.session import Session
@@ -40,14 +41,16 @@ _TWO = int(Route.TWO)
 class Runner:
     def __init__(self, session: Session, queue: Queue, device: Device) -> None:
         self.queue = queue
-        self.thread: Background[bytes] = Background(f"farside queue {queue.id:x}", self._work, return_free_memory)
+        self.thread: Background[tuple[bytes, bool]] = Background(
+            f"farside queue {queue.id:x}", self._work, return_free_memory
+        )
         self._session = session
         self._device = device
         self._budget = session.worker.budget
         self._plans: dict[int, Plan] = {}
         self._signature_bytes = 0
         self._credit = 0
-        self._partial: list[bytes] = []
+        self._code = Reassembly()
         self._submitted = self._finished = 0  # bytes of code; each has one writer
         self._running: tuple[int, Plan] | None = None
         self._joins = 0
@@ -73,29 +76,23 @@ class Runner:
 
     @property
     def busy(self) -> bool:
-        return self._finished < self._submitted and not self._partial
+        return self._finished < self._submitted
 
     def submit(self, segment: pb.Segment) -> None:
         code = segment.code
-        if self._submitted - self._finished + len(code) > _MAX_BACKLOG_BYTES:
+        if self._submitted - self._finished + self._code.held + len(code) > _MAX_BACKLOG_BYTES:
             raise ResourceExhaustedError(f"more than {_MAX_BACKLOG_BYTES} bytes of instructions wait on one queue")
         self._submitted += len(code)
         self._issued = segment.issued
-        if segment.more or self._partial:
-            self._partial.append(code)
-            if segment.more:
-                return
-            code = b"".join(self._partial)
-            self._partial.clear()
-        self.thread.add(code)
+        self.thread.add((code, segment.more))
 
-    def _work(self, segments: deque[bytes]) -> None:
+    def _work(self, segments: deque[tuple[bytes, bool]]) -> None:
         with np.errstate(all="ignore"):
             while segments:
-                code, began = segments.popleft(), time.perf_counter()
+                (code, more), began = segments.popleft(), time.perf_counter()
                 try:
                     if not self.queue.closed:
-                        self._run(code)
+                        self._code.feed(code, more, self._run)
                 except Exception as error:
                     self._session.reject(error)
                 if self.queue.closed:
@@ -105,8 +102,11 @@ class Runner:
                 self._finished += len(code)
                 self._session.ring()
 
-    def _run(self, code: bytes) -> None:
-        """The hot loop. What it raises is a malformed instruction; an op's own failure is recorded in the queue."""
+    def _run(self, code: bytes) -> tuple[int, int]:
+        """The hot loop. Gives the word at which it stopped, and the width of the instruction that is cut short there.
+
+        What it raises is a malformed instruction; an op's own failure is recorded in the queue.
+        """
         queue, plans = self.queue, self._plans
         store = queue.store
         words = memoryview(code).cast("q")
@@ -120,12 +120,18 @@ class Runner:
                 position += 1
                 continue
             if word < FIRST_SLOT:
-                position = self._directive(code, words, position)
+                width = directive_width(words, position)
+                if position + width > end:
+                    return position, width
+                self._directive(code, words, position)
+                position += width
                 continue
             plan = plans[word]
+            if position + plan.width > end:
+                return position, plan.width
             op_id = words[position + 1]
-            if op_id <= queue.done or position + plan.width > end:
-                raise InvalidArgumentError(f"op {op_id} is out of order or cut short")
+            if op_id <= queue.done:
+                raise InvalidArgumentError(f"op {op_id} is out of order")
             try:
                 if op_id > queue.limit:
                     self._discard(op_id)
@@ -156,28 +162,24 @@ class Runner:
             if op_id >= queue.next_watch:
                 queue.serve_watchers()
             position += plan.width
+        return end, 0
 
-    def _directive(self, code: bytes, words: memoryview, position: int) -> int:
-        word = words[position]
-        if word == protocol.FORGET:
+    def _directive(self, code: bytes, words: memoryview, position: int) -> None:
+        if words[position] == protocol.FORGET:
             self._forget(list(self._plans))
             self._signature_bytes = 0
-            return position + 1
-        if word == protocol.RESUME:
+        elif words[position] == protocol.RESUME:
             self.queue.resume(words[position + 1])
-            return position + 2
-        if word != protocol.DEFINE:
-            raise InvalidArgumentError(f"there is no instruction {word}")
-        slot, size, start = words[position + 1], words[position + 2], (position + 3) * WORD
-        if not (FIRST_SLOT <= slot < FIRST_SLOT + protocol.MAX_SIGNATURES and 0 <= size <= len(code) - start):
-            raise InvalidArgumentError(f"a signature of {size} bytes for slot {slot} is out of bounds")
-        self._signature_bytes += size
-        if self._signature_bytes > protocol.MAX_SIGNATURE_BYTES:
-            raise ResourceExhaustedError(f"a queue's signatures take more than {protocol.MAX_SIGNATURE_BYTES} bytes")
-        if slot in self._plans:
-            self._forget([slot])
-        self._plans[slot] = compile_plan(code[start : start + size], self._device.backend)
-        return (start + protocol.padded(size)) // WORD
+        else:
+            slot, size, start = words[position + 1], words[position + 2], (position + 3) * WORD
+            if not FIRST_SLOT <= slot < FIRST_SLOT + protocol.MAX_SIGNATURES:
+                raise InvalidArgumentError(f"there is no slot {slot} for a signature")
+            self._signature_bytes += size
+            if self._signature_bytes > protocol.MAX_SIGNATURE_BYTES:
+                raise ResourceExhaustedError(f"a queue's signatures take over {protocol.MAX_SIGNATURE_BYTES} bytes")
+            if slot in self._plans:
+                self._forget([slot])
+            self._plans[slot] = compile_plan(code[start : start + size], self._device.backend)
 
     def _refill(self, charge: int) -> None:
         self._credit = 0

@@ -183,3 +183,20 @@ def test_a_chunk_out_of_place_is_refused(worker):
     assert pb.Chunk.FromString(third).offset == 2 << 20
     *_, receipt = transfers.put(worker, iter([pb.Chunk(header=header).SerializeToString(), first, third]))
     assert "the next of 3200000 is 1048576" in pb.Receipt.FromString(receipt).refusal.message
+
+
+@pytest.mark.parametrize("piece", [8, 24, 64])
+def test_code_cut_anywhere_runs_as_far_as_it_has_come(worker, piece):
+    client, code = Client(worker, 0), UPLOAD + words(protocol.RESUME, 1) + ADD + words(9, 2, 1, 1, -1, 9, 3, 2)
+    for start in range(0, len(code), piece):
+        message = client.message(code[start : start + piece])
+        message.segments[0].more = True
+        client.session.take_in(message.SerializeToString())
+    client.session.take_in(
+        pb.ClientMessage(
+            number=client.session.received + 1, controls=[pb.Control(fetch=pb.Fetch(tensor=2))]
+        ).SerializeToString()
+    )
+    assert decode_value(eventually(lambda: client.session.replies.ready, "a reply").pop().value).tolist() == [40, 60]
+    client.send(words(2))
+    assert decode_value(client.fetch(3)).tolist() == [80, 120]
