@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from farside.core.dtypes import BY_NAME, DType
 from farside.core.errors import DTypeError, InternalError, ResourceExhaustedError, SingularMatrixError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.binding import bind
-from farside.ops.table import Attrs, Kernel, Op, infer_outputs
+from farside.ops.table import Attrs, Kernel, Op
 from farside_server.torch_backend import elementwise, indexing, linalg, manipulation, nn, reductions
 from farside_server.torch_backend.table import KERNELS, Cast, Native
 from farside_server.torch_backend.values import TORCH_DTYPES, Value, to_tensor
@@ -41,8 +40,6 @@ class TorchBackend:
             kernel = self._stateful(op, bind(op, specs, attrs, outputs, multiple), multiple)
         elif op.name in IDENTITIES:
             kernel = self._adopt
-        elif any(spec.nbytes is None for spec in specs):
-            return functools.partial(self._run_unbound, op, attrs)
         elif (dtypes := self.working_dtypes(op, specs, outputs)) is not None:
             kernel = self._native(op, KERNELS[op.name], dtypes, attrs, outputs, multiple)
             if self.device.type == "cuda" and sum(s.nbytes or 0 for s in (*specs, *outputs)) >= _AWAITED_BYTES:
@@ -53,10 +50,6 @@ class TorchBackend:
                 _log.debug("%s of %s runs through NumPy on the host", op.name, specs)
             kernel = self._on_host(bind(op, specs, attrs, outputs, multiple), multiple)
         return self._translating(op, specs, kernel)
-
-    def _run_unbound(self, op: Op, attrs: Attrs, *values: Any) -> Any:
-        specs = [TensorSpec(value.shape, value.dtype) for value in values]
-        return self.bind(op, specs, attrs, *infer_outputs(op, specs, attrs))(*values)
 
     def working_dtypes(self, op: Op, specs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> list[DType] | None:
         """What each input is converted to for the op's torch kernel, or None if NumPy has to run the op."""
