@@ -1,3 +1,3 @@
 from benchmarks.runner.cli import main
 
-main(prog_name="make bench ARGS=")
+main()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import json
 import pkgutil
 import socket
@@ -49,7 +50,8 @@ class Figure:
         return statistics.median(self.samples)
 
 
-def main(function: str, settings: str, output: str) -> None:
+def main(function: str, settings: str, output: str, limit: str) -> None:
+    faulthandler.dump_traceback_later(float(limit) - 5)  # so that the log of a job that hangs says where
     for _, interface in socket.if_nameindex():
         with open(f"/sys/class/net/{interface}/flags") as flags:
             if interface != "lo" and int(flags.read(), 16) & 1:

@@ -33,7 +33,6 @@ class Workload:
     group: str
     function: str  # in benchmarks.workloads
     peers: tuple[str, ...] = ("farside",)
-    limit: float = 180  # seconds after which a job counts as hung
 
 
 _ALL = ("farside", *RIVALS)

@@ -20,20 +20,27 @@ _STYLE = {"font.size": 9, "text.color": _INK, "ytick.labelcolor": _INK, "svg.has
 
 
 def draw(results: Results, path: Path) -> None:
-    rows = [row for row in ROWS if row.figure in _FIGURES and row.values(results)]
+    rows = [row for row in ROWS if row.figure in _FIGURES and _bars(row, results)]
     if not rows:
         raise ValueError("these results hold no row of the peers' table")
-    lines = (len(rows) + 1) // 2
+    pairs = [rows[index : index + 2] for index in range(0, len(rows), 2)]
+    heights = [max(len(_bars(row, results)) for row in pair) for pair in pairs]
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(9, 1.5 * lines), layout="constrained", facecolor="white")
-        for index, row in enumerate(rows, 1):
-            _panel(figure.add_subplot(lines, 2, index), row, results)
+        figure = Figure(figsize=(9, 0.6 * len(pairs) + 0.22 * sum(heights)), facecolor="white")
+        figure.set_layout_engine("constrained", h_pad=0.1, w_pad=0.15)
+        grid = figure.add_gridspec(len(pairs), 2, height_ratios=heights)
+        for index, row in enumerate(rows):
+            _panel(figure.add_subplot(grid[index]), row, results, heights[index // 2])
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
-def _panel(axes: Axes, row: Row, results: Results) -> None:
-    values = {peer: value for peer, value in row.values(results).items() if peer != "numpy"}  # it is not remote
+def _bars(row: Row, results: Results) -> dict[str, float]:
+    return {peer: value for peer, value in row.values(results).items() if peer != "numpy"}  # it is not remote
+
+
+def _panel(axes: Axes, row: Row, results: Results, height: int) -> None:
+    values = _bars(row, results)
     peers = sorted(values, key=values.__getitem__, reverse=not row.lower_is_better)
     bars = axes.barh(
         [PEERS[peer.partition("-")[0]] for peer in peers],
@@ -45,6 +52,6 @@ def _panel(axes: Axes, row: Row, results: Results) -> None:
     better = "lower" if row.lower_is_better else "higher"
     axes.set_title(f"{row.title}\n", loc="left", fontweight="bold", fontsize=10, pad=2)
     axes.text(0, 1.02, f"{row.unit(results)}, {better} is better", transform=axes.transAxes, color="#6b7280")
-    axes.set(xlim=(0, 1.2 * max(values.values(), default=1)), ylim=(max(len(peers), 3) - 0.4, -0.6), xticks=[])
+    axes.set(xlim=(0, 1.2 * max(values.values())), ylim=(height - 0.4, -0.6), xticks=[])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)

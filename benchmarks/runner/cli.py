@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -20,6 +21,7 @@ from benchmarks.runner.report import number, report
 from benchmarks.runner.results import Outcome, Results, describe_setting, load
 
 _CHART = ROOT / "docs" / "images" / "benchmarks.svg"
+_HUNG_SECONDS = 180
 _GROUPS = {
     group: [name for name, workload in WORKLOADS.items() if workload.group == group] for group in ("table", "rest")
 }
@@ -85,6 +87,7 @@ def _run_all(jobs: list[tuple[str, Job]], quick: bool) -> Results:
     folder = ROOT / "benchmarks" / "results" / time.strftime("%Y%m%d-%H%M%S")
     folder.mkdir(parents=True, exist_ok=True)
     results = Results(describe_setting(), quick)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for index, (name, job) in enumerate(jobs, 1):
             outcome = _run(name, job, folder)
@@ -100,16 +103,16 @@ def _run_all(jobs: list[tuple[str, Job]], quick: bool) -> Results:
 
 
 def _run(name: str, job: Job, folder: Path) -> Outcome:
-    workload = WORKLOADS[name]
     try:
         python = python_for(job.peer)
     except subprocess.CalledProcessError:
         return Outcome(name, job.peer, [], 0, "its environment could not be made; pip's message is above")
     log, lines = folder / f"{name}.{job.peer}.log", folder / f"{name}.{job.peer}.jsonl"
     lines.write_text("")
-    command: list[str | Path] = [python, "-m", "benchmarks.job", workload.function, json.dumps(asdict(job)), lines]
+    limit = _HUNG_SECONDS + (job.soak_seconds if name == "soak" else 0)
+    arguments = [WORKLOADS[name].function, json.dumps(asdict(job)), str(lines), str(limit)]
     began = time.monotonic()
-    failure = sandbox.run(command, log, workload.limit + (job.soak_seconds if name == "soak" else 0))
+    failure = sandbox.run([python, "-m", "benchmarks.job", *arguments], log, limit)
     if failure:
         text = log.read_text(errors="replace").strip()
         cause = next(iter(re.findall(r"^[\w.]+Error\b.*", text, re.MULTILINE)), text.rpartition("\n")[2])

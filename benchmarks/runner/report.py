@@ -79,9 +79,9 @@ def _alone(results: Results) -> Table:
 
 def _forms(results: Results) -> Table:
     rows = [
-        [figure.name, PEERS[peer], f"{number(min(figure.samples))} to {number(max(figure.samples))}", figure.note]
-        for peer, figure in _figures(results)
-        if figure.name in _COMPARED and figure.note
+        [f.name, PEERS[peer], f"{number(min(f.samples))} to {number(max(f.samples))} {f.unit}", f.note]
+        for peer, f in _figures(results)
+        if f.name in _COMPARED and f.note
     ]
     return Table("The forms that were fastest", ["Workload", "Peer", "Range", "Form"], rows)
 

@@ -31,7 +31,7 @@ def observers(job: Job) -> Iterator[Figure]:
         daemon("127.0.0.1:0", "--metrics-port", str(port_of(metrics))) as scraped,
         daemon("127.0.0.1:0") as profiled,
     ):
-        rate = functools.partial(_rate, count=job.size(200_000, 20_000))
+        rate = functools.partial(_rate, count=job.size(150_000, 20_000))
         samples = in_turns(
             job.size(9, 1),
             lambda: rate(plain.address),

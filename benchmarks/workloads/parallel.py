@@ -45,17 +45,21 @@ def bytes_sent(job: Job) -> Iterator[Figure]:
 
 def client_cost(job: Job) -> Iterator[Figure]:
     """In the client's CPU time, since 32 workers on a few cores make its wall time mostly theirs."""
-    counts, ops = job.size((2, 8, 32), (2, 8)), job.size(5_000, 500)
+    counts = job.size((2, 8, 32), (2, 8))
+    batching: dict[int, float] = {}
 
     def measure(group: far.ParallelDevice, count: int) -> float:
         x, step = (group.pack([far.asarray(array, device=d) for d in devices[:count]]) for array in (ZERO, STEP))
         far.wait()
-        began = time.process_time()
+        ops, messages = 0, context.traffic().messages_sent
+        began, end = time.process_time(), time.monotonic() + job.seconds / 2
         with group:
-            for _ in range(ops):
+            while time.monotonic() < end:
                 x = x + step
+                ops += 1
         far.wait()
         seconds = time.process_time() - began
+        batching[count] = ops * count / (context.traffic().messages_sent - messages)
         for component in group.unpack(x):
             check_chain(ops, component.numpy())
         return 1e6 * seconds / ops
@@ -66,7 +70,9 @@ def client_cost(job: Job) -> Iterator[Figure]:
         samples = in_turns(1 + job.repeats, *measures)
     costs = {count: taken[1:] for count, taken in zip(counts, samples, strict=True)}
     for count, cost in costs.items():
-        yield Figure(f"Client's CPU time for an op on {count} workers", "µs", cost)
+        yield Figure(
+            f"Client's CPU time for an op on {count} workers", "µs", cost, f"{batching[count]:.1f} ops a message"
+        )
     for few, many in itertools.combinations(counts, 2):
         yield Figure(
             f"Its growth from {few} to {many} workers", "x", ratios(costs[many], costs[few]), at_most=many / few

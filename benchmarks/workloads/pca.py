@@ -28,17 +28,16 @@ def pca(job: Job) -> Iterator[Figure]:
             remote = far.random.default_rng(job.seed).normal(size=(job.size(250_000, 10_000), 100))
             remote = remote * far.linspace(1, 10, 100)  # distinct variances make the components unique
         local = remote.numpy()
-        for solver, repeats in (("auto", job.size(9, 1)), ("full", job.size(3, 1))):
-            yield from _compare(context, remote, local, solver, repeats)
+        yield from _compare(context, remote, local, job.size(9, 1))
 
 
-def _compare(context: far.Context, remote: far.Tensor, local: Any, solver: str, repeats: int) -> Iterator[Figure]:
-    expected = PCA(5, svd_solver=solver).fit(local)
+def _compare(context: far.Context, remote: far.Tensor, local: Any, repeats: int) -> Iterator[Figure]:
+    expected = PCA(5).fit(local)
     received = []
 
     def fit(data: Any) -> PCA:
         with sklearn.config_context(array_api_dispatch=data is remote):
-            model = PCA(5, svd_solver=solver).fit(data)
+            model = PCA(5).fit(data)
         far.wait()
         return model
 
@@ -53,7 +52,7 @@ def _compare(context: far.Context, remote: far.Tensor, local: Any, solver: str, 
 
     measure(remote)
     ours, numpy = in_turns(repeats, lambda: measure(remote), lambda: measure(local))
-    title = f"PCA fit of {local.nbytes / 1e6:.0f} MB, solver {solver}"
+    title = f"PCA fit of {local.nbytes / 1e6:.0f} MB"
     note = f"{median(ours):.3f} s against {median(numpy):.3f} s"
     yield Figure(f"{title}: time against NumPy", "x", ratios(ours, numpy), note, at_most=1.2)
     yield Figure(f"{title}: sent to the client", "kB", [max(received) / 1e3], at_most=1000)
