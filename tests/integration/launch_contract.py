@@ -1,4 +1,4 @@
-"""What every launcher promises. A launcher's tests inherit `Contract`, and supply the fixtures `launch` and `source`."""
+"""What every launcher promises. Its tests inherit `Contract`, and supply the fixtures `launch` and `source`."""
 
 import contextlib
 import subprocess

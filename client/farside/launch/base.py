@@ -12,7 +12,7 @@ import shlex
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 from farside.core.addresses import join_address, split_address
 from farside.core.cluster_spec import Cluster, checked_job_name, whole_number
@@ -142,7 +142,7 @@ def task_name(task: Task) -> str:
 
 def words(given: PathOrName | Iterable[PathOrName], name: str) -> list[str]:
     """Part of a command line, given as one word or as a list of them."""
-    found = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
+    found: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
     if not all(isinstance(word, str | os.PathLike) for word in found):
         raise InvalidArgumentError(f"{name} is {given!r:.80}; give a list of strings")
     return [os.fspath(word) for word in found]
