@@ -1,5 +1,7 @@
 """`cond` and `while_loop`, called directly and inside a function."""
 
+import gc
+
 import numpy as np
 import pytest
 from harness import W0, W1, eventually
@@ -140,6 +142,17 @@ def test_cancel_stops_a_loop_between_iterations(context):
     executor.cancel()
     assert isinstance(executor.clear_error(timeout=20).error, errors.CancelledError)
     assert int(count) == int(count)
+
+
+def test_a_loop_keeps_nothing_alive_once_it_is_issued(context):
+    gc.disable()
+    try:
+        x = far.ones(1 << 17, device=W0)
+        far.while_loop(lambda total: total < x[0], lambda total: total + x[1], 0.0).wait()
+        x = None
+        eventually(lambda: context.worker_status(W0).live_bytes < 1 << 20, "the captured tensor to be freed")
+    finally:
+        gc.enable()
 
 
 def test_a_python_predicate_chooses_at_once():

@@ -58,7 +58,8 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use():
     traces = collections.Counter()
     function = far.function(lambda n: traces.update([n]))
     with warnings.catch_warnings(action="ignore"):
-        for n in [*[m for n in range(1, 2 * MAX_TRACES) for m in (0, n)], 1]:
+        for n in [*range(1, 2 * MAX_TRACES), 1]:
+            function(0)
             function(n)
     assert (traces[0], traces[1], len(function._traces)) == (1, 2, MAX_TRACES)
 

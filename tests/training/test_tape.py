@@ -6,6 +6,7 @@ from harness import W0, W1, eventually
 
 import farside as far
 from farside import errors
+from farside.autodiff.registry import GRADIENTS, Gradient
 from farside.ops.table import define
 
 PS = "/job:ps/replica:0/task:0/device:CPU:0"
@@ -143,6 +144,13 @@ def test_a_custom_gradient_gets_zeros_for_a_result_that_was_not_used(traced):
     assert gradient(lambda x: both(x)[1], 1.0, traced=traced) == [3]
 
 
+@every_way
+def test_a_custom_gradient_may_update_a_variable(traced):
+    seen = far.Variable(0.0)
+    logged = far.custom_gradient(lambda x: (x, lambda g: (seen.assign_add(g), g)[1]))
+    assert gradient(lambda x: logged(x) * 3, 1.0, traced=traced) == [3] and float(seen) == 3
+
+
 def test_a_registered_rule_is_used_and_checked():
     register = far.register_gradient("test.cube")
     register(lambda op, g: g * 3 * op.inputs[0] ** 2)
@@ -156,8 +164,6 @@ def test_a_registered_rule_is_used_and_checked():
 
 
 def test_the_rule_gets_none_for_outputs_that_were_not_used(monkeypatch):
-    from farside.autodiff.registry import GRADIENTS, Gradient
-
     seen = []
     spy = Gradient(lambda op, *gradients: seen.extend(gradients) or [None] * 3)
     monkeypatch.setitem(GRADIENTS, "nn.fused_batch_norm", spy)

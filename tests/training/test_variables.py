@@ -56,6 +56,11 @@ def test_scatter_add_counts_repeats_and_fails_whole(home):
     assert v.tolist() == [[6, 8], [7, 7], [3, 4]]
 
 
+def test_scatter_add_broadcasts_updates_over_indices(home):
+    v = variable(np.zeros(4, np.int32), home)
+    assert v.scatter_add([[0, 0, 3], [2, 3, 0]], [1, 10, 100]).tolist() == [111, 0, 1, 110]
+
+
 def test_in_place_operators_narrow_as_numpys_do(home):
     v = variable(np.ones(2, np.float32), home)
     v += np.array([1.0, 2.0])

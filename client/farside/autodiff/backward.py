@@ -116,7 +116,8 @@ def _differentiate(op: RecordedOp, needs: list[bool], upstream: list[Any]) -> li
         if result is not None and needs[position]:
             spec = op.specs[position]
             if type(result) is not Tensor or result._spec()._key != spec._key or spec.nbytes is None:
-                result = _fitted(op, position, result)
+                with within(_fitting_scope(op, result)):
+                    result = _fitted(op, position, result)
             if conjugate and spec.dtype.kind == "c":
                 result = call("conj", result)
             if isinstance(device := result._device(), VirtualDevice) and device is not (home := op.devices[position]):
@@ -124,6 +125,14 @@ def _differentiate(op: RecordedOp, needs: list[bool], upstream: list[Any]) -> li
                 result = result.to_device(home) if copy_off is None else copy_off(result, home)
             found.append((op.slots[position], result))
     return found
+
+
+def _fitting_scope(op: RecordedOp, gradient: Any) -> Scope:
+    """A gradient that its rule has taken onto or off a virtual device must not be brought back to the op's."""
+    there = gradient.device if isinstance(gradient, Tensor) else op.device
+    if there is not op.device and (isinstance(there, VirtualDevice) or isinstance(op.device, VirtualDevice)):
+        return _scope_on(there, SCOPE.get())
+    return SCOPE.get()
 
 
 def _fitted(op: RecordedOp, position: int, gradient: Any) -> Tensor:

@@ -100,7 +100,7 @@ def builtin(
     complex: Complex = Complex.COVERED,
     variables: Callable[[Attrs], Iterable[int]] | None = None,
 ) -> Callable[[R], R]:
-    """Register one rule for several ops. `inputs` is True if it reads them all, or the position of the first it reads."""
+    """Register a rule for some ops. `inputs` is True if it reads them all, or else the position of the first."""
 
     def register(rule: R) -> R:
         first = {False: None, True: 0}[inputs] if isinstance(inputs, bool) else inputs

@@ -25,9 +25,9 @@ from farside.runtime.handles import ABSENT, Handle
 
 
 def _key(handle: Any) -> Hashable:
-    """What identifies a value. That of a remote one does not keep it alive."""
+    """What identifies a value. That of a remote or a parallel one does not keep it alive."""
     lane = handle.lane
-    return handle if lane is None else (lane.queue, handle.id)  # type: ignore[no-any-return]
+    return getattr(handle, "identity", handle) if lane is None else (lane.queue, handle.id)
 
 
 class GradientTape:

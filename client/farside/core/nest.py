@@ -43,7 +43,7 @@ def _build(layout: Layout, leaves: Iterator[Any]) -> Any:
 
 
 def leaves_as(layout: Layout, value: Any) -> list[Any] | None:
-    """The leaves of `value` in the order of `layout`, or None if it is nested otherwise. A list may stand for a tuple."""
+    """The leaves of `value` in the order of `layout`, or None if nested otherwise. Lists and tuples are alike."""
     if layout is None:
         return None if isinstance(value, tuple | list | dict) else [value]
     _, keys, children = layout

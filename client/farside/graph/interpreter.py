@@ -18,8 +18,9 @@ from farside.ops.table import Kernel, infer_outputs
 _NOTABLE_BYTES = 16 << 10
 _MAX_SHAPES = 16  # kernels kept for one node whose input shapes depend on values
 
-# How many inputs a step with one output takes directly, or 0 for any other; its kernel; two inputs; its output; the
-# values to drop after it; its node. The kernel of any other step is `kernel(env, values)`, and stores its own outputs.
+# A step is its form, its kernel, two inputs, its output, the values to drop after it, and its node. The loop calls the
+# common forms directly. The kernel of a general step is `kernel(env, values)`, and stores its own outputs.
+_GENERAL, _UNARY, _BINARY, _READ, _UPDATE = range(5)
 _Step: TypeAlias = tuple[int, Kernel, int, int, int, list[int], Node]
 _Apply: TypeAlias = Callable[[Environment, list[Any]], Sequence[Any]]
 
@@ -42,11 +43,15 @@ class Interpreter:
             env.reserve(self._peak)
         values += self._blank
         try:
-            for arity, kernel, first, second, output, dying, node in steps:  # noqa: B007 (the handler names the node)
-                if arity == 2:
+            for form, kernel, first, second, output, dying, node in steps:  # noqa: B007 (the handler names the node)
+                if form == _BINARY:
                     values[output] = kernel(values[first], values[second])
-                elif arity == 1:
+                elif form == _UNARY:
                     values[output] = kernel(values[first])
+                elif form == _READ:
+                    values[output] = kernel(env, values[first])
+                elif form == _UPDATE:
+                    kernel(env, values[first], values[second])
                 else:
                     kernel(env, values)
                 for value in dying:
@@ -87,9 +92,13 @@ def _step(env: Environment, node: Node, specs: list[TensorSpec], dying: list[int
         outputs, multiple = infer_outputs(op, specs, node.attrs)
         kernel = env.bind(op, specs, node.attrs, outputs, multiple)
         if op.inplace and inputs[0] in dying and outputs == (specs[0],) and (specs[0].nbytes or 0) > _NOTABLE_BYTES:
-            return 0, _reusing(node, kernel), 0, 0, 0, dying, node
+            return _GENERAL, _reusing(node, kernel), 0, 0, 0, dying, node
         if len(inputs) in (1, 2) and not op.stateful and not multiple:
-            return len(inputs), kernel, inputs[0], inputs[-1], places[0], dying, node
+            return _UNARY if len(inputs) == 1 else _BINARY, kernel, inputs[0], inputs[-1], places[0], dying, node
+        if op.stateful and len(inputs) == 1 and not multiple:
+            return _READ, kernel, inputs[0], 0, places[0], dying, node
+        if op.stateful and len(inputs) == 2 and not outputs:
+            return _UPDATE, kernel, inputs[0], inputs[1], 0, dying, node
         apply = _uniform(kernel, op.stateful, multiple)
 
     def general(env: Environment, values: list[Any]) -> None:
@@ -97,7 +106,7 @@ def _step(env: Environment, node: Node, specs: list[TensorSpec], dying: list[int
         if places:
             values[places[0] : places[-1] + 1] = results
 
-    return 0, general, 0, 0, 0, dying, node
+    return _GENERAL, general, 0, 0, 0, dying, node
 
 
 def _uniform(kernel: Kernel, stateful: bool, multiple: bool) -> _Apply:

@@ -59,7 +59,7 @@ def _cond(
     yes, no = Interpreter(decode(if_true), specs), Interpreter(decode(if_false), specs)
     if len(yes.outputs) != len(no.outputs) or not all(map(compatible, yes.outputs, no.outputs)):
         raise InvalidArgumentError(
-            f"both branches must give the same shapes and dtypes, but one gives {yes.outputs} and the other {no.outputs}"
+            f"both branches must give the same shapes and dtypes, not {yes.outputs} and {no.outputs}"
         )
     outputs = [
         TensorSpec([a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)], first.dtype)

@@ -31,6 +31,8 @@ def _add_at_in_place(x: Array, values: Array, /, *operands: Array, index: tuple[
     key = _checked_key(x, index, operands)
     # Either way NumPy checks every index before it writes.
     if any(operand.ndim and operand.dtype.kind != "b" for operand in operands):
+        if x.ndim == 1 and values.ndim:  # Left to broadcast here, NumPy 2.4 reads past the end of the values.
+            values = np.broadcast_to(values, x[key].shape)
         np.add.at(x, key, values)
     else:
         x[key] += values

@@ -38,6 +38,10 @@ class Body(Trace):
     def tracing(self) -> Any:
         return self.recording(device=self.device if self.device is not ANYWHERE else None)
 
+    def finish(self, results: Sequence[Handle]) -> Program:
+        self.iteration = None  # It refers back to this, and a cycle would keep captured tensors alive.
+        return super().finish(results)
+
     def place(self, call: Call) -> Device:
         return self.device
 
@@ -48,9 +52,9 @@ class Body(Trace):
                 named = resolve_device(call.device)
             if named is not None and named is not ANYWHERE:
                 self.demanded.add(named)
-        if (ask := getattr(self.device, "output_devices", None)) and not call.op.pinned:  # noqa: SIM102
-            if ask(dataclasses.replace(call, device=self.device, target=None)):
-                raise InvalidArgumentError(f"{self.name} runs on one device, so do this before or after it")
+        ask = None if call.op.pinned else getattr(self.device, "output_devices", None)
+        if ask and ask(dataclasses.replace(call, device=self.device, target=None)):
+            raise InvalidArgumentError(f"{self.name} runs on one device, so do this before or after it")
         return self.device, [self.device] * count
 
     def _frozen(self, handle: Handle) -> Handle:

@@ -61,7 +61,14 @@ class Function:
         if kwargs or any([isinstance(arg, (tuple, list, dict)) for arg in args]):  # noqa: C419 (faster)
             leaves, layout = nest.flatten((args, kwargs))
         scope, traces = SCOPE.get(), OPEN.get()
-        key: list[Any] = [layout, scope.device, scope.policy, current_cluster(), traces and traces[0].default]
+        key: list[Any] = [
+            layout,
+            scope.device,
+            scope.device and scope.spec,
+            scope.policy,
+            current_cluster(),
+            traces and traces[0].default,
+        ]
         inputs: list[Handle] = []
         given, variables = [], {}
         for leaf in leaves:
@@ -121,9 +128,9 @@ class Function:
         if len(self._traced_at) == _SUSPICIOUS_TRACES and self._calls - self._traced_at[0] < 2 * _SUSPICIOUS_TRACES:
             self._traced_at, frame = None, user_frame()
             warnings.warn_explicit(
-                f"{self._name} keeps being retraced, which is slower than not tracing it. Each new shape, dtype, device "
-                "or Python argument needs a trace: pass changing numbers as tensors or NumPy scalars, and for changing "
-                "shapes call a graph from .trace() with None for those dimensions",
+                f"{self._name} keeps being retraced, which is slower than not tracing it. Each new shape, dtype, "
+                "device or Python argument needs a trace: pass changing numbers as tensors or NumPy scalars, and for "
+                "changing shapes call a graph from .trace() with None for those dimensions",
                 UserWarning,
                 frame.f_code.co_filename,
                 frame.f_lineno,
@@ -164,6 +171,10 @@ class Function:
             method = self._methods.setdefault(id(instance), Function(unbound))
             weakref.finalize(instance, self._methods.pop, id(instance), None)
         return _Method(method, instance)
+
+    def __reduce__(self) -> str:
+        """Like a plain function, it is pickled by name, and a copy of it is itself."""
+        return getattr(self, "__qualname__", self._name)
 
     def __repr__(self) -> str:
         return f"<farside.function {self._name}>"

@@ -57,8 +57,8 @@ class Graph:
     def prune(self, outputs: int | str | Sequence[int | str]) -> Graph:
         """A graph with the same arguments that computes only some of the results, and gives them as a list.
 
-        Each is named by its position in `output_specs`, or by its key if the function returns a dict. One that is not in
-        a list is given alone. Of the updates to variables, only those that these results can see are kept.
+        Each is named by its position in `output_specs`, or by its key if the function returns a dict. One that is not
+        in a list is given alone. Of the updates to variables, only those that these results can see are kept.
         """
         traced, single = self._traced, not isinstance(outputs, list | tuple | range)
         chosen = [self._position(output) for output in ([outputs] if single else outputs)]  # type: ignore[union-attr]

@@ -88,8 +88,8 @@ def _runs_whole(program: Program, devices: set[Device]) -> bool:
     if len(devices) > 1 or not all(getattr(device, "lockstep", False) for device in devices):
         return False
     # A parallel device can check a collective of unequal shapes only if it is given that op itself.
-    ragged = any(spec.nbytes is None for spec in program.specs.values())
-    return not (ragged and COLLECTIVES.intersection(ops_in(program)))
+    reduced = [value for node in program.nodes if node.op in COLLECTIVES for value in node.inputs]
+    return all(program.specs[value].nbytes is not None for value in reduced)
 
 
 def _together(calls: list[Call]) -> list[tuple[Handle, ...]]:

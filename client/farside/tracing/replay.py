@@ -19,7 +19,7 @@ from farside.tracing.values import ANYWHERE
 def replay(
     program: Program, inputs: Sequence[Handle], variables: Mapping[int, Variable], here: Device = ANYWHERE
 ) -> list[Handle]:
-    """`variables` has, by position among the inputs, those that are changed. Ops with no device of their own run `here`."""
+    """`variables` has those that are changed, by position among the inputs. Ops with no device run `here`."""
     values = dict(zip(program.inputs, inputs, strict=True))
     values.update((value, LocalHandle(array, literal=True)) for value, array in program.constants.items())
     named = {program.inputs[position]: variable for position, variable in variables.items()}

@@ -35,6 +35,7 @@ class Routine:
         self._launcher: Launcher | None = None
         self._derivative: _Derivative | None = None
         positions = [position for position, value in enumerate(program.inputs) if value in program.variables]
+        self.variables = positions
         self._watching = Gradient(None, variables=lambda attrs: positions)
 
     def __call__(self, inputs: Sequence[Handle], variables: Mapping[int, Variable]) -> Sequence[Handle]:
@@ -108,8 +109,9 @@ class _Derivative:
                 self._backward[key] = self._trace_backward(op.needs, given)
             routine, places, positions = self._backward[key]
         saved: list[Any] = [*op.saved_inputs, *op.saved_outputs]
-        captures = [saved[place] if isinstance(place, int) else place for place in places]
-        gradients = dict(zip(positions, routine([*given.values(), *captures], {}), strict=True))
+        inputs = [*given.values(), *[saved[place] if isinstance(place, int) else place for place in places]]
+        changed = {position: variable_of(inputs[position], "Variable") for position in routine.variables}
+        gradients = dict(zip(positions, routine(inputs, changed), strict=True))
         return [wrap(gradients[n]) if n in gradients else None for n in range(len(op.needs))]
 
     def _trace_backward(self, needs: Sequence[bool], given: dict[int, Handle]) -> tuple[Routine, list[Any], list[int]]:

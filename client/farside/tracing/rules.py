@@ -10,7 +10,7 @@ from farside.autodiff.registry import RecordedOp, builtin
 from farside.autodiff.tape import GradientTape
 from farside.core.errors import UnimplementedError
 from farside.graph.passes import pruned
-from farside.graph.program import decode
+from farside.graph.program import decode, infer
 from farside.tracing.control import cond
 from farside.tracing.replay import replay
 from farside.tracing.trace import current_trace
@@ -63,6 +63,8 @@ def _custom_gradient(op: RecordedOp, *upstream: Tensor | None) -> Any:
     check_no_outsider_needed(attrs["name"], op.needs[outsiders:captures])
     inputs = op.inputs
     handles = [x._handle() for x in (*filled(upstream, inputs[:count]), *inputs[captures:])]
-    gradients = iter(replay(decode(attrs["backward"]), handles, {}, op.device))
+    program = decode(attrs["backward"])
+    infer(program, [handle.spec for handle in handles])  # Nothing has checked it yet, as the forward pass ignores it.
+    gradients = iter(replay(program, handles, {}, op.device))
     found = [wrap(next(gradients)) if gives else None for gives in attrs["gives"]]
     return [*[None] * count, *found, *[None] * (len(inputs) - outsiders)]

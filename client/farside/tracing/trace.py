@@ -43,7 +43,7 @@ class Trace:
     def __init__(self, name: str, default: Device | None = None) -> None:
         """`default` is where an op with no tensor input goes, if not where it would outside a trace."""
         self.name = name
-        self.default = default or next((trace.default for trace in OPEN.get()), None)
+        self.default: Device | None = default or next((trace.default for trace in OPEN.get()), None)
         self.token = object()  # marks the random streams that are made in it
         self.specs: dict[int, TensorSpec] = {}
         self.constants: dict[int, Array] = {}
@@ -59,7 +59,7 @@ class Trace:
 
     @contextlib.contextmanager
     def recording(self, *, beside: Sequence[Trace] = (), **scope: Any) -> Iterator[None]:
-        """No enclosing tape sees the ops. The values of the traces `beside` can be captured, although those are over."""
+        """No enclosing tape sees the ops. Values of the traces `beside` can be captured, though those are over."""
         token = OPEN.set((self, *beside, *OPEN.get()))
         try:
             with within(SCOPE.get().replace(interceptors=(self,), **scope)):

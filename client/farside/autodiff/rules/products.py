@@ -40,10 +40,8 @@ def _matmul(op: RecordedOp, g: Tensor) -> Any:
         a, g = row(a), row(g)
     for_a, for_b = nt(g, b) if op.needs[0] else None, None
     if op.needs[1]:
-        if op.specs[1].ndim <= 2 < a.ndim:  # One product, rather than a stack of them that is then summed.
-            for_b = tensordot(a, g, axes=(tuple(range(a.ndim - 1)),) * 2)
-        else:
-            for_b = tn(a, g)
+        shared = op.specs[1].ndim <= 2 < a.ndim  # then one product, rather than a stack of them to sum
+        for_b = tensordot(a, g, axes=(tuple(range(a.ndim - 1)),) * 2) if shared else tn(a, g)
         if right_is_vector:
             for_b = call("squeeze", for_b, axis=-1)
     return for_a, for_b

@@ -33,7 +33,7 @@ def count(op: RecordedOp, axes: tuple[int, ...]) -> Any:
     return call("sum", ones_like(op.inputs[0], dtype="float64"), axis=axes, keepdims=True)
 
 
-def _share(x: Tensor, among: Any) -> Tensor:
+def _share(x: Tensor, among: int | Tensor) -> Tensor:
     if x.dtype == "float16":  # which cannot hold a count above 65504
         return (x.astype("float32") / among).astype(x.dtype)
     return x / among
