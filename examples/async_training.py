@@ -8,12 +8,10 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 
 import farside as far
 
-CLIENTS, STEPS, BATCH, RATE = 2, 600, 32, 0.5
+CLIENTS, STEPS, BATCH, RATE = 2, 250, 64, 0.5
 
 
 def shared_model() -> tuple[far.Variable, far.Variable, far.Variable]:
@@ -46,8 +44,12 @@ def train(addresses: dict[str, dict[int, str]], token: str, task: int, images: n
 
 
 def main() -> None:
+    from sklearn.datasets import load_digits  # here, so that the trainers need not import it
+
     images, labels = load_digits(return_X_y=True)
-    images, held_out, labels, answers = train_test_split(images / 16, labels, random_state=0)
+    order = np.random.default_rng(0).permutation(len(images))
+    images, held_out = np.split(images[order] / 16, [1400])
+    labels, answers = np.split(labels[order], [1400])
 
     with far.LocalCluster({"worker": CLIENTS, "ps": 1}) as cluster, far.connect(cluster):
         weights, bias, steps = shared_model()  # Holding them keeps them alive after the trainers have gone.

@@ -10,7 +10,7 @@ from sklearn.model_selection import train_test_split
 
 import farside as far
 
-EPOCHS, BATCH, RATE = 25, 64, 0.5
+EPOCHS, BATCH, RATE = 20, 64, 0.5
 
 
 class Network:

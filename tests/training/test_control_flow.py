@@ -155,5 +155,20 @@ def test_a_loop_keeps_nothing_alive_once_it_is_issued(context):
         gc.enable()
 
 
+def test_a_number_from_one_branch_takes_the_dtype_of_the_other():
+    x = far.asarray(2, dtype="float32")
+    results = [far.cond(x > 0, lambda: 1, lambda: x), far.cond(x < 0, lambda: x, lambda: 0.5)]
+    assert [(result.dtype, float(result)) for result in results] == [(np.float32, 1), (np.float32, 0.5)]
+
+
+def test_a_branch_may_hold_functions_and_custom_gradients_that_use_distant_variables(maybe_traced):
+    w, x = variable(3.0, PS), far.asarray([2.0, 1.0], device=W0)
+    inner, steep = far.function(lambda x: x * w), far.custom_gradient(lambda x: (x, lambda g: g * w))
+    with far.GradientTape() as tape:
+        tape.watch(x)
+        y = maybe_traced(lambda x: far.cond(x[0] > 0, lambda: inner(steep(x)), lambda: x))(x)
+    assert [g.tolist() for g in tape.gradient(y, [x, w])] == [[9, 9], 3]
+
+
 def test_a_python_predicate_chooses_at_once():
     assert far.cond(np.True_, lambda x: x + 1, lambda x: 1 / 0, 1) == 2

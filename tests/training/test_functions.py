@@ -8,6 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
+from gated_ops import Gate
 from harness import W0, W1, eventually
 
 import farside as far
@@ -201,6 +202,7 @@ def test_misuse_of_a_traced_value_says_what_to_write(context):
             far.function(misuse)(x)
     with pytest.raises(errors.FailedPreconditionError, match="make the variable outside"):
         far.function(far.Variable)(x)
+    assert "is being traced" in far.function(repr)(far.ones(5000, device=W0))
     line = sys._getframe().f_lineno + 1
     far.function(lambda x: leaked.append(x + 1))(x)
     (escaped,) = leaked
@@ -244,6 +246,18 @@ def test_a_function_is_registered_again_after_a_restart(fleet):
 
     eventually(works, "the worker to rejoin")
     assert len(traces) == 1
+
+
+def test_the_loss_of_a_worker_ends_the_other_parts_wait(fleet, tmp_path):
+    first, second = fleet.workers(2)
+    fleet.connect(first, second, heartbeat_timeout=2)
+    total, gate = variable(0.0, W1, shared_name="total"), Gate(tmp_path)
+    far.function(lambda x: total.assign_add(gate(x)))(far.ones((), device=W0))
+    gate.wait_until_entered()
+    first.kill()
+    report = far.clear_error(timeout=30)
+    assert isinstance(report.error, errors.UnavailableError) and [v.name for v in report.missed_updates] == ["total"]
+    assert float(total) == 0
 
 
 def test_intermediates_are_freed_at_last_use_and_count_against_the_limit(fleet):

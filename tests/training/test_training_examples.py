@@ -29,7 +29,7 @@ def test_digits_are_learnt_as_in_a_local_run():
 @pytest.mark.timeout(120)
 def test_two_clients_train_one_model_and_lose_no_update():
     output = run(ROOT / "examples" / "async_training.py")
-    assert figure("applied", output) == 1200 and figure("accuracy", output) > 90
+    assert figure("applied", output) == 500 and figure("accuracy", output) > 90
 
 
 @pytest.mark.parametrize("page", ["training.md", "functions.md"])

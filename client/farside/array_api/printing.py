@@ -25,7 +25,10 @@ def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
         if math.prod([size or 0 for size in tensor._shape()]) <= options["threshold"]:
             array = tensor._read()
             return np.array2string(array, separator=separator, prefix=prefix) if array.ndim else str(array)
-        edges = peek(OPS["edges"], tensor._handle(), {"count": options["edgeitems"]})
+        handle = tensor._handle()
+        if hasattr(handle, "trace"):  # It has no edges to fetch, and says why.
+            return np.array2string(handle.read(), separator=separator, prefix=prefix)
+        edges = peek(OPS["edges"], handle, {"count": options["edgeitems"]})
         return np.array2string(edges, separator=separator, prefix=prefix, threshold=0)
     except Exception as error:
         return f"<{type(error).__name__}: {error}>"

@@ -18,7 +18,7 @@ from farside.runtime.devices import Device, VirtualDevice, resolve_device
 from farside.runtime.dispatch import apply, dispatch
 from farside.runtime.handles import Handle
 from farside.runtime.scopes import SCOPE, within
-from farside.tracing.trace import Trace, draw_number
+from farside.tracing.trace import Trace, current_trace, draw_number
 from farside.tracing.values import ANYWHERE
 
 _STRIDE = 0x5851F42D4C957F2D  # odd, so that different draws of a stream start their iterations far apart
@@ -104,11 +104,21 @@ def attach_gradient(
     with body.tracing():
         gradients = backward(*[wrap(body.argument(value.spec, body.device)) for value in values])
         program = body.finish([gradient._handle() for gradient in gradients if gradient is not None])
+    inputs_of_op = [*values, *inputs, *outsiders, *body.captures.values()]
+    variables = []
+    for n in range(-len(body.captures), 0):
+        if program.inputs[n] in program.variables:
+            if isinstance(current_trace(), Body) and only_read(program, n):  # The variable may be on another device.
+                (inputs_of_op[n],) = dispatch(Call(READ, (inputs_of_op[n],), {}))
+                program = with_snapshot(program, n)
+            else:
+                variables.append(len(inputs_of_op) + n)
     attrs = {
+        "variables": tuple(variables),
         "name": name,
         "results": len(values),
         "gives": tuple([gradient is not None for gradient in gradients]),
         "outsiders": len(outsiders),
         "backward": encode(program),
     }
-    return dispatch(Call(CUSTOM_GRADIENT, (*values, *inputs, *outsiders, *body.captures.values()), attrs))
+    return dispatch(Call(CUSTOM_GRADIENT, tuple(inputs_of_op), attrs))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.creation import asarray
-from farside.array_api.tensor import Tensor, TensorLike, wrap
+from farside.array_api.tensor import Tensor, TensorLike, shaped, wrap
 from farside.core import nest
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.graph.ops import COND, ITERATION, WHILE_LOOP, check_predicate, ops_in
@@ -29,6 +29,8 @@ from farside.tracing.launch import check_plugins
 from farside.tracing.trace import current_trace
 from farside.tracing.values import ANYWHERE
 
+_NUMBERS = (int, float, complex)
+
 
 def cond(pred: TensorLike, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
     """`true_fn(*operands)` if `pred` is true, and otherwise `false_fn(*operands)`.
@@ -43,13 +45,16 @@ def cond(pred: TensorLike, true_fn: Callable[..., Any], false_fn: Callable[..., 
     bodies = [Body(f"the {which} branch of cond", (predicate,)) for which in ("true", "false")]
     with bodies[0].tracing():
         leaves, layout = nest.flatten(true_fn(*operands))
-        first = bodies[0].finish([asarray(leaf)._handle() for leaf in leaves if leaf is not None])
     with bodies[1].tracing():
         others = nest.leaves_as(layout, false_fn(*operands))
-        if others is None or [leaf is None for leaf in leaves] != [other is None for other in others]:
-            raise InvalidArgumentError("both branches of cond must give results that are nested alike", op=COND.name)
-        pairs = [(other, value) for other, value in zip(_present(others), first.outputs, strict=True)]
-        second = bodies[1].finish([_handle(other, first.specs[value].dtype) for other, value in pairs])
+    if others is None or [leaf is None for leaf in leaves] != [other is None for other in others]:
+        raise InvalidArgumentError("both branches of cond must give results that are nested alike", op=COND.name)
+
+    def finish(body: Body, ours: list[Any], theirs: list[Any]) -> Program:
+        with body.tracing():
+            return body.finish([_handle(x, like) for x, like in zip(ours, theirs, strict=True) if x is not None])
+
+    first, second = finish(bodies[0], leaves, others), finish(bodies[1], others, leaves)
     outputs = iter(_issue(COND, [predicate], bodies, {"if_true": first, "if_false": second}, {}))
     return nest.unflatten(layout, [leaf if leaf is None else wrap(next(outputs)) for leaf in leaves])
 
@@ -87,7 +92,7 @@ def while_loop(
             raise InvalidArgumentError(
                 "the body of while_loop must return values nested as loop_vars is", op="while_loop"
             )
-        program = step.finish([_handle(result, x.spec.dtype) for result, x in zip(results, carried, strict=True)])
+        program = step.finish([_handle(result, wrap(x)) for result, x in zip(results, carried, strict=True)])
     programs = {"condition": condition, "body": program}
     return nest.unflatten(
         layout, map(wrap, _issue(WHILE_LOOP, carried, [test, step], programs, {"carried": len(carried)}))
@@ -100,14 +105,13 @@ def _check_callable(**functions: Any) -> None:
             raise DTypeError(f"{name} must be a function, such as a lambda, not {type(function).__name__}")
 
 
-def _present(leaves: list[Any]) -> list[Any]:
-    return [leaf for leaf in leaves if leaf is not None]
-
-
-def _handle(value: Any, dtype: Any) -> Handle:
-    """A Python number takes the dtype that is expected of it, if it is of that kind."""
-    weak = type(value) in (int, float, complex) and np.result_type(value, dtype) == dtype
-    return (value if isinstance(value, Tensor) else asarray(value, dtype=dtype if weak else None))._handle()
+def _handle(value: Any, like: Any) -> Handle:
+    """A Python number takes the dtype of its counterpart, where NumPy's promotion would give it that."""
+    if isinstance(value, Tensor):
+        return value._handle()
+    if type(value) not in _NUMBERS:
+        return asarray(value)._handle()
+    return asarray(value, dtype=np.result_type(value, like if type(like) in _NUMBERS else shaped(like).dtype))._handle()
 
 
 def _issue(
