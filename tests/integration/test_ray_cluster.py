@@ -51,7 +51,10 @@ class TestContract(Contract):
 
 
 def test_the_manual(ray):
-    assert "262144.0" in run_python(block("ray.md", "import farside")).splitlines()
+    program = "import os; os.dup2(1, 2)\n" + block("ray.md", "import farside")
+    lines = run_python(program).splitlines()
+    assert "262144.0" in lines
+    assert not [line for line in lines if "Farside" in line], "Ray complained"
 
 
 def lose(tensor):

@@ -11,6 +11,7 @@ import contextlib
 import logging
 import math
 import time
+import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -131,10 +132,12 @@ class RayCluster(LaunchedCluster):
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         assert self._job is not None
+        name = f"farside-{uuid.uuid4()}"  # Ray warns against a handle among the arguments of an actor that restarts
         restartable = self._ray.remote(max_restarts=-1, max_task_retries=-1)
         try:
             worker = restartable(FarsideWorker).options(**self._options)
             directory = restartable(FarsideDirectory).options(
+                name=name,
                 num_cpus=0,
                 runtime_env=self._options.get("runtime_env"),
                 scheduling_strategy=NodeAffinitySchedulingStrategy(
@@ -143,7 +146,7 @@ class RayCluster(LaunchedCluster):
             )
             self._directory = directory.remote()
             for task in self._tasks:
-                self._actors[task] = worker.remote(task, self.token, self._arguments, self._directory)
+                self._actors[task] = worker.remote(task, self.token, self._arguments, name)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"Ray does not accept the actor options {self._options}: {error}") from None
 

@@ -37,7 +37,7 @@ class FarsideDirectory:
 class FarsideWorker:
     """Keeps one daemon running, from a thread of its own."""
 
-    def __init__(self, task: Task, token: str, arguments: list[str], directory: Any) -> None:
+    def __init__(self, task: Task, token: str, arguments: list[str], directory: str) -> None:
         import ray
 
         self._ray = ray
@@ -61,7 +61,7 @@ class FarsideWorker:
 
     def _keep_running(self) -> None:
         name = task_name(self._task)
-        previous = (self._ask(self._directory.read.remote()) or {}).get(self._task)
+        previous = (self._ask("read") or {}).get(self._task)
         if previous:
             _say(f"restarting {name}, which lost its Ray actor")
         while not self._stopping.is_set():
@@ -77,7 +77,7 @@ class FarsideWorker:
                 continue
             with daemon:
                 address = self._outcome = daemon.cluster[self._task[0]][self._task[1]]
-                self._ask(self._directory.write.remote(self._task, address))
+                self._ask("write", self._task, address)
                 self._tried.set()
                 if previous not in (None, address):
                     _say(f"{name} has moved to {address}; call context.update(cluster) to follow it")
@@ -99,11 +99,12 @@ class FarsideWorker:
                 return on_port(split_address(previous)[1])
         return on_port(0)
 
-    def _ask(self, call: Any) -> Any:
+    def _ask(self, method: str, *arguments: object) -> Any:
         """The directory's answer. Without one, the worker still serves."""
         try:
+            call = getattr(self._ray.get_actor(self._directory), method).remote(*arguments)
             return self._ray.get(call, timeout=_DIRECTORY_SECONDS)
-        except self._ray.exceptions.RayError as error:
+        except (self._ray.exceptions.RayError, ValueError) as error:
             _say(f"the client will not learn of a new address for {task_name(self._task)}: {error}")
             return None
 
