@@ -1,5 +1,6 @@
 """The training examples and the manual's code for training, run as a reader would run them."""
 
+import os
 import re
 import subprocess
 import sys
@@ -8,10 +9,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+ONE_THREAD = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
 
 
 def run(*arguments):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=110)
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=110, env=ONE_THREAD)
     assert done.returncode == 0 and not done.stderr, done.stderr
     return done.stdout
 

@@ -10,11 +10,17 @@ from farside.array_api.tensor import Tensor, call, wrap
 from farside.autodiff.registry import Complex, RecordedOp
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
-from farside.runtime.devices import Device, VirtualDevice
+from farside.runtime.devices import Device, RemoteDevice, VirtualDevice
 from farside.runtime.scopes import SCOPE, Scope, within
 
 
 def _scope_on(device: Device, outer: Scope) -> Scope:
+    if (
+        outer.device is device
+        and isinstance(device, RemoteDevice)
+        and (outer.policy or device.cluster.placement) == "silent"
+    ):
+        return outer  # A change of scope would send the next op by the slow path.
     # The forward op has passed the placement policy, and its gradient only retraces the same copies.
     scope = outer.replace(device=device, by_name=False, policy="silent")
     scope.spec = Scope().spec if isinstance(device, VirtualDevice) else device.spec
