@@ -23,6 +23,7 @@ from farside.transport.stream import SessionStream
 from farside_protos import worker_pb2 as pb
 
 _LINGER = 0.001  # how long a batch waits for more ops
+_GAP_PER_WORKER = 0.004  # a batch and its acknowledgement cost the client about a twentieth of this
 _IDLE_POLL = 0.1  # finalisers do not ring, so this is how long a release can wait
 _REFUSED_GRACE = 0.4  # how long a port may refuse connections before its process counts as gone
 _RESUME_PAUSE = 0.02
@@ -39,6 +40,7 @@ class _Sender:
         self._doorbell: SimpleQueue[None] = SimpleQueue()
         self._go: SimpleQueue[None] = SimpleQueue()
         self._stopped = False
+        self._gap = 0.0
 
     def start(self) -> None:
         self._link.doorbell = self._doorbell
@@ -64,21 +66,33 @@ class _Sender:
         self._link.doorbell.put(None)  # in case this collected something after its successor last looked
 
     def _await_work(self, session: Session) -> None:
-        link, doorbell = self._link, self._doorbell
+        link, doorbell, sent_at = self._link, self._doorbell, time.monotonic()
         with contextlib.suppress(Empty):
             link.idle = True
+            first_op_at = sent_at
             if not link.urgent and not session.has_work():
                 doorbell.get(timeout=_IDLE_POLL)
-                linger = link.rung_at + _LINGER - time.monotonic()
-            else:
-                linger = _LINGER
+                first_op_at = link.rung_at
             link.idle = False
-            if not link.urgent and linger > 0:
+            if not link.urgent and (linger := self._departure(sent_at, first_op_at) - time.monotonic()) > 0:
                 doorbell.get(timeout=linger)
         link.idle = False
         while not doorbell.empty():
             doorbell.get()
-        link.urgent = False
+        if link.urgent:
+            link.urgent, self._gap = False, 0.0
+
+    def _departure(self, sent_at: float, first_op_at: float) -> float:
+        """When a batch that nobody waits for should leave.
+
+        A client that streams ops to many workers would spend all its time on batches of one op. So while batches follow
+        each other closely the gap between them doubles, up to a bound that grows with the workers being fed.
+        """
+        others = sum(not link.idle for link in self._link.cluster.links) - 1
+        bound = _GAP_PER_WORKER * others
+        streaming = first_op_at - sent_at < bound
+        self._gap = min(bound, max(_LINGER, 2 * self._gap)) if streaming else 0.0
+        return max(first_op_at + _LINGER, sent_at + self._gap)
 
 
 class Connection:

@@ -114,7 +114,7 @@ def _learn(lane: Lane, key: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
     if not all(isinstance(part, str) or part in (bool, int, float) for part in key[1:]):
         return
     inputs = to_handles(op, operands, keep=False)
-    kinds = tuple([x._h.spec.dtype if isinstance(x, Operand) else type(x) for x in operands])
+    kinds: Any = tuple([x._h.spec.dtype if isinstance(x, Operand) else type(x) for x in operands])
     layout = "<qq"
     for position, handle in enumerate(inputs):
         if not handle.literal:
@@ -188,7 +188,7 @@ def fast_paths(
             if type(b) is not cls:
                 key, second = (op, x.spec._key, type(b)), b
             elif (y := b._h).lane is lane:
-                key, second = (op, x.spec._key, y.spec._key), y.id
+                key, second = (op, x.spec._key, y.spec._key), y.id  # type: ignore[attr-defined]
             else:
                 return slow(op, (a, b))
         elif type(b) is cls and type(a) is not cls and (lane := (y := b._h).lane) is not None:
