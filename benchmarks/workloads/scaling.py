@@ -22,7 +22,7 @@ def ops(job: Job) -> Iterator[Figure]:
         check_chain(count, result)
         return seconds
 
-    return _tenfold(job, "ops", job.size(100_000, 5_000), work)
+    return _tenfold(job, "ops", job.size(50_000, 5_000), work)
 
 
 def live_tensors(job: Job) -> Iterator[Figure]:

@@ -18,14 +18,15 @@ _WARM_UPS = 2
 def transfer(job: Job) -> Iterator[Figure]:
     size = job.size(256, 32) * MIB
     array = np.random.default_rng(job.seed).random(size // 4, np.float32)  # random, so that nothing compresses it
+    expected = array + 1 + 1
     with peers.start(job.peer) as peer:
         peer.worker_pids()
-        tours = [_tour(peer, array) for _ in range(_WARM_UPS + job.repeats)][_WARM_UPS:]
+        tours = [_tour(peer, array, expected) for _ in range(_WARM_UPS + job.size(3, 1))][_WARM_UPS:]
         for name, times in zip(("up", "across", "down"), zip(*tours, strict=True), strict=True):
             yield Figure(name, "GiB/s", [size / GIB / seconds for seconds in times])
 
 
-def _tour(peer: peers.Peer, array: peers.Array) -> tuple[float, float, float]:
+def _tour(peer: peers.Peer, array: peers.Array, expected: peers.Array) -> tuple[float, float, float]:
     _pause()
     up, handle = timed(peer.upload, array)
     handle = peer.plus_one(handle, 0)
@@ -34,7 +35,7 @@ def _tour(peer: peers.Peer, array: peers.Array) -> tuple[float, float, float]:
     handle = copy = peer.plus_one(copy, 1)
     _pause()
     down, result = timed(peer.download, handle)
-    expect(result, array + 1 + 1, "the array that came back")
+    expect(result, expected, "the array that came back")
     return up, across, down
 
 
