@@ -12,6 +12,8 @@ from harness import W0, W1, in_thread
 
 import farside as far
 from farside.insight.clocks import Reading, converter, read_clock
+from farside.insight.spans import CLIENT, Kind, Span
+from farside.insight.summary import summarize
 from farside_protos import insight_pb2
 from farside_protos.worker_pb2 import Query
 from farside_server import Server, insight
@@ -92,6 +94,11 @@ def test_workers_and_the_client_share_a_clock(pair, gate, trace):
     assert later["ts"] - slack < download["ts"]
     assert last["call_site"] == line
     assert re.search(rf"Waiting for.*\na tensor .*:{first['call_site'].rpartition(':')[2]}\n", p.summary())
+
+
+def test_threads_that_wait_together_share_the_time():
+    waits = [Span(Kind.WAIT, "wait for a tensor", CLIENT, thread, 0, 1, "a.py:1") for thread in "ab"]
+    assert summarize(waits, 2, [], None).splitlines()[-1].split() == ["a", "tensor", "2", "2", "s", "50%", "a.py:1"]
 
 
 def test_clocks_are_matched_by_the_fastest_round_trip(monkeypatch):

@@ -48,6 +48,20 @@ def test_bad_ray_options_are_refused(options):
         far.RayCluster(1, **options)
 
 
+def test_a_slurm_tasks_last_words_are_quoted_though_srun_reports_its_end_first(monkeypatch, tmp_path):
+    (srun := tmp_path / "srun").write_text(f"""#!{sys.executable} -Su
+import time
+print("srun: error: n0: task 0: Exited with exit code 3")
+time.sleep(0.05)
+print("0: no scratch disk")
+open(0).read()
+""")
+    srun.chmod(0o755)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    with pytest.raises(far.errors.UnavailableError, match=r"(?s)task:0 .*status 3.*0: no scratch disk"):
+        far.SlurmCluster(2)
+
+
 def test_what_is_missing_is_named(monkeypatch):
     with pytest.raises(FailedPreconditionError, match="install the OpenSSH client"):
         far.SSHCluster("node-a")

@@ -15,7 +15,7 @@ from farside.insight.spans import CLIENT, Span
 
 
 def write_trace(path: str | os.PathLike[str], spans: Sequence[Span], began: float, notes: Sequence[str]) -> None:
-    name = os.path.expanduser(path)
+    name = os.path.expanduser(os.fsdecode(path))
     try:
         os.makedirs(os.path.dirname(name) or os.curdir, exist_ok=True)
         with (gzip.open if name.endswith(".gz") else open)(name, "wt", encoding="ascii") as file:

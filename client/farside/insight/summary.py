@@ -40,7 +40,8 @@ def summarize(spans: Sequence[Span], seconds: float, notes: Sequence[str], limit
         return [_short(_name(group)), _short(group[0].owner), *_amounts(group), size, _shapes(group), _line(group)]
 
     def wait_row(group: list[Span]) -> list[str]:
-        return [_short(group[0].name.removeprefix("wait for ")), *_amounts(group), share(_total(group)), _line(group)]
+        what = _short(group[0].name.removeprefix("wait for "))
+        return [what, *_amounts(group), share(_covered(group)), _line(group)]
 
     title = (
         f"Profile of {format_seconds(seconds)}: {_counted(len(ops), 'op')}, {_counted(len(transfers), 'transfer')}; "

@@ -93,8 +93,8 @@ class WorkerProcess:
 
     def output(self) -> str:
         """The last lines that the worker wrote, indented to stand under a message."""
-        if self.exit_status is not None and threading.current_thread() is not self._thread:
-            self._thread.join(1.0)
+        if self.failure is not None and threading.current_thread() is not self._thread:
+            self._thread.join(1.0)  # its last words may arrive after the news of its end
         return "\n".join(f"    {line}" for line in self._lines.copy()) or "    (nothing)"
 
     def ask_to_stop(self) -> None:
