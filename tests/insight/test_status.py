@@ -11,7 +11,6 @@ import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -91,7 +90,7 @@ def test_dead_and_frozen_tasks_are_down_and_a_busy_one_is_not(status, fleet, clu
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         addresses = [f"127.0.0.1:{unused.getsockname()[1]}", frozen.address, busy.address, cluster.cluster["ps"][0]]
-        code, tasks = status({"worker": addresses}, "--json", "--timeout", 1)
+        code, tasks = status({"worker": addresses}, "--json")
     busy.kill()
     far.clear_error()
     assert (code, [task["state"] for task in tasks]) == (1, ["down", "down", "busy", "up"])
@@ -135,30 +134,38 @@ def test_bad_flags_are_explained(status):
         assert code == 2 and message in output
 
 
-def test_watching_shows_rates_live(cluster, context):
-    command = [sys.executable, "-m", "farside_server", "status", "--cluster", cluster.cluster["worker"][0]]
-    command += ["--watch", "--interval", "0.05"]
+@contextlib.contextmanager
+def watching(cluster, stdout, *arguments):
+    """`status --watch`, for the block to interrupt. It gets Ctrl-C even if the tests run with that ignored."""
+    program = "import signal as s, farside_server.cli as cli; s.signal(s.SIGINT, s.default_int_handler); cli.main()"
+    command = [sys.executable, "-c", program, "status", "--cluster", cluster.cluster["worker"][0], *arguments]
     env = {**os.environ, "FARSIDE_TOKEN": cluster.token, "TERM": "xterm", "COLUMNS": "160"}
-    with (
-        terminal() as (screen, read_until),
-        subprocess.Popen(command, stdout=screen, env=env) as table,
-        subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE, env=env) as lines,
-        ThreadPoolExecutor(1) as pool,
-    ):
+    with subprocess.Popen([*command, "--watch", "--interval", "0.05"], stdout=stdout, env=env) as process:
         try:
-            drawn = pool.submit(read_until, r"Ops/s.*Bytes/s.*\x1b\[1A.*Ops/s")  # and the cursor goes up to redraw
-
-            def rates():
-                far.ones(1, device=W0).numpy()
-                (task,) = json.loads(lines.stdout.readline())["tasks"]
-                return task["ops_per_second"] and task["bytes_per_second"]
-
-            eventually(rates, "a rate")
-            drawn.result()
+            yield process
+            assert process.wait(20) == 130
         finally:
-            table.send_signal(signal.SIGINT)
-            lines.send_signal(signal.SIGINT)
-    assert table.returncode == lines.returncode == 130
+            process.kill()
+
+
+def test_watching_redraws_the_table(cluster):
+    with terminal() as (screen, read_until), watching(cluster, screen) as process:
+        read_until(r"Ops/s.*Bytes/s.*\x1b\[1A.*Ops/s")  # the cursor goes up to redraw
+        process.send_signal(signal.SIGINT)
+        read_until(r"\x1b\[\?25h")  # and is shown again
+
+
+def test_watching_gives_rates(cluster, context):
+    with watching(cluster, subprocess.PIPE, "--json") as process:
+
+        def rates():
+            far.ones(1, device=W0).numpy()
+            (task,) = json.loads(process.stdout.readline())["tasks"]
+            return task["ops_per_second"] and task["bytes_per_second"]
+
+        eventually(rates, "a rate")
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=20)
 
 
 def test_the_table_fits_a_narrow_terminal_and_shows_text_as_it_is():

@@ -42,7 +42,7 @@ class Network:
         self._hosts = folder / "hosts"
         self._hosts.write_text("127.0.0.1 localhost\n192.0.2.1 client\n")
         run(["mount", "--bind", self._hosts, "/etc/hosts"])
-        cleanup.callback(run, ["umount", "/etc/hosts"])
+        cleanup.callback(run, ["umount", "--lazy", "/etc/hosts"])
         run_shell("ip link add name switch type bridge")
         cleanup.callback(run_shell, "ip link delete switch")
         # Left to itself a bridge changes its hardware address as ports come, and its neighbours keep the old one.

@@ -1,3 +1,4 @@
+import contextlib
 import sys
 import time
 
@@ -34,7 +35,7 @@ def ray(sealed, tmp_path_factory):
             ray.shutdown()
             # `ray start` leaves its daemons to process 1, and so they are all that is new here.
             for process in set(psutil.process_iter()) - before:
-                if process.is_running():
+                with contextlib.suppress(psutil.NoSuchProcess):  # one's death ends others
                     process.kill()
 
 

@@ -44,7 +44,7 @@ def slurm(machines, controller, port):
     folder = Path(f"/run/slurm-{port}")  # munge wants folders that only their owner can write, all the way up
     folder.mkdir()
     with contextlib.ExitStack() as stack:
-        stack.callback(shutil.rmtree, folder)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)  # a step's daemon may still be tidying up in it
         (key := folder / "munge.key").touch(0o600)
         key.write_bytes(secrets.token_bytes(128))
         # A node's name resolves nowhere, so only its NodeAddr leads to it.
@@ -104,7 +104,7 @@ class TestOneNode(Contract):
             eventually(lambda: "/job:worker/task:0 (rank 0) on n0 has ended" in caplog.text, "a warning")
             assert not context.check_alive(W0)
             assert int(far.sum(kept)) == 6
-        assert run(["squeue", "--steps", "--noheader"]) == ""
+        eventually(lambda: run(["squeue", "--steps", "--noheader"]) == "", "the controller to drop the step")
 
     def test_one_failed_task_is_named_and_stops_the_rest(self, launch):
         script = 'if [ "$SLURM_PROCID" = 2 ]; then echo no scratch disk >&2; exit 3; fi; exec "$@"'

@@ -21,6 +21,7 @@ ANNOUNCE = "print('farside worker listening on 127.0.0.1:1', flush=True)"
 PARENT = """
 import os, signal, sys
 from farside.launch.local import LocalCluster
+signal.signal(signal.SIGINT, signal.default_int_handler)  # the tests may run with it ignored
 cluster = LocalCluster(1)
 if os.fork() == 0:
     cluster.close()

@@ -134,7 +134,6 @@ def test_a_small_worker_reports_its_port_and_stops_cleanly(stop):
 def test_a_stuck_drain_still_exits_0():
     prelude = (
         "import threading, farside_server.server as server, farside_server.daemon as daemon\n"
-        "daemon._MARGIN_SECONDS = 0.5\n"
         "server.Server.stop = lambda self, grace: threading.Event().wait()"
     )
     with daemon("--listen", "127.0.0.1:0", "--drain-timeout", "0", prelude=prelude) as process:
