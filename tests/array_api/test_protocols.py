@@ -173,6 +173,7 @@ def test_python_protocols(context):
         1.5,
     )
     assert "abc"[far.argmax(x[0])] == "b"
+    assert [repr(round(x[0, 0] + 0.06, digits)) for digits in (None, 1)] == ["2", "1.6"]
     twin = copy.deepcopy({"x": x})["x"]
     twin += 1
     assert (twin.device, pickle.loads(pickle.dumps(x)).tolist()) == (x.device, [[1.5, 2.0], [3.0, 4.0]])
@@ -192,6 +193,7 @@ def test_numpys_methods():
         lambda x: np.mean(x, dtype=np.float32),
         lambda x: x.reshape(3, 2) + x.reshape([-1, 2]) + x.T + x.mT,
         lambda x: x.astype(float),
+        lambda x: np.all(x > 0, axis=1) & (x > 4).any() & np.any(x) & x.all(0)[1:],
     ]:
         np.testing.assert_array_equal(use(far.asarray(a)).numpy(), use(a), strict=True)
 

@@ -79,6 +79,27 @@ def test_one_integer_for_each_axis_gives_a_copy(anywhere):
     assert x.tolist() == [2, 1, 0]
 
 
+def test_a_loop_over_rows_reads_writes_and_checks_each(anywhere):
+    x = far.reshape(far.arange(12), (6, 2))
+    rows = list(x)
+    for i in range(-6, 6):
+        x[i] += 1
+        rows[i][0] *= -1
+    assert [row.tolist() for row in rows] == x.tolist() == [[2 * i, 2 * i + 3] for i in range(6)]
+    for outside in (6, -7):
+        with pytest.raises(IndexError, match="size 6"):
+            x[outside]
+    del rows[1:]
+    assert len(x._views) == 1
+
+
+def test_a_tensor_as_an_index_gives_a_copy():
+    x, i = far.zeros((2, 2)), far.asarray(1)
+    x[i][0] = 1
+    x[i, 1] = 2
+    assert x.tolist() == [[0, 0], [0, 2]]
+
+
 def test_an_empty_list_selects_nothing():
     x = far.ones((3, 2))
     assert x[[]].shape == far.take(x, [], axis=0).shape == (0, 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape
-from farside.ops.indexing import ELLIPSIS, OPERAND, WINDOW, check_position
+from farside.ops.indexing import ELLIPSIS, OPERAND, ROW, WINDOW, check_position
 from farside.runtime.handles import Operand
 
 # A basic index in normal form: a position or a range for every axis, and None for each new one.
@@ -30,11 +31,20 @@ class Key(NamedTuple):
     selection: Selection | None
 
 
+@functools.lru_cache(maxsize=256)
+def _whole_rows(shape: tuple[int, ...]) -> Selection:
+    return tuple(map(range, shape[1:]))
+
+
+def row(position: int, shape: tuple[Any, ...]) -> Key:
+    """The key for a valid position on the first axis of a tensor that is known to have elements."""
+    return Key(ROW, (position,), True, len(shape) > 1, (position % shape[0], *_whole_rows(shape)))
+
+
 def parse(key: Any, shape: Shape) -> Key:
     if type(key) is int and shape and None not in shape and 0 not in shape:  # A loop over rows: worth a short cut.
-        sizes: Any = shape
-        check_position(key, 0, sizes[0])
-        return Key((OPERAND,), (key,), True, len(sizes) > 1, (key % sizes[0], *map(range, sizes[1:])))
+        check_position(key, 0, shape[0])
+        return row(key, shape)
     items = [item if type(item) is int else _item(item) for item in (key if isinstance(key, tuple) else (key,))]
     widths = [1 if type(item) is int else _width(item) for item in items]
     spare = len(shape) - sum(widths)

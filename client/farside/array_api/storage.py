@@ -9,6 +9,7 @@ Arrays are made with `object.__new__` and only `_h` set, so the other attributes
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from typing import Any, NamedTuple, Self
@@ -43,7 +44,7 @@ class Storage(Operand):
     """
 
     _origin: _Origin | None = None
-    _views: weakref.WeakValueDictionary[int, Storage] | None = None  # those that hold a cached handle
+    _views: dict[int, weakref.ref[Storage]] | None = None  # those that hold a cached handle, by id
 
     def _handle(self) -> Handle:
         handle = self._h
@@ -68,13 +69,15 @@ class Storage(Operand):
     def _select(self, key: Key, view: Storage) -> None:
         """Make `view`, a blank array, into `self[key]`."""
         (handle,) = apply(_GETITEM if key.basic else _GATHER, (self, *key.operands), {"index": key.template})
-        if not key.view:
-            view._h = handle
-            return
-        base, key = self._rooted(key)
-        view._h = ABSENT
-        view._origin = _Origin(base, key, handle.spec)
-        base._lend(view, handle)
+        view._h = handle
+        if key.view:
+            view._attach(*self._rooted(key))
+
+    def _attach(self, base: Storage, key: Key) -> None:
+        """Turn this array, which has just been read as `base[key]`, into a view."""
+        handle, self._h = self._h, ABSENT
+        self._origin = _Origin(base, key, handle.spec)
+        base._lend(self, handle)
 
     def _write(self, op: Op, operands: tuple[Any, ...], attrs: Attrs) -> None:
         """Replace the value by `op(self, *operands)`. Every write comes through here."""
@@ -166,15 +169,17 @@ class Storage(Operand):
         """Let a view keep `handle` until the next write. Memory that is shared may change at any time."""
         if self._h is not ABSENT and not self._h.shared:
             if self._views is None:
-                self._views = weakref.WeakValueDictionary()
-            self._views[id(view)] = view
+                self._views = {}
+            # As a WeakValueDictionary would, but that costs more than the op.
+            self._views[id(view)] = weakref.ref(view, functools.partial(self._views.pop, id(view)))
             view._h = handle
 
     def _recall(self) -> None:
         while self._views:
             try:
-                _, view = self._views.popitem()
+                view = self._views.popitem()[1]()
             except KeyError:  # The last one has just died.
                 return
-            view._h = ABSENT
-            view._recall()
+            if view is not None:
+                view._h = ABSENT
+                view._recall()

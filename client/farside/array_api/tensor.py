@@ -22,6 +22,7 @@ from farside.runtime.dispatch import apply, copy_to
 from farside.runtime.fastpath import fast_paths
 from farside.runtime.handles import Handle
 from farside.runtime.operands import UnsupportedOperand
+from farside.runtime.scopes import SCOPE
 
 TensorLike: TypeAlias = "Tensor | Array | np.generic | complex | list[Any] | tuple[Any, ...]"
 Axes: TypeAlias = int | tuple[int, ...]
@@ -40,6 +41,7 @@ _BITWISE_XOR = OPS["bitwise_xor"]
 _DIVIDE = OPS["divide"]
 _EQUAL = OPS["equal"]
 _FLOOR_DIVIDE = OPS["floor_divide"]
+_GETITEM = OPS["getitem"]
 _GREATER = OPS["greater"]
 _GREATER_EQUAL = OPS["greater_equal"]
 _LESS = OPS["less"]
@@ -124,6 +126,8 @@ class Tensor(Storage):
 
     def item(self, timeout: float | None = None) -> Any:
         """The only element, as a Python scalar."""
+        if self._spec().nbytes is None:
+            self.wait(timeout)  # `size` would wait without a bound
         if self.size not in (1, None):
             raise InvalidArgumentError(
                 f"a tensor of shape {self.shape} is not one value; index it, or reduce it with any, all or sum"
@@ -146,6 +150,9 @@ class Tensor(Storage):
 
     def __complex__(self) -> complex:
         return complex(self._scalar("biufc", "a complex"))
+
+    def __round__(self, ndigits: int | None = None, /) -> Any:
+        return round(self._scalar("biuf", "a rounded number; use farside.round"), ndigits)
 
     def __index__(self) -> int:
         return operator.index(self._scalar("" if self.ndim else "iu", "an index"))
@@ -206,6 +213,14 @@ class Tensor(Storage):
     # Indexing
 
     def __getitem__(self, key: Any, /) -> Tensor:
+        if type(key) is int and self._h.lane is not None and self._origin is None and not SCOPE.get().interceptors:
+            # A loop over the rows of a remote tensor goes the way of an operator, which is about five times as fast.
+            spec: Any = self._h.spec
+            if spec.nbytes and (shape := spec.shape) and -shape[0] <= key < shape[0]:
+                result = binary(_GETITEM, self, key)
+                if len(shape) > 1:
+                    result._attach(self, keys.row(key, shape))
+                return result
         result = object.__new__(Tensor)
         self._select(keys.parse(key, self._shape()), result)
         return result
@@ -243,6 +258,14 @@ class Tensor(Storage):
     def min(self, axis: Axes | None = None, out: None = None, keepdims: bool = False) -> Tensor:
         _refuse_out(out)
         return call("min", self, axis=axis, keepdims=keepdims)
+
+    def all(self, axis: Axes | None = None, out: None = None, keepdims: bool = False) -> Tensor:
+        _refuse_out(out)
+        return call("all", self, axis=axis, keepdims=keepdims)
+
+    def any(self, axis: Axes | None = None, out: None = None, keepdims: bool = False) -> Tensor:
+        _refuse_out(out)
+        return call("any", self, axis=axis, keepdims=keepdims)
 
     def reshape(self, shape: Axes, /, *more: int) -> Tensor:
         return call("reshape", self, shape=(shape, *more) if more else shape)

@@ -36,6 +36,7 @@ from farside.ops.table import Scalars, define
 ELLIPSIS = "..."
 OPERAND = "operand"
 WINDOW = "window"
+ROW = (OPERAND,)  # `x[i]`. It is the default for reading, since only an op with no attributes takes the fastest path.
 
 # A result this many times smaller than its base is copied, so that it neither keeps the base alive nor stops a write
 # from reusing the base's buffer. Either way a read followed by a write costs in proportion to what was selected.
@@ -174,11 +175,11 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, np.ndarray) and item.dtype.kind == "b"
 
 
-def _getitem_rule(x: TensorSpec, /, *operands: TensorSpec, index: Any) -> TensorSpec:
+def _getitem_rule(x: TensorSpec, /, *operands: TensorSpec, index: Any = ROW) -> TensorSpec:
     return TensorSpec(selected_shape(x.shape, index, operands), x.dtype)
 
 
-def _getitem(x: Array, /, *operands: Array, index: tuple[Any, ...]) -> Any:
+def _getitem(x: Array, /, *operands: Array, index: tuple[Any, ...] = ROW) -> Any:
     result = x[_checked_key(x, index, operands)]
     return result.copy() if result.base is not None and result.size * _COPY_RATIO <= x.size else result
 

@@ -66,7 +66,7 @@ def _mean(x: Array, /, *, axis: Any = None, keepdims: Any = False) -> Any:
     if not x.size:
         return _undefined(_mean_rule(TensorSpec(x.shape, x.dtype), axis=axis, keepdims=keepdims))
     if x.dtype.char in "fd" and x.size <= 1 << 24:  # The same result, without the microseconds of NumPy's wrapper.
-        total = np.add.reduce(x, axis, None, None, keepdims)
+        total = np.add.reduce(x, axis, keepdims=keepdims)
         return total / (x.size // total.size)
     return x.mean(axis, keepdims=keepdims)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from farside.core.errors import OutOfRangeError
-from farside.ops.indexing import ELLIPSIS, OPERAND, WINDOW, check_position
+from farside.ops.indexing import ELLIPSIS, OPERAND, ROW, WINDOW, check_position
 from farside_server.torch_backend.table import Cast, native
 
 _COPY_RATIO = 8  # a view this many times smaller than its base is copied, so that the base can be freed
@@ -124,7 +124,7 @@ def _width(entry: Any, operand: Tensor | None) -> int:
 
 
 @native("getitem gather", empties=True)
-def _getitem(x: Tensor, /, *operands: Tensor, index: tuple[Any, ...]) -> Tensor:
+def _getitem(x: Tensor, /, *operands: Tensor, index: tuple[Any, ...] = ROW) -> Tensor:
     selection = _Selection(x, index, operands)
     result = selection.read()
     return result.clone() if not selection.indices and result.numel() * _COPY_RATIO <= x.numel() else result
