@@ -134,6 +134,18 @@ def test_a_tensor_that_fails_fails_the_save_and_keeps_the_old_checkpoint(data, d
     assert values(far.load("state", device=W0)) == values(spread(1))
 
 
+def test_a_timeout_covers_the_wait_for_a_size_that_depends_on_values(data, tmp_path):
+    x = far.execute("sample.held", far.ones(1, device=W0), until=str(tmp_path / "go"))
+    picked = x[x > 0]
+    try:
+        for attempt in (lambda: far.save("state", {"x": picked}, timeout=0.01), lambda: picked.item(timeout=0.01)):
+            with pytest.raises(errors.DeadlineExceededError):
+                attempt()
+    finally:
+        (tmp_path / "go").touch()
+    assert picked.item() == 1
+
+
 def test_good_tensors_can_be_saved_while_the_executor_has_an_error(data):
     tensors = spread(1)
     with pytest.raises(IndexError):

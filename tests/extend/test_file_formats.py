@@ -107,12 +107,14 @@ def entry(dtype="U8", shape=(2,), offsets=(0, 2)):
     return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
 
 
-def test_a_dtype_that_tensors_lack_is_refused_by_name(data):
-    (data / "model").write_bytes(handmade({"w": entry("BF16", (1,))}, b"ab"))
-    np.savez(data / "text.npz", w=np.array(["a"]))
+def test_a_dtype_that_tensors_lack_is_refused_by_name_unless_it_is_left_out(data):
+    (data / "model").write_bytes(handmade({"w": entry("BF16", (1,)), "x": entry(offsets=(2, 4))}, b"ab\1\2"))
+    np.savez(data / "text.npz", w=np.array(["a"]), x=[1, 2])
     for name, dtype in (("model", "BF16"), ("text.npz", "<U1")):
-        with pytest.raises(errors.DTypeError, match=f"{name}.*'w' has dtype {dtype}"):
-            far.load(name, device=W0)
+        for device in (W0, {"x": W0, "w": W0}):
+            with pytest.raises(errors.DTypeError, match=f"{name}.*'w' has dtype {dtype}"):
+                far.load(name, device=device)
+        assert far.load(name, device={"x": W0})["x"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -128,10 +130,11 @@ def test_a_dtype_that_tensors_lack_is_refused_by_name(data):
         handmade({"a": entry(shape=(2**40, 2**20))}, b"ab"),
         handmade({"a": entry(shape=(-1, -2))}, b"ab"),
         handmade({"a": entry(shape=(None,))}, b"ab"),
+        handmade({"a": entry("BF16", offsets=(0, "2"))}, b"ab"),
         handmade({"a": entry(), "__metadata__": {"farside.complex128": '["a"]'}}, b"ab"),
         handmade({"__metadata__": {"farside.index": '{"names": ["a"], "parts": {"../x": "task"}}'}}),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_malformed_header_is_data_loss(data, content):
     (data / "bad").write_bytes(content)

@@ -21,6 +21,10 @@ def slope(function, x):
     return tape.gradient(total, x)
 
 
+def test_an_attribute_may_be_called_self():
+    assert far.execute("sample.echo", self=1, device=W0).numpy().tobytes() == b"[('self', 1)]"
+
+
 def test_a_plugins_gradient_has_a_gradient():
     x = far.asarray([1.0, -2.0], device=W0)
     assert slope(cube, x).tolist() == [6, 24]

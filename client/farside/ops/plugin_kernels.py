@@ -70,7 +70,7 @@ class PluginOp:
             infer.__signature__ = signature  # type: ignore[attr-defined]
         return infer
 
-    def specialize(self, *specs: TensorSpec, **attrs: Any) -> Kernel:
+    def specialize(self, /, *specs: TensorSpec, **attrs: Any) -> Kernel:
         attrs = _as_sent(attrs)
         multiple = not isinstance(self._outputs(specs, attrs), TensorSpec)
 

@@ -41,6 +41,10 @@ def file_device(device: DeviceLike | None) -> Device:
     return found
 
 
+def seconds_until(end: float | None) -> float | None:
+    return None if end is None else max(0.0, end - time.monotonic())
+
+
 class Errand:
     """The file ops of one call, which share its timeout. Leaving the scope early cancels the unfinished ones."""
 
@@ -63,9 +67,6 @@ class Errand:
         if isinstance(error, NotFoundError) and self.cluster is None and self._scope.executors:
             error.add_note("This looked in the client's current folder. For a worker's files, pass device=.")
 
-    def _left(self) -> float | None:
-        return None if self._end is None else max(0.0, self._end - time.monotonic())
-
     def run(self, calls: Sequence[Call]) -> list[tuple[Handle, ...]]:
         """Run ops side by side, and wait for them all."""
         outputs, refusal = [], None
@@ -75,7 +76,7 @@ class Errand:
                 outputs = [dispatch(call) for call in calls]
         except FarsideError as error:
             refusal = error
-        report = self._scope.executors[0].clear_error(self._left()) if self._unsettled else None
+        report = self._scope.executors[0].clear_error(seconds_until(self._end)) if self._unsettled else None
         self._unsettled = False
         if report is not None:
             raise report.error
@@ -86,4 +87,4 @@ class Errand:
     def ask(self, op: Op, device: Device, *inputs: Handle, **attrs: Any) -> Any:
         """Run one op that answers in JSON."""
         ((answer,),) = self.run([Call(op, inputs, attrs, device)])
-        return json.loads(answer.read(self._left()).tobytes())
+        return json.loads(answer.read(seconds_until(self._end)).tobytes())

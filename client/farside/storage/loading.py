@@ -10,6 +10,7 @@ from farside.array_api.tensor import wrap
 from farside.core.dtypes import named_dtype
 from farside.core.errors import (
     DataLossError,
+    DTypeError,
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
@@ -76,6 +77,9 @@ class _Loader:
 
     def _attempt(self, targets: dict[str, Device] | None) -> dict[str, tuple[Handle, Device]]:
         found = self.found
+        for name, reason in found["refused"].items():
+            if targets is None or name in targets:
+                raise DTypeError(f"cannot load {self._shown}: {reason}, or name only the others in device={{...}}")
         if targets is None:
             targets = dict.fromkeys(found["names"], self._reader)
         elif absent := targets.keys() - set(found["names"]):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ from farside.runtime.handles import Handle, LocalHandle
 from farside.runtime.operands import to_handles
 from farside.runtime.placement import cluster_of
 from farside.runtime.remote_handle import RemoteHandle
-from farside.storage.errand import Errand, PathLike, encode_path, file_device
+from farside.storage.errand import Errand, PathLike, encode_path, file_device, seconds_until
 
 __all__ = ["save"]
 
@@ -42,10 +43,14 @@ def save(path: PathLike, tensors: Mapping[str, TensorLike], *, timeout: float | 
     target = encode_path(path)
     if target.lower().endswith((b".npy", b".npz")):
         raise InvalidArgumentError(f"save writes safetensors, so {path!s:.200} would mislead; end it in .safetensors")
+    end = None if timeout is None else time.monotonic() + timeout
     handles = _handles(tensors)
+    for handle in handles.values():
+        if handle.spec.nbytes is None:
+            handle.known_spec(seconds_until(end))
     shares = _shares(handles)
     first = next(iter(shares))
-    with Errand(first, timeout) as errand:
+    with Errand(first, seconds_until(end)) as errand:
         if len(shares) == 1:
             errand.run([_write(first, target, handles)])
         else:
@@ -75,8 +80,6 @@ def _handles(tensors: Mapping[str, Any]) -> dict[str, Handle]:
                 f"cannot save {name!r}, which has no one value on a real device; "
                 "unpack a parallel tensor, and call save outside a traced function"
             )
-        if handle.spec.nbytes is None:
-            handle.known_spec()
         handles[name] = handle
     return handles
 

@@ -31,6 +31,8 @@ class Contents:
     # For an index, in place of entries: every tensor's name, and each part's file and the task that wrote it.
     names: list[str] = field(default_factory=list)
     parts: dict[str, str] = field(default_factory=dict)
+    # Why no tensor can hold each of the other arrays in the file. Only a load that wants one of them fails.
+    refused: dict[str, str] = field(default_factory=dict)
 
 
 def corrupt(problem: str) -> DataLossError:

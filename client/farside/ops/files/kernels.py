@@ -102,6 +102,7 @@ def describe(env: Environment, *, path: bytes) -> dict[str, Any]:
         "tensors": {name: (entry.spec.shape, NAMES[entry.spec.dtype]) for name, entry in contents.entries.items()},
         "names": contents.names or list(contents.entries),
         "parts": contents.parts,
+        "refused": contents.refused,
     }
 
 

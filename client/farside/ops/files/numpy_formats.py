@@ -43,15 +43,18 @@ def parse_npy(file: OpenFile) -> Contents:
 
 @_decoding()
 def parse_npz(file: OpenFile) -> Contents:
-    archive, entries = zipfile.ZipFile(file.stream), {}
+    archive, entries, refused = zipfile.ZipFile(file.stream), {}, {}
     for member in archive.infolist():
         if not member.filename.endswith(".npy"):
             raise DataLossError(
                 f"it is a zip archive but no .npz, since it holds {member.filename!r:.200}; a pickle is never read"
             )
         name = member.filename.removesuffix(".npy")
-        entries[name] = _entry(f"{name!r:.200}", functools.partial(archive.open, member), member.file_size)
-    return Contents(entries)
+        try:
+            entries[name] = _entry(f"{name!r:.200}", functools.partial(archive.open, member), member.file_size)
+        except DTypeError as error:
+            refused[name] = error.message
+    return Contents(entries, refused=refused)
 
 
 @_decoding()

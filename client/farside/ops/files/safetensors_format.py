@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from farside.core.dtypes import BY_NAME, Array
-from farside.core.errors import DataLossError, DTypeError, FarsideError, InvalidArgumentError, UnimplementedError
+from farside.core.errors import DataLossError, FarsideError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.files.contents import Contents, Entry, Poll, corrupt, read_array, write_array
 from farside.ops.files.stores import OpenFile
@@ -87,28 +87,29 @@ def _contents(file: OpenFile, header: dict[str, Any], start: int) -> Contents:
             "upgrade Farside"
         )
     paired = set(json.loads(metadata.get(_PAIRED, "[]")))
-    entries = {name: _entry(file, name, item, start, name in paired) for name, item in header.items()}
-    end = start
-    for offset, nbytes in sorted((entry.offset, entry.spec.nbytes or 0) for entry in entries.values()):
-        if offset != end:
+    entries, refused, end = {}, {}, 0
+    for name, item in header.items():
+        if (code := item["dtype"]) in _DTYPES:
+            entries[name] = _entry(file, name, item, start, name in paired)
+        else:
+            refused[name] = f"{name!r:.200} has dtype {code!s:.20}, which no tensor can have; convert the file first"
+    for begin, stop in sorted(item["data_offsets"] for item in header.values()):
+        if begin != end or stop < begin:
             raise corrupt("its tensors overlap, or have gaps between them")
-        end += nbytes
-    if end != file.size:
-        raise corrupt(f"it has {file.size:,} bytes, and its header describes {end:,}")
+        end = stop
+    if start + end != file.size:
+        raise corrupt(f"it has {file.size:,} bytes, and its header describes {start + end:,}")
     if _INDEX not in metadata:
-        return Contents(entries)
+        return Contents(entries, refused=refused)
     index = json.loads(metadata[_INDEX])
     names, parts = list(index["names"]), dict(index["parts"])
-    if entries or not parts or not all(isinstance(text, str) for text in (*names, *parts, *parts.values())):
+    if header or not parts or not all(isinstance(text, str) for text in (*names, *parts, *parts.values())):
         raise corrupt("its index of parts is malformed")
     return Contents({}, names=names, parts=parts)
 
 
 def _entry(file: OpenFile, name: str, item: dict[str, Any], start: int, paired: bool) -> Entry:
-    code, shape, (begin, end) = item["dtype"], item["shape"], item["data_offsets"]
-    if code not in _DTYPES:
-        raise DTypeError(f"{name!r:.200} has dtype {code!s:.20}, which no tensor can have; convert the file first")
-    dtype = _DTYPES[code]
+    dtype, shape, (begin, end) = _DTYPES[item["dtype"]], item["shape"], item["data_offsets"]
     if type(shape) is not list or not all(type(size) is int and 0 <= size < 2**63 for size in (*shape, begin, end)):
         raise corrupt(f"the shape or the offsets of {name!r:.200} are not sizes")
     if paired:
