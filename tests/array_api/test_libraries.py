@@ -3,8 +3,8 @@
 SciPy reads SCIPY_ARRAY_API once, when it is imported, so the checks run in another process: this file, as a script.
 """
 
-import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -49,6 +49,7 @@ def compare(cluster):
     from sklearn.datasets import load_digits
 
     x, y = load_digits(return_X_y=True)
+    sklearn.set_config(array_api_dispatch=False)
     expected = {name: use(x, y) for name, use in uses().items()}
     sklearn.set_config(array_api_dispatch=True)
     for asynchronous in (True, False):
@@ -61,22 +62,22 @@ def compare(cluster):
                 print(name)
 
 
-def run(*arguments, **environment):
-    environment = {**os.environ, "SCIPY_ARRAY_API": "1", "OMP_NUM_THREADS": "1", **environment}
-    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)
+@pytest.fixture(scope="module")
+def printed():
+    """The lines of the example, and then those of `compare`."""
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    environment.pop("SCIPY_ARRAY_API", None)
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return done.stdout.splitlines()
 
 
-def test_estimators_give_numpys_numbers_under_both_executors(cluster):
-    pytest.importorskip("sklearn")
-    output = run(__file__, json.dumps(cluster.cluster), FARSIDE_TOKEN=cluster.token)
-    assert len(output.splitlines()) == 16
+def test_estimators_give_numpys_numbers_under_both_executors(printed):
+    assert len(printed[2:]) == 16
 
 
-def test_the_example_moves_little_of_200_mb():
-    pytest.importorskip("sklearn")
-    digits, pca = run(EXAMPLE).splitlines()
+def test_the_example_moves_little_of_200_mb(printed):
+    digits, pca = printed[:2]
     assert float(digits.split()[1].rstrip("%")) > 85
     assert digits.endswith(WORKER)
     assert pca.startswith("PCA of 200 MB")
@@ -84,4 +85,6 @@ def test_the_example_moves_little_of_200_mb():
 
 
 if __name__ == "__main__":
-    compare(json.loads(sys.argv[1]))
+    runpy.run_path(str(EXAMPLE), run_name="__main__")  # first, so that it has to set SCIPY_ARRAY_API itself
+    with far.LocalCluster(1) as workers:
+        compare(workers)

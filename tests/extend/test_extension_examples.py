@@ -1,5 +1,6 @@
 """The examples and the manual's code for plug-ins and files, run as a reader would run them."""
 
+import runpy
 import subprocess
 import sys
 
@@ -19,10 +20,11 @@ def test_training_resumes_with_identical_losses_after_its_cluster_is_killed(tmp_
             workers = psutil.Process(first.pid).children()
             for process in (first, *workers):
                 process.kill()
-        steps = ["--steps", str(26 + len(first.stdout.readlines()) + 30)]
+        steps = 26 + len(first.stdout.readlines()) + 30
     assert len(workers) == 2
-    resumed = run([*TRAINING, tmp_path / "a", "--workers", "1", *steps]).splitlines()
-    unbroken = run([*TRAINING, tmp_path / "b", *steps]).splitlines()
+    train, resumed, unbroken = runpy.run_path(str(TRAINING[1]))["train"], [], []
+    train(tmp_path / "a", 1, steps, resumed.append)
+    train(tmp_path / "b", 2, steps, unbroken.append)
     assert 30 <= len(resumed) <= 40
     assert resumed == unbroken[-len(resumed) :]
 
@@ -44,8 +46,8 @@ def test_the_plugin_in_the_manual(tmp_path):
     assert printed.splitlines() == ["[ 0.34657359 50.        ]", "[0.5, 0.0] [1]"]
 
 
-def test_the_checkpoint_in_the_manual(tmp_path):
-    assert (
-        run_python(block("files.md", "far.save("), tmp_path) == "7 ['state.safetensors', 'state.safetensors.parts']\n"
-    )
+def test_the_checkpoint_in_the_manual(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)  # which a LocalCluster serves by default
+    exec(block("files.md", "far.save("), {})
+    assert capsys.readouterr().out == "7 ['state.safetensors', 'state.safetensors.parts']\n"
     assert not list(tmp_path.iterdir())

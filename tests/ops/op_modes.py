@@ -7,8 +7,6 @@ mode, write one and name it in `MODES`.
 
 import contextlib
 
-import numpy as np
-
 import farside as far
 
 WORKER = "/job:worker/replica:0/task:0/device:CPU:0"
@@ -51,7 +49,8 @@ def parallel(request):
     def run(function, inputs):
         results = [device.unpack(result) for result in _eagerly_on(str(device))(function, inputs)]
         for first, second in results:
-            np.testing.assert_array_equal(first.numpy(), second.numpy(), strict=True)
+            assert (first.shape, first.dtype) == (second.shape, second.dtype)
+            assert first.numpy().tobytes() == second.numpy().tobytes()
         return [second for _, second in results]
 
     yield run

@@ -1,5 +1,6 @@
 """Every op and function against NumPy, in every mode."""
 
+import functools
 import inspect
 
 import numpy as np
@@ -16,6 +17,12 @@ from farside.ops.table import OPS
 GROUPS = [sorted(CASES)[start : start + 20] for start in range(0, len(CASES), 20)]
 
 
+@functools.cache
+def examples(name):
+    """Drawn once, for all modes."""
+    return list(CASES[name].examples(max(count for _, count in MODES.values())))
+
+
 def check(run, example):
     if example.expected is None:
         with pytest.raises(FarsideError):
@@ -26,6 +33,8 @@ def check(run, example):
     for result, expected in zip(results, example.expected, strict=True):
         actual = result.numpy()
         assert (result.shape, result.dtype) == (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        if actual.tobytes() == expected.tobytes():  # NumPy's assertions take longer than the op
+            continue
         if expected.dtype.kind in "fc":
             tolerance = 32 * float(np.finfo(expected.dtype).eps)
             np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
@@ -40,7 +49,7 @@ def test_results_equal_numpys(mode, names, request):
     enter, count = MODES[mode]
     with enter(request) as run:
         for name in names:
-            for example in CASES[name].examples(count):
+            for example in examples(name)[:count]:
                 try:
                     check(run, example)
                 except BaseException as error:
@@ -51,7 +60,7 @@ def test_results_equal_numpys(mode, names, request):
 @pytest.mark.parametrize("name", sorted(CASES.keys() & OPS.keys()))
 def test_the_rule_agrees_with_the_kernel_whichever_dimensions_are_unknown(name):
     op, rng = OPS[name], np.random.default_rng(0)
-    for example in CASES[name].examples(30):
+    for example in examples(name):
         if example.expected is None:
             continue
         inputs, attrs = example.inputs, example.keywords
@@ -61,7 +70,7 @@ def test_the_rule_agrees_with_the_kernel_whichever_dimensions_are_unknown(name):
         with np.errstate(all="ignore"):
             outputs = op.kernel(*inputs, **attrs)
         outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
-        np.testing.assert_equal(inputs, before)
+        assert [x.tobytes() for x in inputs] == [x.tobytes() for x in before]
         for unknown in (0, 0.3, 1):
             specs = [far.TensorSpec([None if rng.random() < unknown else n for n in x.shape], x.dtype) for x in inputs]
             inferred = far.infer_shapes(name, *specs, **attrs)
@@ -95,4 +104,4 @@ def test_every_function_of_the_standard_has_a_case():
 
 def test_every_case_has_valid_examples():
     count = MODES["remote"][1]
-    assert not [name for name, case in CASES.items() if all(e.expected is None for e in case.examples(count))]
+    assert not [name for name in CASES if all(example.expected is None for example in examples(name)[:count])]
