@@ -257,7 +257,7 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., session: _Optional[bytes] = ..., create: bool = ..., job: _Optional[str] = ..., task: _Optional[int] = ..., keep_alive: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., received: _Optional[int] = ..., halts: _Optional[_Iterable[_Union[Halt, _Mapping]]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout")
+    __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit")
     class Device(_message.Message):
         __slots__ = ("kind", "index")
         KIND_FIELD_NUMBER: _ClassVar[int]
@@ -283,6 +283,7 @@ class Welcome(_message.Message):
     DEVICE_FILTERS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_SOFT_PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     OPERATION_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     incarnation: bytes
@@ -294,7 +295,8 @@ class Welcome(_message.Message):
     device_filters: _containers.RepeatedScalarFieldContainer[str]
     allow_soft_placement: bool
     operation_timeout: float
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ...) -> None: ...
+    memory_limit: int
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ..., memory_limit: _Optional[int] = ...) -> None: ...
 
 class ClientMessage(_message.Message):
     __slots__ = ("hello", "number", "received", "controls", "segments", "queries", "close")

@@ -91,8 +91,8 @@ class MemoryBudget:
         while not self.offers(nbytes):
             if nbytes > self.limit or not self._make_room(session):
                 raise ResourceExhaustedError(
-                    f"cannot allocate {_size(nbytes)}: the worker holds {_size(self._at_most)} and its memory limit is "
-                    f"{_size(self.limit)}; drop some tensors, or raise --memory-limit"
+                    f"cannot allocate {_size(nbytes) if nbytes else 'the result'}: the worker holds {_size(self._at_most)} "
+                    f"and its memory limit is {_size(self.limit)}; drop some tensors, or raise --memory-limit"
                 )
 
     def settle(self, nbytes: int) -> None:

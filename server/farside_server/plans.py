@@ -54,6 +54,7 @@ class Plan:
     inplace: Callable[..., Any] | None = None
     charge: int = 0  # bytes to reserve before running
     unsized: bool = False  # it may allocate more than that, which is counted afterwards
+    demand: Callable[..., int] | None = None
     counted: bool = True
     runs: int = 0
     route: int = Route.GENERAL
@@ -102,6 +103,7 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     small = output_bytes <= SMALL_BYTES
     plan.charge = TENSOR_OVERHEAD * len(plan.outputs) + (output_bytes if op.allocates or small else inline_bytes)
     plan.unsized = any(spec.nbytes is None for spec in plan.outputs) or not (op.allocates or small)
+    plan.demand = op.demand if plan.unsized and backend is NUMPY else None
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
     if plain and small and len(specs) in (1, 2):
         plan.route = int(Route(len(specs)))

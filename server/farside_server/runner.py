@@ -243,7 +243,10 @@ class Runner:
             self._credit -= plan.charge
             if self._credit < 0:
                 self._refill(plan.charge)
-        if plan.op is not None and plan.op.stateful:
+        if plan.demand is not None:
+            self.reserve(plan.demand(*arrays, **plan.attrs))
+        stateful = plan.op is not None and plan.op.stateful
+        if stateful:
             self._running, self._joins = (op_id, plan), 0
             result = plan.kernel(self, *arrays)
         else:
@@ -253,8 +256,19 @@ class Runner:
             store.update(zip(range(op_id - len(result) + 1, op_id + 1), result, strict=True))
         else:
             store[op_id] = result
-        if plan.unsized:
+        if plan.unsized and plan.demand is None:
             self._budget.note(sum(getattr(value, "nbytes", 0) for value in (result if plan.multiple else (result,))))
+            if not stateful:
+                self._keep_or_drop(plan, op_id)
+
+    def _keep_or_drop(self, plan: Plan, op_id: int) -> None:
+        """Fail an op whose outputs, sized only now, have taken the worker past its limit."""
+        try:
+            self._budget.reserve(0, self._session)
+        except ResourceExhaustedError:
+            for tensor in range(op_id - len(plan.outputs) + 1, op_id + 1):
+                self.queue.store.pop(tensor, None)
+            raise
 
     def _discard(self, op_id: int) -> None:
         self._totals.discards += 1

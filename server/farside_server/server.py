@@ -129,12 +129,13 @@ class Server:
                 self._announce()
         return self
 
-    def stop(self, grace: float = 5.0) -> None:
+    def stop(self, grace: float | None = 5.0) -> None:
         """Tell the clients, give issued work `grace` seconds to finish, then free the port and every tensor."""
+        until = time.monotonic() + (grace or 0.0)
         with self._lock:
             servicer, self._servicer = self._servicer, None
             if servicer is not None:
-                worker, until = self._worker, time.monotonic() + grace
+                worker = self._worker
                 servicer.health.begin_draining()
                 worker.begin_draining()
                 while time.monotonic() < until:

@@ -38,6 +38,7 @@ _log = logging.getLogger("farside.worker")
 MAX_PEERS = 4096
 MAX_UPLOADS = 4096
 _MAX_UNCONFIRMED_BYTES = 512 * protocol.MIB
+_GET_SECONDS = 0.5  # how long a worker that is stopping waits for a client to start a download that it has asked for
 _IMMOVABLE = "a variable cannot leave its device; read its value first"
 
 
@@ -61,6 +62,7 @@ class Session:
         self._lock = threading.Lock()  # guards the tables below, and additions to `runners`
         self._couriers: dict[tuple[str, bytes], Courier] = {}
         self._uploads: dict[int, Arrival] = {}
+        self._get_expected_until = 0.0
         self._spent_tickets: deque[int] = deque(maxlen=MAX_UPLOADS)
 
     @property
@@ -76,7 +78,7 @@ class Session:
         """Whether stopping now would cost the client nothing that it has issued."""
         notice, outbox = self.replies.drain_notice, self.replies.outbox
         told = self.stream is None or (notice is not None and outbox.confirmed >= notice)
-        return told and not self.busy and not self.sending
+        return told and time.monotonic() > self._get_expected_until and not self.busy and not self.sending
 
     def values(self) -> Iterator[Any]:
         for runner in list(self.runners.values()):
@@ -169,6 +171,8 @@ class Session:
             failure = encode_failure(InvalidArgumentError(_IMMOVABLE))
         if failure is None:
             answer = encode_value(value, with_data=not spec_only and value.nbytes <= protocol.MAX_INLINE_VALUE_BYTES)
+            if not (spec_only or answer.HasField("data")):
+                self._get_expected_until = time.monotonic() + _GET_SECONDS
         else:
             answer = pb.Value(failure=failure)
         self._say(pb.Reply(request=request, value=answer))

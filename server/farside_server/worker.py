@@ -145,6 +145,7 @@ class Worker:
             device_filters=map(str, config.device_filters),
             allow_soft_placement=config.allow_soft_placement,
             operation_timeout=config.operation_timeout,
+            memory_limit=config.memory_limit,
         )
 
     def detach(self, session: Session, stream: Stream) -> None:

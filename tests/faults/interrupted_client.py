@@ -29,6 +29,10 @@ def read(state):
     (state["x"] * 2).numpy()
 
 
+def index(state):
+    state["x"][0]
+
+
 def transfer(state):
     far.asarray(large, device=W1).numpy()
 
@@ -44,7 +48,7 @@ def main():
     with far.connect(sys.argv[1:]) as context:
         before = [context.worker_status(task).live_tensors for task in (W0, W1)]
         state = {"x": far.zeros(2, device=W0), "one": far.ones(2, device=W0)}
-        actions = [chain, chain, write, copy, read, transfer, recover]
+        actions = [chain, chain, write, copy, read, index, transfer, recover]
         for action in actions:
             action(state)  # an interrupt in an import is Python's problem
         for _ in range(400):

@@ -7,11 +7,11 @@ import numpy as np
 import psutil
 import pytest
 import trustme
-from harness import W0, W1, eventually
+from harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
-from farside.transport.options import channel_options
+from farside.transport.options import channel_options, server_options
 from farside_server import Server
 
 TOKEN = "correct horse ✓"
@@ -153,3 +153,51 @@ def test_frequent_pings_are_not_punished(fleet):
     before = proxy.carried
     eventually(lambda: proxy.carried > before + 3 * 34, "three pings and their answers")
     assert proxy.connections == 1
+
+
+def test_the_memory_limit_holds_for_sizes_that_only_the_worker_can_know(fleet):
+    with Server(listen="127.0.0.1:0", memory_limit=32 * MIB) as server:
+        with far.connect(server.target, device=W0, asynchronous=False) as context:
+            matrix = far.ones((3000, 4000), dtype=far.bool)
+            attempts = [
+                lambda: [far.reshape(matrix.T, (-1,)) for _ in range(4)],
+                lambda: far.repeat(far.ones(1), far.asarray([1 << 40])),
+                lambda: far.nonzero(matrix),
+                lambda: [matrix[matrix] for _ in range(4)],
+            ]
+            for attempt in attempts:
+                with pytest.raises(errors.ResourceExhaustedError, match="--memory-limit"):
+                    attempt()
+                assert context.worker_status(W0).live_bytes <= 32 * MIB
+
+
+def test_uploads_wait_for_a_slow_worker_instead_of_filling_it(fleet, gate):
+    fleet.connect(fleet.worker("--memory-limit", "32MiB"))
+    slow, executor, batch = gate(), far.Executor(), np.ones(6 * MIB, np.uint8)
+
+    def stream():
+        with executor:
+            total = slow(far.zeros((), device=W0))
+            for _ in range(10):
+                total = total + far.max(far.asarray(batch, device=W0))
+            return float(total)
+
+    streaming = in_thread(stream)
+    eventually(lambda: executor._pipeline.signal._waiters, "issuing to block")
+    slow.open()
+    assert streaming.result() == 10
+
+
+def test_tls_with_one_certificate_for_every_worker(fleet, pems):
+    authority = trustme.CA()
+    certificate = authority.issue_cert("farside.test")
+    authority.cert_pem.write_to_path(pems["ca"])
+    certificate.private_key_and_cert_chain_pem.write_to_path(pems["cert"])
+    flags = ["--tls-ca", pems["ca"], "--tls-cert", pems["cert"], "--tls-key", pems["cert"]]
+    workers = fleet.workers(2, *flags, "--tls-server-name", "farside.test")
+    fleet.connect(*workers, tls=far.TLS(pems["ca"], server_name="farside.test"))
+    round_trip()
+
+
+def test_a_call_may_wait_for_a_busy_worker_far_longer_than_grpcs_default():
+    assert dict(server_options())["grpc.server_max_unrequested_time_in_server"] >= 86400

@@ -4,6 +4,8 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -13,6 +15,7 @@ from harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
+from farside.transport import bulk
 
 
 def test_increments_are_exact_though_the_connection_is_cut_again_and_again(fleet):
@@ -123,3 +126,33 @@ def test_32_clients_copy_both_ways_while_health_checks_answer(fleet):
 
         eventually(healthy_until_done, "the copies", timeout=50)
     assert results.result() == [{number + 4} for number in range(32)]
+
+
+def test_a_transfer_that_has_outlasted_the_heartbeat_timeout_still_resumes(fleet, monkeypatch):
+    proxy = fleet.proxy(fleet.worker())
+    fleet.connect(proxy, heartbeat_timeout=10)
+    array, ahead = np.arange(4 << 20), [0]
+    monkeypatch.setattr(bulk, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0], sleep=time.sleep))
+    proxy.stall_at = 8 << 20
+    upload = in_thread(lambda: far.asarray(array, device=W0))
+    eventually(lambda: not proxy.flowing.is_set(), "the transfer to be under way")
+    ahead[0] = 3600
+    proxy.cut()
+    proxy.flowing.set()
+    assert np.array_equal(upload.result().numpy(), array)
+
+
+@pytest.mark.parametrize("obstacle", ["cut", "busy"])
+def test_close_frees_the_session_despite_an_obstacle(fleet, obstacle):
+    worker = fleet.worker()
+    proxy, observer = fleet.proxy(worker), fleet.connect(worker)
+    context = fleet.connect(proxy)
+    x = far.ones(2, device=W0)
+    x.wait()
+    if obstacle == "cut":
+        proxy.cut()
+    else:
+        far.execute("test.hold_gil", far.ones(1, device=observer.devices()[0]), seconds=1.6)
+        eventually(lambda: not context.check_alive(W0, timeout=0.2), "the kernel to take the GIL")
+    context.close()
+    eventually(lambda: observer.worker_status(W0).live_tensors == 0, "the session to be freed")

@@ -132,13 +132,14 @@ def test_a_kernel_that_holds_the_gil_is_not_a_death(fleet):
     assert x.tolist() == [1, 1]
 
 
-def test_sigterm_drains_tells_the_client_and_exits_zero(fleet, gate):
+@pytest.mark.parametrize("size", [2, 1 << 20])
+def test_sigterm_drains_tells_the_client_and_exits_zero(fleet, gate, size):
     worker = fleet.worker()
     context = fleet.connect(worker)
     slow = gate()
-    x = far.ones(2, device=W0)
+    x = far.ones(size, device=W0)
     result = slow(x) + 1
-    reading = in_thread(result.tolist)
+    reading = in_thread(result.numpy)
     slow.wait_until_entered()
     link = context._cluster.links[0]
     eventually(lambda: link._requests, "the fetch to be made")
@@ -147,7 +148,7 @@ def test_sigterm_drains_tells_the_client_and_exits_zero(fleet, gate):
     with pytest.raises(errors.UnavailableError, match="shutting down"):
         x + x
     slow.open()
-    assert reading.result() == [2, 2]
+    assert reading.result().sum() == 2 * size
     assert worker.process.wait(20) == 0
     assert far.clear_error() is None
     assert not context.check_alive(W0)

@@ -316,3 +316,54 @@ def test_short_lived_threads_and_executors_do_not_pile_up_queues(pair):
     gc.collect()
     assert len(pair._cluster.pipelines) <= 4
     assert [int(tensor[0]) for tensor in kept] == list(range(30))
+
+
+def test_a_cleared_failure_that_comes_back_discards_nothing_issued_before_it(pair, gate):
+    x, y, failing, holding = far.ones(2, device=W0), far.ones(2, device=W1), gate(), gate()
+    delayed, other = gate(), far.Executor()
+    bad = failing(x, fail="old")
+    with other:
+        tainted = delayed(x) + bad
+    failing.open()
+    far.clear_error()
+    earlier = holding(y) + 1
+    user = tainted + 1
+    delayed.open()
+    eventually(lambda: state(user) == "failed", "the old failure to come back")
+    pair.check_alive(W1)
+    holding.open()
+    assert far.clear_error().error.message == "old"
+    assert earlier.tolist() == [2, 2]
+
+
+def test_each_thread_on_a_synchronous_executor_gets_its_own_errors(pair):
+    executor, x, local, done = far.Executor(asynchronous=False), far.ones(2, device=W0), far.ones(2), []
+
+    def bystander():
+        with executor:
+            while not done:
+                local + 1
+                executor.wait()
+
+    thread, interval = in_thread(bystander), sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        with executor:
+            for _ in range(100):
+                with pytest.raises(errors.OutOfRangeError):
+                    fail(x)
+    finally:
+        done.append(True)
+        sys.setswitchinterval(interval)
+    thread.result()
+
+
+def test_a_second_failure_is_not_hidden_by_seeing_the_first(pair, gate):
+    a, b, slow = far.ones(2, device=W0), far.ones(2, device=W1), gate()
+    first, second = slow(a, fail="first"), fail(b, "second")
+    eventually(lambda: state(second) == "failed", "the later failure")
+    slow.open()
+    with pytest.raises(errors.OutOfRangeError, match="first"):
+        first.numpy()
+    with pytest.raises(errors.OutOfRangeError, match="second"):
+        pair.close()

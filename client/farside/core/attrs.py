@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from farside.core.dtypes import NAMES, as_dtype, named_dtype
-from farside.core.errors import DTypeError
+from farside.core.errors import DTypeError, InvalidArgumentError
 from farside_protos import worker_pb2 as pb
 
 # Values of these types are equal only if they mean the same, which is not so of 1, 1.0 and True, or 0.0 and -0.0.
@@ -63,7 +63,10 @@ def encode_attr(value: Any) -> pb.Attr:
     if kind is complex:
         return pb.Attr(complex=pb.Attr.Complex(real=value.real, imag=value.imag))
     if kind is str:
-        return pb.Attr(text=value)
+        try:
+            return pb.Attr(text=value)
+        except UnicodeError:
+            raise InvalidArgumentError(f"the string {value!r:.80} is not valid Unicode") from None
     if kind is bytes:
         return pb.Attr(blob=value)
     if kind is tuple or kind is list:

@@ -55,6 +55,8 @@ class Op:
     stateful: bool = False
     # False if the result is usually a view of an input, so that a worker short of memory need not refuse the op.
     allocates: bool = True
+    # `demand(*arrays, **attrs)` gives the bytes that the kernel will allocate, where the rule alone cannot say.
+    demand: Callable[..., int] | None = None
     # The op runs where its first input lives, whatever the scope says.
     pinned: bool = False
     # Empty for a built-in op. An op with a version comes from a plug-in: a worker must have the same version, and its

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 Name: TypeAlias = tuple[str, int]  # a job and a task
 
+_ADOPTION_TRIES = 32
 _MAX_CAUSES = 1024
 _FAREWELL_SECONDS = 1.0  # how long workers get to confirm that a session is closed
 
@@ -71,6 +73,7 @@ class Cluster:
         self._dialer = dialer
         self._keep_alive = keep_alive
         self._lock = threading.RLock()  # for replacing the above
+        self._probes = itertools.count()
         self._updating = threading.Lock()
         self._connections: dict[Link, Connection] = {}
         self._devices_by_name: dict[str, RemoteDevice] = {}
@@ -92,12 +95,16 @@ class Cluster:
 
     def take_pipeline(self, owner: object, asynchronous: bool) -> Pipeline:
         self.check_open()
-        while True:
-            for pipeline in self.pipelines:
-                if pipeline.adopt(owner, asynchronous):
-                    return pipeline
-            with self._lock:
-                self.pipelines = (*self.pipelines, Pipeline(self, len(self.pipelines)))
+        pipelines = self.pipelines
+        for _ in range(min(len(pipelines), _ADOPTION_TRIES)):
+            pipeline = pipelines[next(self._probes) % len(pipelines)]
+            if pipeline.adopt(owner, asynchronous):
+                return pipeline
+        with self._lock:
+            pipeline = Pipeline(self, len(self.pipelines))
+            pipeline.adopt(owner, asynchronous)
+            self.pipelines = (*self.pipelines, pipeline)
+        return pipeline
 
     def cause_of(self, failure: pb.Failure, call_site: str | None = None) -> Cause:
         """The one `Cause` for a failure, by whichever route news of it comes."""

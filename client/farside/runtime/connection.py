@@ -102,7 +102,8 @@ class Connection:
         self._dialer = dialer
         self._keep_alive = keep_alive
         self._stream: SessionStream | None = None
-        self._welcomed = False
+        self._welcomed = False  # on the present stream
+        self._in_touch = False  # connected, or resuming with no verdict yet
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"farside link {link.task}", daemon=True)
 
@@ -115,26 +116,30 @@ class Connection:
             stream.cancel()
 
     def close(self, until: float) -> None:
-        """Give a retired link until then (on the monotonic clock) to tell its worker, and end the thread."""
-        if self._welcomed:
-            self._thread.join(max(0.0, until - time.monotonic()))
-        self._stop.set()
-        self.redial()
-        if self._thread.is_alive():
-            self._thread.join()
+        """End the thread of a retired link, after giving it until then (on the monotonic clock) to tell the worker.
+
+        If the worker is alive but too busy to listen, the thread stays behind to tell it when it can.
+        """
         self.link.bulk.abort()
+        if self._in_touch:
+            self._thread.join(max(0.0, until - time.monotonic()))
+        if not self._in_touch:
+            self._stop.set()
+            self.redial()
+            if self._thread.is_alive():
+                self._thread.join()
 
     def _run(self) -> None:
         link, heartbeat = self.link, self._dialer.heartbeat_timeout
         give_up_at = 0.0
         refused_since: float | None = None
-        while not link.retired and not self._stop.is_set():
-            resuming = link.down is None
+        while (self._in_touch or not link.retired) and not self._stop.is_set():
+            verdict = None
             try:
-                self._converse(max(0.05, give_up_at - time.monotonic()) if resuming else heartbeat)
+                self._converse(max(0.05, give_up_at - time.monotonic()) if self._in_touch else heartbeat)
+                self._in_touch = False
             except FarsideError as refusal:
-                link.refusal = refusal.with_traceback(None)
-                link.on_down(refusal.message)
+                link.refusal, verdict = refusal.with_traceback(None), refusal.message
             except Broken as broken:
                 now = time.monotonic()
                 if self._welcomed:
@@ -144,14 +149,18 @@ class Connection:
                 refused_since = (refused_since or now) if broken.fault is Fault.REFUSED else None
                 self.last_fault = broken.reason
                 if refused_since is not None and now - refused_since >= _REFUSED_GRACE:
-                    link.on_down(link.describe("is down: its process is gone (connection refused)"))
-                elif link.down is None and now >= give_up_at:
-                    link.on_down(link.describe(f"is down: silent for {heartbeat:g} s ({broken.reason})"))
+                    verdict = link.describe("is down: its process is gone (connection refused)")
+                elif self._in_touch and now >= give_up_at:
+                    verdict = link.describe(f"is down: silent for {heartbeat:g} s ({broken.reason})")
             except Exception as error:  # whatever it is, no wait may be left hanging on this thread
+                self._in_touch = False
                 link.on_session_lost(link.describe(f"sent a message that the client could not handle: {error!r}"))
+            if verdict is not None:
+                self._in_touch = False
+                link.on_down(verdict)
             welcomed, self._welcomed = self._welcomed, False
             if not welcomed:
-                joining = link.down is None or not link.welcome.incarnation
+                joining = self._in_touch or not link.welcome.incarnation
                 self._stop.wait(_RESUME_PAUSE if joining and link.refusal is None else _REJOIN_PAUSE)
 
     def _hello(self, session: Session) -> pb.Hello:
@@ -204,7 +213,7 @@ class Connection:
                 link.on_session_lost(link.describe("lost touch with this client, and its lease expired"))
             return False
         link.session.outbox.confirm(welcome.received)
-        self._welcomed = True
+        self._welcomed = self._in_touch = True
         link.on_welcome(welcome)
         return True
 

@@ -133,7 +133,7 @@ class Context:
         pipeline_for(cluster, scopes.SCOPE.get()).wait(deadline)
         for pipeline in cluster.pipelines:
             if incident := pipeline.unseen():
-                raise incident.error()
+                raise incident.error(unseen=True)
 
     def close(self, timeout: float | None = None) -> None:
         """Wait for issued work, free everything on the workers, and raise an error that nobody has seen.
@@ -176,7 +176,7 @@ class Context:
     def _end(self) -> list[FarsideError]:
         """Disconnect, and give the errors that nobody has seen."""
         cluster = self._cluster
-        errors = [incident.error() for pipeline in cluster.pipelines if (incident := pipeline.unseen())]
+        errors = [incident.error(unseen=True) for pipeline in cluster.pipelines if (incident := pipeline.unseen())]
         with contextlib.suppress(ValueError):
             registry.OPEN.remove(cluster)
         atexit.unregister(self._abandon)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from farside.core.codec import decode_failure
-from farside.core.errors import FarsideError
+from farside.core.errors import FarsideError, UnavailableError
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -76,12 +76,20 @@ class Incident:
         self.causes = tuple(sorted(((at, known) for known, at in positions.items()), key=lambda pair: pair[0]))
         return earliest
 
-    def error(self) -> FarsideError:
-        """The root error, for raising to the user."""
-        root, *others = (cause for _, cause in self.causes)
+    def unseen(self) -> list[Cause]:
+        """One lost worker fails ops in several places, so seeing one of those counts as seeing them all."""
+        causes = [cause for _, cause in self.causes]
+        lost = [cause for cause in causes if cause.failure.kind == UnavailableError.__name__]
+        covered = lost if any(cause.seen for cause in lost) else []
+        return [cause for cause in causes if not cause.seen and cause not in covered]
+
+    def error(self, *, unseen: bool = False) -> FarsideError:
+        """The root error, or the first that nobody has seen, with the others as notes. For raising to the user."""
+        root, *others = (self.unseen() if unseen else None) or (cause for _, cause in self.causes)
         root.seen = True
         error = root.error()
         for other in others:
+            other.seen = True
             error.add_note(f"Also {other.failure.kind}: {other.error()}")
         return error
 

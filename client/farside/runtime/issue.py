@@ -25,7 +25,7 @@ from farside.runtime.executor import pipeline_for
 from farside.runtime.handles import Handle, LocalHandle
 from farside.runtime.lane import Lane
 from farside.runtime.local import check_in_place
-from farside.runtime.pipeline import Pipeline
+from farside.runtime.pipeline import MAX_BYTES_IN_FLIGHT, Pipeline
 from farside.runtime.placement import check_copy, check_visible
 from farside.runtime.queue import Plan, Queue, Signature
 from farside.runtime.remote_handle import RemoteHandle
@@ -36,8 +36,8 @@ from farside_protos import worker_pb2 as pb
 _ALWAYS_INLINE = 64
 # Smaller instructions are held in check by the bound on ops alone.
 _LIGHT = 256
-# A copy between workers takes no memory on the client, so only this fraction of it counts as bytes in flight.
-_COPY_DISCOUNT = 16
+# Copies between workers take no memory on the client, so this much of them may be in flight.
+_MAX_COPY_BYTES = 1024 * protocol.MIB
 
 
 class _Retry(Exception):
@@ -124,6 +124,11 @@ def _append(
     return outputs
 
 
+def _load(nbytes: int, lane: Lane, allowance: int) -> int:
+    """A tensor's share of the bound on bytes in flight. It waits for its op in the worker, which it must not fill."""
+    return nbytes * MAX_BYTES_IN_FLIGHT // max(1, min(allowance, lane.link.welcome.memory_limit // 4))
+
+
 def _receive(spec: TensorSpec) -> Call:
     return Call(RECEIVE, (), {"shape": spec.shape, "dtype": spec.dtype})
 
@@ -135,7 +140,7 @@ def _transfer(handle: RemoteHandle, lane: Lane) -> RemoteHandle:
     def send(op_id: int) -> pb.Control:
         return pb.Control(send=pb.Send(queue=source.id, tensor=handle.id, to=lane.queue.endpoint, op_id=op_id))
 
-    load = 0 if source.link is lane.link else (spec.nbytes or 0) // _COPY_DISCOUNT
+    load = 0 if source.link is lane.link else _load(spec.nbytes or 0, lane, _MAX_COPY_BYTES)
     return _append(lane, _receive(spec), (), load, source, send)[0]
 
 
@@ -149,11 +154,12 @@ def _upload(handle: LocalHandle, lane: Lane) -> RemoteHandle:
     def adopt(op_id: int) -> pb.Control:
         return pb.Control(adopt=pb.Adopt(ticket=ticket, queue=queue.id, op_id=op_id))
 
-    lane.pipeline.admit(nbytes // _COPY_DISCOUNT)
+    load = _load(nbytes, lane, MAX_BYTES_IN_FLIGHT)
+    lane.pipeline.admit(load)
     began = time.perf_counter()
     try:
         link.bulk.upload(queue.session.id, ticket, handle.array, lane.pipeline.cluster.deadline(None))
-        (copy,) = _append(lane, _receive(handle.spec), (), nbytes // _COPY_DISCOUNT, queue, adopt)
+        (copy,) = _append(lane, _receive(handle.spec), (), load, queue, adopt)
     except BaseException:
         queue.session.controls.append(adopt(0))  # does nothing if the ticket was adopted after all
         raise

@@ -47,6 +47,7 @@ class Pipeline:
         self.mark = 0  # ids below this are admitted already; 0 sends every op by the slow path
         self.load = 0
         self.incident: Incident | None = None
+        self._cleared = 0  # a failure up to this id is history, should another executor bring it back
 
     # ---- Issuing ----
 
@@ -130,7 +131,7 @@ class Pipeline:
         failure = progress.failure
         lane.cause = self.cluster.cause_of(failure)
         lane.failed = progress.failed
-        if failure.executor == self.index and failure.op_id <= progress.failed:
+        if failure.executor == self.index and self._cleared < failure.op_id <= progress.failed:
             self._fail(failure.op_id, lane.cause)
             if failure.device != lane.device.name:
                 lane.failed = 0  # it only passed on the failure of an earlier op, which discards it
@@ -230,7 +231,8 @@ class Pipeline:
     def clear(self, deadline: Deadline) -> ErrorReport | None:
         while True:
             self.settle(deadline)
-            with self.lock:
+            # A synchronous op that is under way on another thread must be left its own error.
+            with self.lock if self.asynchronous else self.turn, self.lock:
                 if self.incident is None:
                     return None
                 if not self.busy:
@@ -239,6 +241,7 @@ class Pipeline:
     def _resume(self, incident: Incident) -> ErrorReport:
         # An interrupt leaves the incident standing, and the next call takes up where this one stopped.
         report = incident.report()
+        self._cleared = self.last_id
         for device, lane in self.lanes.items():
             if lane.told_to_halt or lane.incident is not None:
                 lane.revoke()
@@ -273,7 +276,7 @@ class Pipeline:
 
     def unseen(self) -> Incident | None:
         incident = self.incident
-        return incident if incident is not None and not incident.root.seen else None
+        return incident if incident is not None and incident.unseen() else None
 
     def adopt(self, owner: object, asynchronous: bool) -> bool:
         """Give an idle pipeline whose executor is gone a new one, so that short-lived threads do not pile up queues."""

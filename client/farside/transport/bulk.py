@@ -172,21 +172,19 @@ class Transfer:
         return receipt
 
     def _persist(self, attempt: Callable[[TransferChannel], None]) -> None:
-        stalled_at, stalled_since = -1, 0.0
+        furthest, stalled_since = -1, 0.0
         while True:
-            channel, began = self._open_channel(), time.monotonic()
+            channel, crowded = self._open_channel(), False
             try:
                 return attempt(channel)
             except Broken as error:
                 broken = Broken(error.fault, error.reason)
             except grpc.RpcError as error:
-                error.__traceback__ = None  # the error is the call, so this is a cycle that holds the tensor
                 verdict = diagnose(error)
                 if not isinstance(verdict, Broken):
                     raise verdict from None
                 broken = verdict
-                if error.code() is grpc.StatusCode.ABORTED:  # the worker is alive, and has its fill of transfers
-                    stalled_at, began = -1, time.monotonic()
+                crowded = error.code() is grpc.StatusCode.ABORTED  # the worker is alive, and has its fill of transfers
             except ValueError as error:
                 if type(error) is not ValueError:
                     raise
@@ -196,10 +194,10 @@ class Transfer:
                 if call is not None:
                     call.cancel()
             now = time.monotonic()
-            if stalled_at != self.moved:
-                stalled_at, stalled_since = self.moved, now
-                if not self.moved:
-                    stalled_since = began
+            if crowded or max(self.moved, self.sent) > furthest:
+                furthest, stalled_since = max(furthest, self.moved, self.sent), now
+                if broken.fault is Fault.SILENT:  # it has been patient already, so one more try is enough
+                    stalled_since -= self._patience * 0.75
             patience = min(self._patience, _REFUSED_PATIENCE) if broken.fault is Fault.REFUSED else self._patience
             if self._cancelled or now - stalled_since >= patience:
                 raise broken

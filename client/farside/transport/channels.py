@@ -43,6 +43,9 @@ def diagnose(error: Exception) -> Broken | FarsideError:
     """What a failed call means: `Broken` if another try may work, else the error to give the user."""
     if not isinstance(error, grpc.Call):
         return Broken(Fault.OTHER, str(error))
+    # The error is the call itself, so its traceback is a cycle. That would keep a tensor alive, and leave gRPC's
+    # finalisers to run on a user's thread, where they swallow Ctrl-C.
+    error.__traceback__ = None
     code, details = error.code(), error.details() or ""
     if code is grpc.StatusCode.UNAUTHENTICATED:
         return UnauthenticatedError(details)

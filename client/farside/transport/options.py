@@ -50,6 +50,8 @@ def channel_options(heartbeat_timeout: float) -> Options:
 def server_options() -> Options:
     return [
         *_common(_SERVER_PING_MS, _SERVER_PING_TIMEOUT_MS),
+        # By default a call that Python has not picked up in 30 s is cancelled, as it is while a kernel holds the GIL.
+        ("grpc.server_max_unrequested_time_in_server", 7 * 24 * 3600),
         # By default two servers can bind one port, and split the clients between them.
         ("grpc.so_reuseport", 0),
         # By default a server hangs up on a client that pings often.
