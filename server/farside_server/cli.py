@@ -56,6 +56,7 @@ def farside() -> None:
 @click.option("--tls-cert", type=_FILE, help="This worker's certificate chain, in PEM.")
 @click.option("--tls-key", type=_FILE, help="The certificate's private key, in PEM.")
 @click.option("--tls-ca", type=_FILE, help="The authority to trust for peers, in PEM.")
+@click.option("--tls-server-name", metavar="NAME", help="The name in the peers' certificates, if not their host.")
 @click.option("--tls-require-client-cert", is_flag=True, help="Admit only clients certified by --tls-ca.")
 @click.option("--plugin", "plugins", multiple=True, metavar="MODULE_OR_FILE", help="Load custom ops; may be repeated.")
 @click.option("--data-dir", metavar="DIR_OR_URL", help="The folder or URL that clients may read and write.")

@@ -93,4 +93,4 @@ def _tls(flags: Mapping[str, Any]) -> TLS | None:
         raise InvalidArgumentError("a worker needs its certificate and key for TLS; give both --tls-cert and --tls-key")
     if mutual and not ca:
         raise InvalidArgumentError("--tls-require-client-cert needs the authority that signs clients; add --tls-ca")
-    return TLS(ca=ca, cert=cert, key=key, require_client_cert=mutual)
+    return TLS(ca=ca, cert=cert, key=key, require_client_cert=mutual, server_name=flags["tls_server_name"])

@@ -43,6 +43,14 @@ def _reshape(x: Array, /, *, shape: Any) -> Any:
     return x.reshape(shape)
 
 
+def _reshape_demand(x: Array, /, *, shape: Any) -> int:
+    try:
+        np.reshape(x, shape, copy=False)
+    except ValueError:
+        return x.nbytes
+    return 0
+
+
 def _permute_dims_rule(x: TensorSpec, /, *, axes: Any) -> TensorSpec:
     order = many_axes(integers(axes, "each axis"), x.ndim)
     if len(order) != x.ndim:
@@ -187,7 +195,13 @@ def _repeat(x: Array, counts: Array | None = None, /, *, repeats: Any = None, ax
     return np.repeat(x, repeats, axis)
 
 
-define("reshape", _reshape_rule, _reshape, allocates=False)
+def _repeat_demand(x: Array, counts: Array | None = None, /, *, repeats: Any = None, axis: int | None = None) -> int:
+    if counts is None or not counts.size:
+        return 0
+    return max(0, int(counts.mean(dtype=np.float64) * x.nbytes))
+
+
+define("reshape", _reshape_rule, _reshape, allocates=False, demand=_reshape_demand)
 define("permute_dims", _permute_dims_rule, _permute_dims, allocates=False)
 define("expand_dims", _expand_dims_rule, _expand_dims, allocates=False)
 define("squeeze", _squeeze_rule, np.squeeze, allocates=False)
@@ -198,4 +212,4 @@ define("stack", _stack_rule, _stack)
 define("flip", _flip_rule, np.flip, allocates=False)
 define("roll", _roll_rule, _roll)
 define("tile", _tile_rule, _tile)
-define("repeat", _repeat_rule, _repeat)
+define("repeat", _repeat_rule, _repeat, demand=_repeat_demand)

@@ -87,7 +87,7 @@ def _unique_all_rule(x: TensorSpec, /) -> list[TensorSpec]:
 define("sort", _sort_rule, _sort)
 define("argsort", _argsort_rule, _argsort)
 define("searchsorted", _searchsorted_rule, _searchsorted)
-define("nonzero", _nonzero_rule, np.ndarray.nonzero)
+define("nonzero", _nonzero_rule, np.ndarray.nonzero, demand=lambda x: np.count_nonzero(x) * x.ndim * 8)
 define("unique_values", _unique_values_rule, _unique_values)
 define("unique_counts", _unique_counts_rule, np.unique_counts)
 define("unique_inverse", _unique_inverse_rule, np.unique_inverse)
