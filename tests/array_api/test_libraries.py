@@ -3,6 +3,7 @@
 SciPy reads SCIPY_ARRAY_API once, when it is imported, so the checks run in another process: this file, as a script.
 """
 
+import json
 import os
 import runpy
 import subprocess
@@ -44,7 +45,7 @@ def uses():
     }
 
 
-def compare(cluster):
+def compare(cluster, token):
     import sklearn
     from sklearn.datasets import load_digits
 
@@ -53,7 +54,7 @@ def compare(cluster):
     expected = {name: use(x, y) for name, use in uses().items()}
     sklearn.set_config(array_api_dispatch=True)
     for asynchronous in (True, False):
-        with far.connect(cluster, asynchronous=asynchronous):
+        with far.connect(cluster, token=token, asynchronous=asynchronous):
             for name, use in uses().items():
                 results = use(far.asarray(x, device=WORKER), far.asarray(y, device=WORKER))
                 for result, wanted in zip(results, expected[name], strict=True):
@@ -63,9 +64,9 @@ def compare(cluster):
 
 
 @pytest.fixture(scope="module")
-def printed():
+def printed(cluster):
     """The lines of the example, and then those of `compare`."""
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "WORKERS": json.dumps([cluster.cluster, cluster.token])}
     environment.pop("SCIPY_ARRAY_API", None)
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -86,5 +87,4 @@ def test_the_example_moves_little_of_200_mb(printed):
 
 if __name__ == "__main__":
     runpy.run_path(str(EXAMPLE), run_name="__main__")  # first, so that it has to set SCIPY_ARRAY_API itself
-    with far.LocalCluster(1) as workers:
-        compare(workers)
+    compare(*json.loads(os.environ["WORKERS"]))
