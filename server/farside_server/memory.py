@@ -90,9 +90,10 @@ class MemoryBudget:
         """As `offers`, but make room if need be, and raise if that is not enough."""
         while not self.offers(nbytes):
             if nbytes > self.limit or not self._make_room(session):
+                what = _size(nbytes) if nbytes else "the result"
                 raise ResourceExhaustedError(
-                    f"cannot allocate {_size(nbytes) if nbytes else 'the result'}: the worker holds {_size(self._at_most)} "
-                    f"and its memory limit is {_size(self.limit)}; drop some tensors, or raise --memory-limit"
+                    f"cannot allocate {what}: the worker holds {_size(self._at_most)} and its memory limit is "
+                    f"{_size(self.limit)}; drop some tensors, or raise --memory-limit"
                 )
 
     def settle(self, nbytes: int) -> None:

@@ -156,19 +156,18 @@ def test_frequent_pings_are_not_punished(fleet):
 
 
 def test_the_memory_limit_holds_for_sizes_that_only_the_worker_can_know(fleet):
-    with Server(listen="127.0.0.1:0", memory_limit=32 * MIB) as server:
-        with far.connect(server.target, device=W0, asynchronous=False) as context:
-            matrix = far.ones((3000, 4000), dtype=far.bool)
-            attempts = [
-                lambda: [far.reshape(matrix.T, (-1,)) for _ in range(4)],
-                lambda: far.repeat(far.ones(1), far.asarray([1 << 40])),
-                lambda: far.nonzero(matrix),
-                lambda: [matrix[matrix] for _ in range(4)],
-            ]
-            for attempt in attempts:
-                with pytest.raises(errors.ResourceExhaustedError, match="--memory-limit"):
-                    attempt()
-                assert context.worker_status(W0).live_bytes <= 32 * MIB
+    context = fleet.connect(fleet.worker("--memory-limit", "32MiB"), device=W0, asynchronous=False)
+    matrix = far.ones((3000, 4000), dtype=far.bool)
+    attempts = [
+        lambda: [far.reshape(matrix.T, (-1,)) for _ in range(4)],
+        lambda: far.repeat(far.ones(1), far.asarray([1 << 40])),
+        lambda: far.nonzero(matrix),
+        lambda: [matrix[matrix] for _ in range(4)],
+    ]
+    for attempt in attempts:
+        with pytest.raises(errors.ResourceExhaustedError, match="--memory-limit"):
+            attempt()
+        assert context.worker_status(W0).live_bytes <= 32 * MIB
 
 
 def test_uploads_wait_for_a_slow_worker_instead_of_filling_it(fleet, gate):

@@ -19,6 +19,7 @@ _OWN_DTYPES: dict[type, DType] = {
     float: BY_NAME["float64"],
     complex: BY_NAME["complex128"],
 }
+_LARGEST_FLOAT16 = 65504
 
 
 class UnsupportedOperand(DTypeError):
@@ -51,9 +52,6 @@ def _scalar_array(op: Op, value: Any, dtype: DType) -> Array:
             candidates.append(BY_NAME["float64"])
     for candidate in candidates:
         try:
-            if candidate.kind in "fc" and not abs(value) < 65504:  # may overflow to infinity, which NumPy warns of
-                with np.errstate(over="ignore"):
-                    return np.array(value, candidate)
             return np.array(value, candidate)
         except OverflowError:
             continue
@@ -63,8 +61,13 @@ def _scalar_array(op: Op, value: Any, dtype: DType) -> Array:
 
 def _scalar(op: Op, position: int, kinds: tuple[DType | type, ...], value: Any) -> Handle:
     dtype = scalar_dtype(op, position, kinds)
-    plain = 0 <= value < 128 if type(value) is int else type(value) is float and -65504 < value < 65504  # fits anything
-    return LocalHandle(np.array(value, dtype) if plain else _scalar_array(op, value, dtype), literal=True)
+    if type(value) is not complex and -_LARGEST_FLOAT16 < value < _LARGEST_FLOAT16:
+        try:
+            return LocalHandle(np.array(value, dtype), literal=True)
+        except OverflowError:
+            pass
+    with np.errstate(over="ignore"):  # it may overflow to infinity, which NumPy warns of
+        return LocalHandle(_scalar_array(op, value, dtype), literal=True)
 
 
 def _literal(value: Any, keep: bool) -> Any:
