@@ -39,7 +39,7 @@ _EXPORTS = {
     "launch.slurm": "SlurmCluster",
     "launch.ssh": "SSHCluster",
     "parallel.collectives": "all_gather all_reduce broadcast",
-    "parallel.custom": "register_device",
+    "parallel.custom": "CustomDevice register_device",
     "parallel.device": "ParallelDevice",
     "insight.profile": "profile",
     "array_api.tensor": "Tensor",
@@ -115,6 +115,7 @@ if _typing.TYPE_CHECKING:
     from farside.launch.ssh import SSHCluster as SSHCluster
     from farside.ops.plugins import *
     from farside.parallel.collectives import *
+    from farside.parallel.custom import CustomDevice as CustomDevice
     from farside.parallel.custom import register_device as register_device
     from farside.parallel.device import ParallelDevice as ParallelDevice
     from farside.runtime.context import Context as Context

@@ -39,7 +39,7 @@ class Generator:
         trace = _trace()
         self._made_in = None if trace is None or seed is None else trace.token
         device = SCOPE.get().device
-        self._parallel = device if hasattr(type(device), "device_ids") else None  # each component has its own stream
+        self._parallel = device if getattr(device, "devices", ()) else None  # each component has its own stream
 
     def _next_key(self, device: DeviceLike | None) -> tuple[Any, Any]:
         """The two operands that key the next draw, which will run on `device`."""

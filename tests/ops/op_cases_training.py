@@ -92,6 +92,21 @@ def _(d):
     return [d.array(shape), d.array(d.pick(shape[::-1], shape[::-1], (7,)))], {}
 
 
+def _cofactors(x):
+    result = np.empty_like(x)
+    for *stack, i, j in np.ndindex(x.shape):
+        result[(*stack, i, j)] = (-1) ** (i + j) * np.linalg.det(np.delete(np.delete(x[tuple(stack)], i, 0), j, 1))
+    return result
+
+
+@_by_op("backward.cofactors", _cofactors)
+def _(d):
+    size = d.int(0, 3)
+    x = d.array((*d.shape(0, 1), size, size), ["float64"]).round().clip(-3, 3)
+    x[..., : d.int(0, 1), :] = 0
+    return [x], {}
+
+
 @_by_op("backward.tanh", lambda gradient, y: gradient - gradient * y**2)
 def _(d):
     y = d.array(dtypes=_FLOATS)

@@ -184,7 +184,7 @@ def test_mistakes_raise_at_the_call_and_leave_no_error(trio):
         (InvalidArgumentError, "ParallelDevice", lambda: far.all_reduce(far.ones(2))),
         (DTypeError, "source", lambda: far.broadcast(x, "/job:ps")),
         (DTypeError, "no order", lambda: far.all_reduce(x * 1j, "max")),
-        (DTypeError, "NoneType", lambda: far.all_reduce([x, None])),
+        (DTypeError, "str", lambda: far.all_reduce([x, "x"])),
     ]:
         with pytest.raises(error, match=words):
             mistake()

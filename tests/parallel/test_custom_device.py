@@ -1,5 +1,7 @@
 """The protocol of `register_device`."""
 
+import ast
+import inspect
 import itertools
 
 import numpy as np
@@ -30,8 +32,8 @@ class Recorder:
         return parts[0]
 
 
-def register(device):
-    return far.register_device(f"/device:TEST:{next(NUMBERS)}", device)
+def register(device, **options):
+    return far.register_device(f"/device:TEST:{next(NUMBERS)}", device, **options)
 
 
 @pytest.mark.parametrize("target", [W1, "/job:localhost"])
@@ -101,6 +103,8 @@ def test_mistakes_are_explained():
     device = register(Careless("/job:localhost"))
     for error, words, mistake in [
         (DTypeError, "lacks execute, copy_on, copy_off", lambda: register(object())),
+        (DTypeError, "lacks execute", lambda: far.CustomDevice("/device:BARE:0")),
+        (InvalidArgumentError, "devices=", lambda: device.pack([1])),
         (DTypeError, "instance", lambda: register(Recorder)),
         (InvalidArgumentError, "type of its own", lambda: far.register_device("/cpu:3", Recorder(W0))),
         (InvalidArgumentError, "type of its own", lambda: far.register_device("/job:worker", Recorder(W0))),
@@ -110,3 +114,39 @@ def test_mistakes_are_explained():
     ]:
         with pytest.raises(error, match=words):
             mistake()
+
+
+def test_the_protocol_is_enough_for_a_parallel_device(context):
+    class Mirror(Recorder):
+        def execute(self, op, inputs):
+            self.log.append(op.name)
+            return op.run(inputs, [W0, W1])
+
+        def copy_on(self, tensor):
+            return [tensor, tensor]
+
+    mirror = Mirror(None)
+    with register(mirror, devices=[W0, W1]) as device:
+        w, x = far.Variable(1.0), device.pack([[1.0], [2.0, 3.0]])
+
+        @far.function
+        def step():
+            with far.GradientTape() as tape:
+                loss = far.sum(w * x)
+            w.assign_sub(far.all_reduce(tape.gradient(loss, w)))
+
+        mirror.log.clear()
+        step()
+        assert mirror.log == ["function"]
+        assert (lists(w), lists(far.all_gather(x))) == ([-5, -5], [[1, 2, 3]] * 2)
+        assert len(set(lists(far.random.default_rng(0).random()))) == 2
+
+
+def test_the_parallel_device_uses_only_public_names():
+    module = inspect.getmodule(far.ParallelDevice)
+    tree = ast.parse(inspect.getsource(module))
+    imported = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module.startswith("farside")]
+    for name in [alias.name for node in imported for alias in node.names]:
+        assert getattr(module, name) is getattr(far.errors if name.endswith("Error") else far, name)
+    attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    assert {name for name in attributes if name.startswith("_")} == {"__init__"}

@@ -1,13 +1,17 @@
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+ONE_THREAD = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
 
 
 def run(name):
-    result = subprocess.run([sys.executable, EXAMPLES / name], capture_output=True, text=True, timeout=55, check=False)
+    result = subprocess.run(
+        [sys.executable, EXAMPLES / name], capture_output=True, text=True, timeout=55, check=False, env=ONE_THREAD
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 

@@ -15,12 +15,6 @@ W2 = "/job:worker/replica:0/task:2/device:CPU:0"
 COLLECTIVES = [far.all_reduce, lambda x: far.all_reduce(x, "max"), far.all_gather, lambda x: far.broadcast(x, 1)]
 
 
-def start(fleet, count, **options):
-    workers = fleet.workers(count)
-    context = fleet.connect(*workers, **options)
-    return workers, context, far.ParallelDevice([W0, W1, W2][:count])
-
-
 def failing_on_second(device, size):
     return far.take(far.ones((2, size), device=device), device.pack([0, 9, 0]), axis=0)
 
@@ -69,9 +63,9 @@ def test_the_report_names_the_replica_that_missed_an_update(trio):
     assert lists(v.assign(far.broadcast(v))) == [[1, 0]] * 3
 
 
-def test_all_components_start_before_any_is_waited_for(fleet, tmp_path):
-    _, _, device = start(fleet, 2)
-    gate, v = Gate(tmp_path), far.Variable(far.zeros(2, device=device))
+def test_all_components_start_before_any_is_waited_for(pair, gate):
+    new_gate, device = gate, far.ParallelDevice([W0, W1])
+    gate, v = new_gate(), far.Variable(far.zeros(2, device=device))
     x = device.pack([gate(far.ones(2, device=W0)), far.ones(2, device=W1)]) * 2
     total = far.all_reduce(x)
     v.assign_add(total).assign_add(total)
@@ -82,7 +76,7 @@ def test_all_components_start_before_any_is_waited_for(fleet, tmp_path):
     gate.open()
     assert lists(v) == [[8, 8]] * 2
 
-    gate = Gate(tmp_path)
+    gate = new_gate()
     with far.Executor() as executor:
         total = far.all_reduce(device.pack([gate(far.ones(2, device=W0)), far.ones(2, device=W1)]))
         v.assign_add(total).assign_add(total)
@@ -107,8 +101,9 @@ def test_a_failure_inside_a_collective(fleet):
     assert lists(far.all_reduce(x[:2])) == [[2, 2]] * 2
 
 
-def test_a_worker_dies_while_the_others_wait_for_it(fleet, tmp_path):
-    workers, context, device = start(fleet, 3)
+def test_a_worker_dies_or_freezes_while_the_others_wait_for_it(fleet, tmp_path):
+    workers = fleet.workers(3)
+    context, device = fleet.connect(*workers), far.ParallelDevice([W0, W1, W2])
     v, gate = far.Variable(far.ones(100_000, device=device)), Gate(tmp_path)
     parts = device.unpack(v)
     parts[1] = gate(parts[1])
@@ -136,9 +131,9 @@ def test_a_worker_dies_while_the_others_wait_for_it(fleet, tmp_path):
     eventually(lambda: context.check_alive("/job:worker/task:1"), "the worker to rejoin")
     assert lists(far.all_reduce(device.device_ids)) == [3] * 3
 
-
-def test_a_worker_freezes_in_a_collective(fleet):
-    workers, _, device = start(fleet, 2, heartbeat_timeout=1)
+    context.close()
+    fleet.connect(*workers[:2], heartbeat_timeout=1)
+    device = far.ParallelDevice([W0, W1])
     x = device.pack([np.ones(200_000)] * 2)
     far.all_reduce(x).wait()
     workers[0].freeze()

@@ -6,7 +6,7 @@ from harness import W0, W1
 from parallel.components import assert_everywhere, lists, values
 
 import farside as far
-from farside.errors import InvalidArgumentError, OutOfRangeError
+from farside.errors import InvalidArgumentError, OutOfRangeError, UnimplementedError
 
 
 def test_a_function_with_collectives(parallel):
@@ -116,3 +116,44 @@ def test_unequal_shapes_in_a_traced_reduction_fail_rather_than_hang(trio, sizes)
     with pytest.raises(InvalidArgumentError, match="same shape"):
         far.function(far.all_reduce)(trio.pack([np.ones(size) for size in sizes])).wait(timeout=20)
     far.clear_error()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, far.function])
+def test_components_that_disagree_about_a_collective_fail_rather_than_hang(trio, wrap):
+    def branch(x):
+        return far.cond(x != 1, far.all_reduce, lambda x: x, x)
+
+    def loop(x):
+        return far.while_loop(lambda i, total: i < 1, lambda i, total: (i + 1, far.all_reduce(total)), (x, x))[1]
+
+    def nested(x):
+        return far.cond(x == 2, lambda: branch(x), lambda: x)
+
+    for function, components in ((branch, "0, 2"), (loop, "0"), (nested, "2")):
+        with trio, pytest.raises(InvalidArgumentError, match=rf"true on components \[{components}\]"):
+            wrap(function)(trio.device_ids).wait(timeout=20)
+        far.clear_error(timeout=20)
+        assert lists(far.all_reduce(trio.device_ids)) == [3] * 3
+    assert lists(wrap(branch)(trio.device_ids + 2)) == [9] * 3
+
+
+def test_components_may_part_ways_where_there_is_no_collective(parallel):
+    count = len(parallel.devices)
+
+    @far.function
+    def f():
+        rng, ids = far.random.default_rng(0), parallel.device_ids
+        x = far.cond(ids == 0, lambda: parallel.device_ids + rng.integers(5, 6), lambda: ids)
+        (steps,) = far.while_loop(lambda n: n < parallel.device_ids, lambda n: n + 1, (0,))
+        return far.all_reduce(x + steps)
+
+    with parallel:
+        total = f()
+    total.wait(timeout=20)
+    assert lists(total) == [5 + count * (count - 1)] * count
+
+
+def test_a_collective_in_a_branch_needs_workers(context):
+    device = far.ParallelDevice([W0, "/job:localhost"])
+    with device, pytest.raises(UnimplementedError, match="every component is a device of a worker"):
+        far.cond(device.device_ids >= 0, far.all_reduce, lambda x: x, device.device_ids)

@@ -157,3 +157,16 @@ def test_unpacking_uneven_components(trio):
         tape.watch(x)
         target = far.sum(trio.unpack(x)[0] ** 2)
     assert lists(tape.gradient(target, x)) == [[0, 2], [0], [0]]
+
+
+def test_each_component_looks_up_its_own_rows_of_an_ordinary_variable(trio):
+    table = far.Variable(far.asarray([1.0, 2.0, 3.0], device=trio.devices[1]))
+    with far.GradientTape() as tape:
+        rows = table[trio.pack([[0], [0, 1], [0]])]
+    assert lists(rows) == [[1], [1, 2], [1]]
+    assert tape.gradient(rows, table).tolist() == [3, 1, 0]
+
+
+def test_a_missing_gradient_passes_through_all_reduce(trio):
+    reduced = far.all_reduce({"used": trio.device_ids, "unused": None})
+    assert (lists(reduced["used"]), reduced["unused"]) == ([3] * 3, None)

@@ -93,7 +93,8 @@ def test_variables_can_be_arguments(context):
     traces = []
     bump = far.function(lambda v, w: traces.append(1) or v.assign_add(1) + w)
     a, b = variable(0.0, W0), variable(10.0, W0)
-    assert [float(bump(*pair)) for pair in ((a, b), (b, a), (a, a))] == [11, 12, 4] and len(traces) == 1
+    assert [float(bump(*pair)) for pair in ((a, b), (b, a))] == [11, 12] and len(traces) == 1
+    assert float(bump(a, a)) == 4
 
 
 def test_a_change_in_place_reaches_an_argument_and_is_refused_for_a_capture(context):
@@ -230,13 +231,21 @@ def test_a_method_has_traces_for_each_instance_and_does_not_keep_it_alive():
     assert weight() is None
 
 
-def test_a_function_is_registered_again_after_a_restart(fleet):
-    worker = fleet.worker()
-    context = fleet.connect(worker, heartbeat_timeout=2)
+def test_the_loss_of_a_worker_ends_the_other_parts_wait_and_a_restart_registers_again(fleet, tmp_path):
+    first, second = fleet.workers(2)
+    context = fleet.connect(first, second, heartbeat_timeout=2)
     traces = []
     double = far.function(lambda x: traces.append(1) or x * 2)
     assert double(far.ones(1, device=W0)).tolist() == [2]
-    worker.restart()
+
+    total, gate = variable(0.0, W1, shared_name="total"), Gate(tmp_path)
+    far.function(lambda x: total.assign_add(gate(x)))(far.ones((), device=W0))
+    gate.wait_until_entered()
+    first.kill()
+    report = far.clear_error(timeout=30)
+    assert isinstance(report.error, errors.UnavailableError) and [v.name for v in report.missed_updates] == ["total"]
+    assert float(total) == 0
+    first.restart()
 
     def works():
         try:
@@ -246,18 +255,6 @@ def test_a_function_is_registered_again_after_a_restart(fleet):
 
     eventually(works, "the worker to rejoin")
     assert len(traces) == 1
-
-
-def test_the_loss_of_a_worker_ends_the_other_parts_wait(fleet, tmp_path):
-    first, second = fleet.workers(2)
-    fleet.connect(first, second, heartbeat_timeout=2)
-    total, gate = variable(0.0, W1, shared_name="total"), Gate(tmp_path)
-    far.function(lambda x: total.assign_add(gate(x)))(far.ones((), device=W0))
-    gate.wait_until_entered()
-    first.kill()
-    report = far.clear_error(timeout=30)
-    assert isinstance(report.error, errors.UnavailableError) and [v.name for v in report.missed_updates] == ["total"]
-    assert float(total) == 0
 
 
 def test_intermediates_are_freed_at_last_use_and_count_against_the_limit(fleet):
@@ -327,3 +324,56 @@ def test_a_function_runs_on_a_parallel_device(context):
     assert (float(total), float(tape.gradient(total, shared))) == (12, 6)
     chosen = far.cond(both.device_ids == 0, lambda: even + 10, lambda: -even)
     assert [part.tolist() for part in both.unpack(chosen)] == [[10, 11], [-2, -3]]
+
+
+def test_a_variable_that_comes_in_two_ways_is_one_variable():
+    v, other = far.Variable(3.0), far.Variable(5.0)
+
+    def slope(function, source):
+        with far.GradientTape() as tape:
+            y = function()
+        gradient = tape.gradient(y, source)
+        return far.asarray(-1.0) if gradient is None else gradient
+
+    for python in (
+        lambda a, b: slope(lambda: a * b, a),
+        lambda a, b: slope(lambda: a * v, v),
+        lambda a, b: slope(lambda: a * b, v),
+        lambda a, b: far.cond(a > 0, lambda: [v.assign(7.0), a * 1, v.assign(3.0)][1], lambda: a * 1),
+    ):
+        traced = far.function(python)
+        for function in (traced, far.function(lambda a, b, traced=traced: traced(a, b))):
+            for pair in ((other, v), (v, other), (v, v), (other, v)):
+                assert float(function(*pair)) == float(python(*pair))
+
+
+def test_a_tensor_that_is_changed_cannot_be_given_twice():
+    @far.function
+    def bump(a, b):
+        a += 1
+        b += 1
+
+    x = far.zeros(())
+    with pytest.raises(errors.InvalidArgumentError, match="given twice"):
+        bump(x, x)
+    assert float(x) == 0
+
+
+def test_a_tape_follows_a_constant_into_branches_and_functions():
+    @far.function
+    def slope():
+        x = far.asarray(3.0)
+        with far.GradientTape() as tape:
+            tape.watch(x)
+            y = x + far.cond(x > 0, lambda: x * x, lambda: x) + far.function(lambda: x**3)()
+        return tape.gradient(y, x)
+
+    assert float(slope()) == 1 + 6 + 27
+
+
+def test_a_tape_follows_a_captured_tensor_that_shares_an_arrays_memory():
+    x = far.asarray(np.array([3.0]), copy=False)
+    with far.GradientTape() as tape:
+        tape.watch(x)
+        y = x + far.function(lambda: x * x)()
+    assert tape.gradient(y, x).tolist() == [7]

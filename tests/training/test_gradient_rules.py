@@ -69,6 +69,14 @@ def test_finite_differences_agree_to_second_order(name):
         assert_equal(gradients, differences(number, inputs), 2e-6)
 
 
+@pytest.mark.parametrize("unit", [1.0, 1 + 2j])
+def test_det_has_a_gradient_at_singular_matrices(unit):
+    stack = np.array([[[1, 2, 3], [2, 4, 6], [1, 0, 5]], np.ones((3, 3)), np.zeros((3, 3)), np.eye(3) + 1]) * unit
+    number = as_number(far.linalg.det)
+    for x in (stack, stack[0], np.zeros((1, 1)) * unit):
+        assert_equal(gradient_of(number)(far.asarray(x)), differences(number, [x]), 2e-6)
+
+
 def test_rules_give_the_same_on_a_worker_and_run_nothing_elsewhere(context):
     for function, inputs in CASES.values():
         gradient = gradient_of(as_number(function))

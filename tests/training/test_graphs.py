@@ -174,3 +174,12 @@ def test_a_plugin_op_that_the_worker_lacks_raises_at_the_call(context):
         with pytest.raises(errors.UnimplementedError, match="does not have this op"):
             function(x)
     assert far.clear_error() is None
+
+
+def test_a_graph_refuses_a_variable_that_comes_in_two_ways():
+    a, b, captured = far.Variable(1.0), far.Variable(2.0), far.Variable(3.0)
+    graph = far.function(lambda a, b: a * b * captured).trace(a, b)
+    assert float(graph(b, a)) == 6
+    for pair in ((a, a), (a, captured)):
+        with pytest.raises(errors.InvalidArgumentError, match="distinct variables"):
+            graph(*pair)

@@ -6,7 +6,6 @@ import threading
 
 import numpy as np
 import pytest
-from gated_ops import Gate
 from harness import W0, W1, eventually
 
 import farside as far
@@ -95,9 +94,8 @@ def test_a_copy_of_a_variable_is_not_kept(context):
         assert [float(v.assign_add(1) * 1) for _ in range(3)] == [2, 3, 4]
 
 
-def test_clear_error_names_the_variables_that_missed_updates(fleet, tmp_path):
-    fleet.connect(fleet.worker())
-    early, late, gate = variable(0.0, W0), variable(0.0, W0, shared_name="late"), Gate(tmp_path)
+def test_clear_error_names_the_variables_that_missed_updates(pair, gate):
+    early, late, gate = variable(0.0, W0), variable(0.0, W0, shared_name="late"), gate()
     early.assign_add(1)
     late.assign_add(1)
     gate(far.ones(1, device=W0), fail="injected")

@@ -105,7 +105,10 @@ class Variable(Tensor):
 
     def _selected(self, name: str, operands: tuple[Any, ...], attrs: Attrs) -> Handle:
         """An indexed read, made where the variable lives so that only its result has to travel."""
-        return dispatch(Call(variables.SELECT, self._operands(OPS[name], operands), {"op": name, **attrs}))[0]
+        variable, *others = self._operands(OPS[name], operands)
+        if any(getattr(x.device, "devices", None) and x.device is not variable.device for x in others):
+            return dispatch(Call(OPS[name], (self._handle(), *others), attrs))[0]  # each component picks its own
+        return dispatch(Call(variables.SELECT, (variable, *others), {"op": name, **attrs}))[0]
 
     # What `Storage` leaves to a subclass
 

@@ -75,6 +75,9 @@ class GradientTape:
         if weights is None:
             raise InvalidArgumentError("output_gradients must be tensors or arrays, nested as the target is")
         leaves, layout = _tensors(sources, "each source")
+        for interceptor in scopes.SCOPE.get().interceptors[-1:]:
+            if mention := getattr(interceptor, "mention", None):  # a trace, whose arguments may be these variables
+                mention(leaf._resource for leaf in leaves if isinstance(leaf, Variable))
         seeds = [
             (self._target_slot(tensor), seed(tensor, weight)) for tensor, weight in zip(targets, weights, strict=True)
         ]

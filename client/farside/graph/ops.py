@@ -1,7 +1,7 @@
 """The ops whose attributes are programs, and those by which the parts of one program reach each other.
 
-Some attributes are only for the client. `variables` has the positions of the inputs that are variables, `pure` says
-that the op may be dropped if its outputs are unused, and `linked` that its programs hold a collective.
+Some attributes are only for the client. `variables` has the positions of the inputs that are variables, and `pure` says
+that the op may be dropped if its outputs are unused. `linked` says that its programs hold a collective.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.interpreter import Interpreter
 from farside.graph.program import Program, compatible, decode
+from farside.ops.collectives import agreed
 from farside.ops.environment import Environment, Resource
 from farside.ops.shapes import INDEX, integer, product
 from farside.ops.state import TO_DEVICE
@@ -53,7 +54,13 @@ def check_predicate(spec: TensorSpec, what: str) -> None:
 
 
 def _cond(
-    predicate: TensorSpec, /, *specs: TensorSpec, if_true: bytes, if_false: bytes, **for_client: Any
+    predicate: TensorSpec,
+    /,
+    *specs: TensorSpec,
+    if_true: bytes,
+    if_false: bytes,
+    linked: bool = False,
+    **for_client: Any,
 ) -> tuple[list[TensorSpec], Kernel]:
     check_predicate(predicate, "the predicate")
     yes, no = Interpreter(decode(if_true), specs), Interpreter(decode(if_false), specs)
@@ -65,7 +72,12 @@ def _cond(
         TensorSpec([a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)], first.dtype)
         for first, second in zip(yes.outputs, no.outputs, strict=True)
     ]
-    return outputs, lambda env, chosen, *values: (yes if np.asarray(chosen) else no).run(env, list(values))
+
+    def kernel(env: Environment, chosen: Any, *values: Any) -> list[Any]:
+        taken = agreed(env, chosen, "the predicate of cond") if linked else np.asarray(chosen)
+        return (yes if taken else no).run(env, list(values))
+
+    return outputs, kernel
 
 
 class _Iterations:
@@ -86,7 +98,7 @@ class _Iterations:
 
 
 def _while_loop(
-    *specs: TensorSpec, condition: bytes, body: bytes, carried: int, **for_client: Any
+    *specs: TensorSpec, condition: bytes, body: bytes, carried: int, linked: bool = False, **for_client: Any
 ) -> tuple[list[TensorSpec], Kernel]:
     """Both programs take the number of the iteration, then the `carried` values, then the other inputs."""
     if not 0 <= integer(carried, "carried") <= len(specs):
@@ -112,7 +124,8 @@ def _while_loop(
         for iteration in itertools.count():
             env.check_cancelled()
             inner.used, number = 0, to_device(np.array(iteration, INDEX))
-            if not np.asarray(test.run(inner, [number, *values, *others])[0]):
+            (going,) = test.run(inner, [number, *values, *others])
+            if not (agreed(env, going, "the condition of while_loop") if linked else np.asarray(going)):
                 break
             values.insert(0, number)
             values += others

@@ -85,6 +85,22 @@ def _tanh(gradient: Array, y: Array, /) -> Any:
     return gradient * (1 - y * y)
 
 
+def _cofactors_rule(x: TensorSpec, /) -> TensorSpec:
+    """The derivative of the determinant, which a singular matrix has too."""
+    return TensorSpec(x.shape, OPS["linalg.det"].infer(x).dtype)
+
+
+def _cofactors(x: Array, /) -> Any:
+    det = np.asarray(np.linalg.det(x))[..., None, None]
+    diagonal, singular = np.eye(x.shape[-1], dtype=bool), det[..., 0, 0] == 0
+    result = det * np.linalg.inv(np.where(det == 0, diagonal, x)).mT
+    if singular.any():
+        u, s, vh = np.linalg.svd(x[singular])
+        others = np.where(diagonal, 1, s[..., None, :]).prod(-1)
+        result[singular] = (np.linalg.det(u @ vh)[..., None] * others)[..., None, :] * u.conj() @ vh.conj()
+    return result
+
+
 def _transposed(x: TensorSpec) -> TensorSpec:
     stack, rows, columns = matrices(x.shape)
     return TensorSpec((*stack, columns, rows), x.dtype)
@@ -111,6 +127,7 @@ ADD_AT = define("add_at", _add_at_rule, _add_at, inplace=_add_at_in_place, scala
 define("backward.positions", _positions_rule, _positions)
 define("backward.sum_like", _sum_like_rule, _sum_like)
 define("backward.reshape_like", _reshape_like_rule, _reshape_like, allocates=False)
+define("backward.cofactors", _cofactors_rule, _cofactors)
 TANH = define("backward.tanh", _tanh_rule, _tanh)
 MATMUL_NT = define("backward.matmul_nt", _matmul_nt_rule, _matmul_nt)
 MATMUL_TN = define("backward.matmul_tn", _matmul_tn_rule, _matmul_tn)

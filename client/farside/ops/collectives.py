@@ -272,10 +272,23 @@ def _reduce_to(env: Environment, x: Any, like: Any, /, *, source: int) -> Array:
     return out
 
 
+def agreed(env: Environment, predicate: Any, what: str) -> bool:
+    """The predicate of a branch or a loop that holds a collective. Were they to differ, some would wait for ever."""
+    rank, size, _ = env.join()
+    (votes,) = _all_reduce(env, (np.arange(size) == rank) & bool(np.asarray(predicate)), reduction="max")
+    if votes.any() != votes.all():
+        raise InvalidArgumentError(
+            f"{what} is true on components {np.flatnonzero(votes).tolist()} and false on the others, but all must "
+            "reach its collectives together; move them outside, or decide by a result of all_reduce"
+        )
+    return bool(votes[0])
+
+
 def _component_index(env: Environment) -> Array:
     return np.array(env.join()[0], INDEX)
 
 
+COMPONENT_INDEX = define("component_index", lambda: TensorSpec((), INDEX), _component_index, stateful=True)
 # The ops whose kernels need to know their peers.
 COLLECTIVES = frozenset(
     {
@@ -284,7 +297,7 @@ COLLECTIVES = frozenset(
         define("broadcast", _broadcast_rule, _broadcast, stateful=True),
         define("reduce_scatter", _adjoint_rule, _reduce_scatter, stateful=True),
         define("reduce_to", _adjoint_rule, _reduce_to, stateful=True),
-        define("component_index", lambda: TensorSpec((), INDEX), _component_index, stateful=True),
+        COMPONENT_INDEX,
     }
 )
 

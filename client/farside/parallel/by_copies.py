@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from farside.array_api.creation import zeros
+from farside.array_api.creation import asarray, zeros
 from farside.array_api.tensor import Tensor, call
 from farside.ops.collectives import reduction_dtypes
 from farside.runtime.devices import Device
@@ -65,10 +65,15 @@ def _reduce_to(devices: Sequence[Device], parts: Parts, likes: Parts, *, source:
     ]
 
 
+def _component_index(devices: Sequence[Device]) -> list[Parts]:
+    return [[asarray(index, device=device) for index, device in enumerate(devices)]]
+
+
 BY_COPIES: dict[str, Callable[..., list[Parts]]] = {
     "all_reduce": _all_reduce,
     "all_gather": _all_gather,
     "broadcast": _broadcast,
     "reduce_scatter": _reduce_scatter,
     "reduce_to": _reduce_to,
+    "component_index": _component_index,
 }

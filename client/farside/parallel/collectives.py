@@ -11,7 +11,7 @@ from farside.array_api.creation import asarray
 from farside.array_api.tensor import Tensor, TensorLike, call, call_many, plain
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import choice, integer, one_axis
-from farside.parallel.device import ParallelDevice
+from farside.parallel.custom import CustomDevice
 from farside.runtime.dispatch import default_device
 
 __all__ = ["all_gather", "all_reduce", "broadcast"]
@@ -20,7 +20,7 @@ __all__ = ["all_gather", "all_reduce", "broadcast"]
 def all_reduce(t: Any, op: str = "sum") -> Any:
     """Combine the components of a tensor, element by element, with "sum", "mean", "max", "min" or "prod".
 
-    Lists, tuples and dicts of tensors are reduced as one op, and come back in the same form.
+    Lists, tuples and dicts of tensors are reduced as one op, and come back in the same form. None stays None.
     """
     choice(op, "op", "sum", "mean", "max", "min", "prod")
     leaves = list(_leaves(t))
@@ -51,17 +51,18 @@ def broadcast(t: TensorLike, source: int = 0) -> Tensor:
     return call("broadcast", x, source=plain(source) % count, shape=x.shape, device=device)
 
 
-def _entered(name: str, operands: list[Any]) -> tuple[ParallelDevice, list[Tensor]]:
+def _entered(name: str, operands: list[Any]) -> tuple[CustomDevice, list[Tensor]]:
     """The parallel device of the operands, or else of the scope, and the operands as tensors."""
     for operand in operands:
         if not isinstance(operand, Tensor | np.ndarray | np.generic | int | float | complex):
             raise DTypeError(f"{name} takes tensors, not {type(operand).__name__}")
     devices = [operand.device for operand in operands if isinstance(operand, Tensor)]
     for device in (*devices, default_device()):
-        if isinstance(device, ParallelDevice):
+        if isinstance(device, CustomDevice) and device.devices:
             return device, [x if isinstance(x, Tensor) else asarray(x, device=device) for x in operands]
     raise InvalidArgumentError(
-        f"{name} needs a tensor on a ParallelDevice, or one in scope; make such a tensor with its pack() or split()"
+        f"{name} needs a tensor on a ParallelDevice, or one in scope; make such a tensor with its pack() or split(), "
+        "and put a cond or while_loop that holds a collective in the device's scope"
     )
 
 
@@ -69,7 +70,7 @@ def _leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, list | tuple | Mapping):
         for branch in tree.values() if isinstance(tree, Mapping) else tree:
             yield from _leaves(branch)
-    else:
+    elif tree is not None:
         yield tree
 
 
@@ -77,6 +78,6 @@ def _rebuilt(tree: Any, leaves: Iterator[Tensor]) -> Any:
     if isinstance(tree, Mapping):
         return {key: _rebuilt(branch, leaves) for key, branch in tree.items()}
     if not isinstance(tree, list | tuple):
-        return next(leaves)
+        return None if tree is None else next(leaves)
     branches = [_rebuilt(branch, leaves) for branch in tree]
     return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)

@@ -8,20 +8,30 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, Self
 
-from farside.array_api.tensor import Tensor, wrap
+from farside.array_api.creation import asarray
+from farside.array_api.tensor import Tensor, TensorLike, wrap
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import AlreadyExistsError, DTypeError, FarsideError, InvalidArgumentError
 from farside.ops.collectives import PACK, UNPACK, UNREPLICATE, check_equal_shapes
 from farside.ops.table import OPS, infer_outputs
 from farside.parallel.operation import Operation
-from farside.parallel.parts import PartsHandle
+from farside.parallel.parts import PartsHandle, take_apart
 from farside.runtime import scopes
 from farside.runtime.call import Call
 from farside.runtime.call_site import current_site
-from farside.runtime.devices import LOCAL, VIRTUAL, Device, VirtualDevice, as_spec, resolve_device
+from farside.runtime.devices import (
+    LOCAL,
+    VIRTUAL,
+    Device,
+    DeviceLike,
+    RemoteDevice,
+    VirtualDevice,
+    as_spec,
+    resolve_device,
+)
 from farside.runtime.dispatch import apply, copy_to, dispatch
 from farside.runtime.handles import Handle
 from farside.runtime.local import check_in_place
@@ -50,12 +60,17 @@ _ALONE = max(map(sys.getrefcount, (object(),)))  # measured, because it differs 
 
 
 class CustomDevice(VirtualDevice, DeviceProtocol):
-    """A device that the protocol's three methods define. It is a scope too, and has its name while it lives."""
+    """What `register_device` gives, and the base of a class that has the three methods itself.
 
-    # Each op runs once, on workers alone and on all of them together.
-    lockstep = False
+    It is a scope too, and has its name while it lives. `devices` is a promise that each tensor has one part on each of
+    them, and that `execute` runs each op once, on all of them.
+    """
 
-    def __init__(self, name: DeviceSpec | str) -> None:
+    def __init__(self, name: DeviceSpec | str, *, devices: Iterable[DeviceLike] | None = None) -> None:
+        _check_methods(self)
+        self.devices = () if devices is None else _components(devices)
+        # Each op runs once, on workers alone and on all of them together.
+        self.lockstep = bool(self.devices) and all(isinstance(device, RemoteDevice) for device in self.devices)
         spec = as_spec(name)
         if spec.device_type in (None, "CPU", "GPU", "TPU") or spec.device_index is None:
             raise InvalidArgumentError(
@@ -72,6 +87,34 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
 
     def __exit__(self, *exc_info: object) -> None:
         scopes.pop()
+
+    def pack(self, tensors: Iterable[TensorLike]) -> Tensor:
+        """One tensor from one for each component, which is copied there if need be. They must share dtype and rank."""
+        if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
+            raise DTypeError("pack takes a list with one tensor for each component; to divide one tensor, use split")
+        self._check_has_devices("pack")
+        items = list(tensors)
+        if len(items) != len(self.devices):
+            raise InvalidArgumentError(f"pack needs {len(self.devices)} tensors, one for each device, not {len(items)}")
+        parts = [
+            item.to_device(device) if isinstance(item, Tensor) else asarray(item, device=device)
+            for item, device in zip(items, self.devices, strict=True)
+        ]
+        return wrap(apply(PACK, parts, {}, self)[0])
+
+    def unpack(self, t: TensorLike, /) -> list[Tensor]:
+        """The components of a tensor, each an ordinary tensor on its device. Nothing moves or is waited for.
+
+        It works after a worker is lost, for a variable too. That worker's component then raises when it is used.
+        """
+        self._check_has_devices("unpack")
+        if not isinstance(t, Tensor) or t.device is not self:
+            t = asarray(t, device=self)
+        return take_apart(t, self.devices)
+
+    def _check_has_devices(self, method: str) -> None:
+        if not self.devices:
+            raise InvalidArgumentError(f"{method} needs to know where the parts are; give {self} its devices=")
 
     def intercept(self, call: Call) -> tuple[Handle, ...]:
         try:
@@ -145,6 +188,38 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
             return tensor._handle()
 
 
+def _check_methods(device: Any) -> None:
+    methods = {name: getattr(device, name, None) for name in _METHODS}
+    if missing := [
+        name
+        for name, method in methods.items()
+        if not callable(method) or getattr(method, "__func__", None) is getattr(DeviceProtocol, name)
+    ]:
+        raise DTypeError(
+            f"a device needs the methods {', '.join(_METHODS)}; {type(device).__name__} lacks {', '.join(missing)}"
+        )
+
+
+def _components(names: Iterable[DeviceLike]) -> tuple[Device, ...]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise DTypeError(f"devices must be a list of devices or of their names, not {names!r}")
+    devices = tuple([_find(name) for name in names])
+    if not devices:
+        raise InvalidArgumentError("a device that is made of others needs at least one")
+    if twice := next((device for device in devices if devices.count(device) > 1), None):
+        raise InvalidArgumentError(f"{twice} is given twice; a partial name means the first device that matches it")
+    if len({device.cluster for device in devices if isinstance(device, RemoteDevice)}) > 1:
+        raise InvalidArgumentError("the components of a device must belong to one context")
+    return devices
+
+
+def _find(name: DeviceLike) -> Device:
+    with scopes.device(None), scopes.device(name) as device:
+        if device is None:
+            raise InvalidArgumentError(f"{name!r} names no device; write a name such as '/job:worker/task:0'")
+        return device
+
+
 def _handles(parts: Any, source: str) -> tuple[Handle, ...]:
     if isinstance(parts, list | tuple) and all([isinstance(part, Tensor) for part in parts]):  # noqa: C419 (faster)
         return tuple([part._handle() for part in parts])
@@ -163,9 +238,9 @@ def _sum_on(parts: Sequence[Handle], name: str) -> Handle:
 
 
 class _Registered(CustomDevice):
-    def __init__(self, name: DeviceSpec | str, device: DeviceProtocol) -> None:
+    def __init__(self, name: DeviceSpec | str, device: DeviceProtocol, devices: Iterable[DeviceLike] | None) -> None:
         self._device = device
-        super().__init__(name)
+        super().__init__(name, devices=devices)
 
     def execute(self, op: Operation, inputs: list[list[Tensor]]) -> Sequence[Sequence[Tensor]]:
         return self._device.execute(op, inputs)
@@ -180,14 +255,15 @@ class _Registered(CustomDevice):
 _KEPT: list[CustomDevice] = []  # their callers may hold only the name
 
 
-def register_device(name: DeviceSpec | str, device: DeviceProtocol) -> CustomDevice:
+def register_device(
+    name: DeviceSpec | str, device: DeviceProtocol, *, devices: Iterable[DeviceLike] | None = None
+) -> CustomDevice:
     """Make an object with `execute`, `copy_on` and `copy_off` into a device, under a name such as "/device:CUSTOM:0".
 
     The name works wherever a device's does, for the rest of the process. So does the result, which is also a scope.
     """
     if isinstance(device, type):
         raise DTypeError(f"register an instance of {device.__name__}, not the class")
-    if missing := [method for method in _METHODS if not callable(getattr(device, method, None))]:
-        raise DTypeError(f"a device needs the methods {', '.join(_METHODS)}; {device!r} lacks {', '.join(missing)}")
-    _KEPT.append(registered := _Registered(name, device))
+    _check_methods(device)
+    _KEPT.append(registered := _Registered(name, device, devices))
     return registered

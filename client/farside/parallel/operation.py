@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from farside.array_api.tensor import Tensor, wrap
-from farside.core.errors import InvalidArgumentError
-from farside.ops.collectives import COLLECTIVES
+from farside.core.errors import InvalidArgumentError, UnimplementedError
+from farside.ops.collectives import COLLECTIVES, COMPONENT_INDEX, check_equal_shapes
+from farside.ops.shapes import one_axis
 from farside.ops.table import Attrs
+from farside.parallel.by_copies import BY_COPIES
 from farside.runtime.call import Call
-from farside.runtime.devices import Device, DeviceLike, RemoteDevice, resolve_device
+from farside.runtime.devices import Device, DeviceLike, RemoteDevice, VirtualDevice, resolve_device
 from farside.runtime.dispatch import dispatch
 from farside.runtime.executor import pipeline_for
 from farside.runtime.handles import Handle
@@ -68,6 +70,7 @@ class Operation:
         """Run the op on each device, with that part of each input, and give the parts of each output.
 
         Workers are given it all or none, and none is waited for before all have it. `attrs` replace the op's own.
+        A collective is among these devices.
         """
         call, scope = self._call, SCOPE.get()
         if not devices or any(len(parts) != len(devices) for parts in inputs):
@@ -77,6 +80,18 @@ class Operation:
                 op=call.op.name,
             )
         merged = {**call.attrs, **attrs} if attrs else call.attrs
+        if call.op in COLLECTIVES or merged.get("linked"):  # a traced program that holds one says so
+            members = [resolve_device(wanted) for wanted in devices]
+            direct = len({device for device in members if isinstance(device, RemoteDevice)}) == len(members)
+            if call.op in COLLECTIVES:
+                merged = {**merged, **_from_all_shapes(self.name, merged, [[x.shape for x in row] for row in inputs])}
+                if not direct or call.op is COMPONENT_INDEX:
+                    return BY_COPIES[self.name](members, *inputs, **merged)
+            elif not direct and not (len(members) == 1 and isinstance(members[0], VirtualDevice)):
+                raise UnimplementedError(
+                    f"{self.name} can hold a collective only if every component is a device of a worker; "
+                    "move the collective outside, or use Python's `if` or `while` on an unpacked value"
+                )
         rows = zip(*[[part._handle() for part in parts] for parts in inputs], strict=True) if inputs else None
         calls: list[Call] = []
         together: dict[RemoteDevice, int] = {}
@@ -106,5 +121,20 @@ class Operation:
         if self._reuse and pipeline_for(cluster, scope).asynchronous:
             for part, _ in parts.values():
                 part.target, part.reuse = call.target, True
-        linked = call.op in COLLECTIVES or bool(call.attrs.get("linked"))  # a traced program that holds one says so
+        linked = call.op in COLLECTIVES or bool(call.attrs.get("linked"))
         return dict(zip(parts, run_together(list(parts.values()), scope, linked=linked), strict=True))
+
+
+def _from_all_shapes(name: str, attrs: Attrs, shapes: list[list[tuple[int, ...]]]) -> dict[str, Any]:
+    """Check a collective, and give the attributes that no one component could work out."""
+    if name == "all_reduce":
+        for row in shapes:
+            check_equal_shapes(row)
+    elif name == "broadcast":
+        return {"shape": shapes[0][attrs["source"]]}
+    elif name == "all_gather":
+        axis = one_axis(attrs["axis"], len(shapes[0][0]))
+        if len({shape[:axis] + shape[axis + 1 :] for shape in shapes[0]}) > 1:
+            raise InvalidArgumentError(f"shapes {', '.join(map(str, shapes[0]))} may differ only along axis {axis}")
+        return {"length": sum(shape[axis] for shape in shapes[0])}
+    return {}

@@ -10,6 +10,7 @@ from farside.array_api.tensor import wrap
 from farside.core.errors import InvalidArgumentError
 from farside.graph.ops import CUSTOM_GRADIENT
 from farside.graph.program import Program, encode
+from farside.ops.collectives import COMPONENT_INDEX
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import OPS
 from farside.ops.variables import READ, READS
@@ -27,9 +28,9 @@ _STRIDE = 0x5851F42D4C957F2D  # odd, so that different draws of a stream start t
 class Body(Trace):
     """A trace whose ops all run on one device, which is chosen afterwards unless it is virtual."""
 
-    def __init__(self, name: str, near: Sequence[Handle]) -> None:
+    def __init__(self, name: str, near: Sequence[Device]) -> None:
         self._outer = SCOPE.get()
-        devices = (self._outer.device, *[handle.device for handle in near])
+        devices = (self._outer.device, *near)
         self.device = next((device for device in devices if isinstance(device, VirtualDevice)), ANYWHERE)
         super().__init__(name, self.device)
         self.demanded: set[Device] = set()  # the devices that its code names
@@ -41,6 +42,14 @@ class Body(Trace):
     def finish(self, results: Sequence[Handle]) -> Program:
         self.iteration = None  # It refers back to this, and a cycle would keep captured tensors alive.
         return super().finish(results)
+
+    def intercept(self, call: Call) -> tuple[Handle, ...]:
+        if call.op is not COMPONENT_INDEX:
+            return super().intercept(call)
+        # Asked for outside, it does not count as a collective, so the components are free to take different paths.
+        call = dataclasses.replace(call, device=call.device or SCOPE.get().device or self.device)
+        with within(self._outer):
+            return dispatch(call)
 
     def place(self, call: Call) -> Device:
         return self.device
@@ -100,7 +109,7 @@ def attach_gradient(
     name: str, backward: Callable[..., Any], values: list[Handle], inputs: list[Handle], outsiders: list[Handle]
 ) -> Sequence[Handle]:
     """`custom_gradient` inside a trace. The gradient function is traced now, while the values that it uses exist."""
-    body = Body(f"the gradient function of {name}", values)
+    body = Body(f"the gradient function of {name}", [value.device for value in values])
     with body.tracing():
         gradients = backward(*[wrap(body.argument(value.spec, body.device)) for value in values])
         program = body.finish([gradient._handle() for gradient in gradients if gradient is not None])

@@ -42,7 +42,8 @@ def cond(pred: TensorLike, true_fn: Callable[..., Any], false_fn: Callable[..., 
         return (true_fn if pred else false_fn)(*operands)
     (predicate,) = to_handles(COND, (pred,), keep=True)
     check_predicate(predicate.spec, "the predicate of cond")
-    bodies = [Body(f"the {which} branch of cond", (predicate,)) for which in ("true", "false")]
+    near = [predicate.device, *[x.device for x in nest.flatten(operands)[0] if isinstance(x, Tensor)]]
+    bodies = [Body(f"the {which} branch of cond", near) for which in ("true", "false")]
     with bodies[0].tracing():
         leaves, layout = nest.flatten(true_fn(*operands))
     with bodies[1].tracing():
@@ -71,7 +72,8 @@ def while_loop(
     several = isinstance(loop_vars, tuple | list)
     leaves, layout = nest.flatten(loop_vars)
     carried = [to_handles(WHILE_LOOP, (leaf,), keep=True)[0] for leaf in leaves]
-    test, step = Body("the condition of while_loop", carried), Body("the body of while_loop", carried)
+    near = [handle.device for handle in carried]
+    test, step = Body("the condition of while_loop", near), Body("the body of while_loop", near)
 
     def run(trace: Body, function: Callable[..., Any]) -> Any:
         trace.iteration = trace.argument(ITERATION, trace.device)

@@ -6,7 +6,8 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,10 @@ class Function:
         self._methods: dict[int, Function] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs, ())
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], tied: Collection[Handle]) -> Any:
+        """The variables that are `tied` are captured rather than passed, so that the trace knows their identity."""
         layout: nest.Layout = None
         leaves: Sequence[Any] = args
         if kwargs or any([isinstance(arg, (tuple, list, dict)) for arg in args]):  # noqa: C419 (faster)
@@ -73,6 +78,9 @@ class Function:
         given, variables = [], {}
         for leaf in leaves:
             if isinstance(leaf, Variable):
+                if leaf._resource in tied:
+                    key.append(leaf._resource)
+                    continue
                 variables[len(inputs)], handle = leaf, leaf._resource
                 key.append(Variable)
             elif isinstance(leaf, Tensor):
@@ -86,6 +94,9 @@ class Function:
             key += (spec._key, handle.literal or handle.device)
             inputs.append(handle)
             given.append(leaf)
+        resources = [inputs[position] for position in variables]
+        if resources and len(set(resources)) < len(resources):
+            return self._call(args, kwargs, {*tied, *[x for x, count in Counter(resources).items() if count > 1]})
         self._calls += 1
         signature = tuple(key)
         try:
@@ -94,13 +105,24 @@ class Function:
             raise self._unhashable(leaves) from None
         if entry is None:
             with self._lock:
-                entry = self._traces.get(signature) or self._trace(signature, args, kwargs, inputs)
+                entry = self._traces.get(signature) or self._trace(signature, args, kwargs, inputs, tied)
         traced, routine, entry.used = entry.traced, entry.routine, self._calls
+        if resources and (also_captured := traced.mentioned.intersection(resources)):
+            return self._call(args, kwargs, {*tied, *also_captured})
+        if traces:
+            traces[0].mention(traced.mentioned)
+        if traced.changed:
+            traced.check_changed_once(given)
         inputs += traced.captured()
         return traced.deliver(routine(inputs, traced.written | variables if variables else traced.written), given)
 
     def _trace(
-        self, signature: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Handle]
+        self,
+        signature: Hashable,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: list[Handle],
+        tied: Collection[Handle],
     ) -> _Entry:
         for handle in inputs:
             if isinstance(handle, TracedHandle) and not handle.live:
@@ -108,6 +130,8 @@ class Function:
         leaves, layout = nest.flatten((args, kwargs))
         handles = iter(inputs)
         for position, leaf in enumerate(leaves):
+            if isinstance(leaf, Variable) and leaf._resource in tied:
+                continue
             if isinstance(leaf, Tensor | np.ndarray | np.generic):
                 handle = next(handles)
                 leaves[position] = Placeholder(handle.spec, handle.device, handle.literal, isinstance(leaf, Variable))
@@ -115,7 +139,8 @@ class Function:
         if not OPEN.get():
             self._note_trace()
         entry = _Entry(traced, Routine(self._name, traced.program, traced.crosses))
-        if not any(isinstance(source, TracedHandle) for source in traced.captures):  # which end with their own trace
+        # A traced value ends with its own trace.
+        if not any(isinstance(source, TracedHandle) for source in (*traced.captures, *traced.mentioned, *tied)):
             if len(self._traces) >= MAX_TRACES:
                 del self._traces[min(self._traces, key=lambda known: self._traces[known].used)]
             self._traces[signature] = entry

@@ -95,6 +95,8 @@ class Graph:
         given = self._tensor_arguments(args, kwargs)
         arguments = [self._handle(position, argument) for position, argument in enumerate(given)]
         variables = {n: argument for n, argument in enumerate(given) if isinstance(argument, Variable)} | traced.written
+        traced.check_changed_once(given)
+        self._check_distinct(arguments)
         call = Call(FUNCTION, tuple(arguments), {})
         inputs = arguments + traced.captured()
         if trace is not None:
@@ -107,6 +109,20 @@ class Graph:
                 self._routines.clear()
             routine = self._routines[key] = specialized(traced.name, traced.program, inputs, here)
         return traced.deliver(routine(inputs, variables), given)
+
+    def _check_distinct(self, arguments: list[Handle]) -> None:
+        """A tape or a branch inside took each variable for a different one, and a graph cannot be traced again."""
+        traced = self._traced
+        given = [
+            x for x, value in zip(arguments, traced.program.inputs, strict=False) if value in traced.program.variables
+        ]
+        if len(set(given)) < len(given) or not traced.mentioned.isdisjoint(given):
+            raise InvalidArgumentError(
+                f"the graph of {traced.name} is given a variable twice, or one that it has captured; "
+                "give distinct variables, or call the function itself"
+            )
+        if trace := current_trace():
+            trace.mention(traced.mentioned)
 
     def _check_policy(self, call: Call, here: Device) -> None:
         program = self._traced.program

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -39,6 +39,16 @@ _UNKNOWN_BYTES = 1 << 60  # an unknown dimension is usually the batch, so ops go
 REPLAYED_SITE: ContextVar[str] = ContextVar("farside.replayed_site", default="")
 
 
+class _Snapshot(LocalHandle):
+    """The present value of a tensor that shares an array's memory. To a tape it is still that tensor."""
+
+    __slots__ = ("identity",)
+
+    def __init__(self, original: LocalHandle) -> None:
+        super().__init__(original.read())
+        self.identity = original
+
+
 class Trace:
     def __init__(self, name: str, default: Device | None = None) -> None:
         """`default` is where an op with no tensor input goes, if not where it would outside a trace."""
@@ -52,14 +62,17 @@ class Trace:
         # The inputs that follow the arguments. Each is a handle, or a random stream whose next draw it is.
         self.captures: dict[int, Any] = {}
         self.variables: set[int] = set()
+        self.mentioned: set[Handle] = set()  # the variables from outside that it uses, even if that use is dropped
         self.written: dict[int, Variable] = {}
         self.crosses = False  # some op takes values onto or off a virtual device
+        self._beside: Sequence[Trace] = ()
         self._captured: dict[Handle, int] = {}
         self._own_draws: dict[int, tuple[weakref.ref[Any], int]] = {}
 
     @contextlib.contextmanager
     def recording(self, *, beside: Sequence[Trace] = (), **scope: Any) -> Iterator[None]:
         """No enclosing tape sees the ops. Values of the traces `beside` can be captured, though those are over."""
+        self._beside = beside
         token = OPEN.set((self, *beside, *OPEN.get()))
         try:
             with within(SCOPE.get().replace(interceptors=(self,), **scope)):
@@ -105,6 +118,7 @@ class Trace:
             return outputs
         positions = (0,) if op in READS or op in UPDATES else call.attrs.get("variables", ()) if op.stateful else ()
         self.variables.update(inputs[position] for position in positions)
+        self.mention([call.inputs[position] for position in positions])
         writes = {self.value_of(variable._resource): variable for variable in call.writes}
         self.written.update(writes)
         self.nodes.append(Node(op, inputs, dict(call.attrs), values, site, device, tuple(writes)))
@@ -130,7 +144,9 @@ class Trace:
                 return handle.value
             if not handle.live:
                 raise handle.escaped()
-            if (constant := handle.trace.constants.get(handle.value)) is not None:
+            # A tape in the enclosing trace may follow a floating-point constant, and then has to see it go in.
+            constant = handle.trace.constants.get(handle.value)
+            if constant is not None and (handle.spec.dtype.kind not in "fc" or handle.trace in self._beside):
                 return self._constant(constant, handle.spec)
         elif isinstance(handle, LocalHandle) and handle.literal and handle.array.nbytes <= _MAX_CONSTANT_BYTES:
             return self._constant(handle.array.copy(), handle.spec)
@@ -144,7 +160,7 @@ class Trace:
 
     def _frozen(self, handle: Handle) -> Handle:
         if isinstance(handle, LocalHandle) and (handle.shared or handle.literal):
-            return LocalHandle(handle.read())
+            return _Snapshot(handle) if handle.shared else LocalHandle(handle.read())
         return handle
 
     def _constant(self, array: Array, spec: TensorSpec) -> int:
@@ -214,6 +230,12 @@ class Trace:
         return device, [device] * count
 
     # What other parts of the library ask of a trace that is in their scope
+
+    def mention(self, variables: Iterable[Handle]) -> None:
+        """Note that the traced code uses these variables, which matters if one is later an argument too."""
+        for trace in OPEN.get():
+            variables = [variable for variable in variables if not trace._owns(variable)]
+            trace.mentioned.update(variables)
 
     def next_draw(self, stream: Any) -> Handle:
         """The number of a random stream's next draw, which is taken anew for each call."""

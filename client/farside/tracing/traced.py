@@ -12,6 +12,7 @@ from farside.array_api.creation import asarray
 from farside.array_api.tensor import Tensor, wrap
 from farside.array_api.variable import Variable, variable_of
 from farside.core import nest
+from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.program import Program
 from farside.runtime.devices import Device
@@ -47,10 +48,19 @@ class Traced:
     written: dict[int, Variable]  # the captured variables that are changed, by position among the inputs
     changed: Sequence[int]  # the arguments that are changed in place; their new values are the last outputs
     crosses: bool = False
+    mentioned: frozenset[Handle] = frozenset()  # the variables from outside that it uses
 
     def captured(self) -> list[Handle]:
         """The inputs after the arguments, for one call."""
         return [source if isinstance(source, Handle) else draw_number(source) for source in self.captures]
+
+    def check_changed_once(self, given: Sequence[Any]) -> None:
+        for position in self.changed:
+            if sum([leaf is given[position] for leaf in given]) > 1:
+                raise InvalidArgumentError(
+                    f"{self.name} changes an argument in place, and that tensor is given twice; "
+                    "give a copy in one place, or make it a Variable"
+                )
 
     def deliver(self, outputs: Sequence[Handle], given: Sequence[Any]) -> Any:
         """The results of a call, which had these tensor arguments."""
@@ -107,4 +117,5 @@ def trace_function(
         {n: trace.written[value] for n, value in enumerate(captures, len(tensors)) if value in trace.written},
         changed,
         trace.crosses,
+        frozenset(trace.mentioned),
     )

@@ -54,6 +54,18 @@ def _finite(x: Tensor) -> Tensor:
     return x
 
 
+@native("backward.cofactors", Cast.FLOATING)
+def _cofactors(x: Tensor, /) -> Tensor:
+    det = torch.linalg.det(x)[..., None, None]
+    diagonal, singular = torch.eye(x.shape[-1], dtype=torch.bool, device=x.device), det[..., 0, 0] == 0
+    result: Tensor = det * torch.linalg.inv(torch.where(det == 0, diagonal, x)).mT
+    if singular.any():
+        u, s, vh = torch.linalg.svd(_finite(x[singular]))
+        others = torch.where(diagonal, 1, s[..., None, :]).prod(-1)
+        result[singular] = (torch.linalg.det(u @ vh)[..., None] * others)[..., None, :] * u.conj() @ vh.conj()
+    return result
+
+
 def _with_tolerance(function: Any) -> Any:
     return lambda x, rtol=None: function(_finite(x), rtol=None if rtol is None else rtol.double())
 

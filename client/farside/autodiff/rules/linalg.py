@@ -34,9 +34,15 @@ def _inv(op: RecordedOp, g: Tensor) -> Any:
     return -tn(inverse, nt(g, inverse))
 
 
-@builtin("linalg.det", inputs=True, outputs=True, complex=Complex.HOLOMORPHIC)
+@builtin("linalg.det", inputs=True, complex=Complex.HOLOMORPHIC)
 def _det(op: RecordedOp, g: Tensor) -> Any:
-    return column(column(g * op.outputs[0])) * call("linalg.inv", op.inputs[0]).mT
+    return column(column(g)) * call("backward.cofactors", op.inputs[0])
+
+
+@builtin("backward.cofactors", inputs=True, outputs=True, complex=Complex.HOLOMORPHIC)
+def _cofactors(op: RecordedOp, g: Tensor) -> Any:
+    inverse, (cofactors,) = call("linalg.inv", op.inputs[0]).mT, op.outputs
+    return call("sum", g * cofactors, axis=(-2, -1), keepdims=True) * inverse - inverse @ tn(g, cofactors)
 
 
 @builtin("linalg.slogdet", inputs=True, complex=Complex.REFUSED)
