@@ -23,8 +23,11 @@ ENVIRONMENT = {
 def ray(sealed, tmp_path_factory):
     assert run(["ip", "-brief", "link", "show", "up"]).split()[::4] == ["lo"]
     before = set(psutil.process_iter())
+    home = tmp_path_factory.mktemp("home")
+    # Without this file Ray asks the clouds' metadata services where it is, even with usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {**ENVIRONMENT, "HOME": str(tmp_path_factory.mktemp("home"))}.items():
+        for name, value in {**ENVIRONMENT, "HOME": str(home)}.items():
             patch.setenv(name, value)
         import ray
 
