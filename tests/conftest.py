@@ -1,6 +1,7 @@
 """Fixtures for all tests: one shared cluster of real workers, and checks that a test leaves nothing behind."""
 
 import gc
+import os
 import threading
 
 import psutil
@@ -9,6 +10,9 @@ from gated_ops import Gates
 from harness import Fleet, eventually
 
 import farside as far
+
+# The tests start hundreds of workers, and each would compile the whole package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")

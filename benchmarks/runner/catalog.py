@@ -38,8 +38,8 @@ class Workload:
 _ALL = ("farside", *RIVALS)
 
 WORKLOADS = {
-    "chain": Workload("table", "small_ops:chain", _ALL),
-    "round-trip": Workload("table", "small_ops:round_trip", _ALL),
+    "chain": Workload("table", "small_ops:chain", (*_ALL, "farside-grpc")),
+    "round-trip": Workload("table", "small_ops:round_trip", (*_ALL, "farside-grpc")),
     "training": Workload("table", "training:training", ("farside", "tensorflow", "numpy")),
     "transfer": Workload("table", "transfer:transfer", (*_ALL, "farside-grpc", "torch-tcp", "socket")),
     "start": Workload("table", "start:start", _ALL),

@@ -53,6 +53,15 @@ _TRAINERS = ("tensorflow", "numpy")
 ROWS = (
     Row("Chain of dependent adds", "chain", (Goal(RIVALS, 50), _against("tensorflow", 30))),
     Row("One add and its fetch", "round trip", (Goal(RIVALS, 1.5), _against("tensorflow", 2)), lower_is_better=True),
+    Row("Chain of dependent adds, over TCP", "chain", (_against("tensorflow", 30),), ("tensorflow",), "farside-grpc"),
+    Row(
+        "One add and its fetch, over TCP",
+        "round trip",
+        (_against("tensorflow", 2),),
+        ("tensorflow",),
+        "farside-grpc",
+        True,
+    ),
     Row("Training step, eager", "eager", (_against("tensorflow", 20),), _TRAINERS),
     Row("Training step, traced", "traced", (_against("tensorflow", 2.5),), _TRAINERS),
     *(Row(f"256 MiB {way}, one host", name, (_against("dask", 1.5), _against("ray"))) for name, way in _WAYS.items()),

@@ -235,7 +235,7 @@ class Query(_message.Message):
     def __init__(self, request: _Optional[int] = ..., kind: _Optional[_Union[Query.Kind, str]] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "session", "create", "job", "task", "keep_alive", "heartbeat_timeout", "received", "halts")
+    __slots__ = ("protocol", "session", "create", "job", "task", "keep_alive", "heartbeat_timeout", "received", "halts", "locality")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
@@ -245,6 +245,7 @@ class Hello(_message.Message):
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
     HALTS_FIELD_NUMBER: _ClassVar[int]
+    LOCALITY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     session: bytes
     create: bool
@@ -254,10 +255,11 @@ class Hello(_message.Message):
     heartbeat_timeout: float
     received: int
     halts: _containers.RepeatedCompositeFieldContainer[Halt]
-    def __init__(self, protocol: _Optional[int] = ..., session: _Optional[bytes] = ..., create: bool = ..., job: _Optional[str] = ..., task: _Optional[int] = ..., keep_alive: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., received: _Optional[int] = ..., halts: _Optional[_Iterable[_Union[Halt, _Mapping]]] = ...) -> None: ...
+    locality: bytes
+    def __init__(self, protocol: _Optional[int] = ..., session: _Optional[bytes] = ..., create: bool = ..., job: _Optional[str] = ..., task: _Optional[int] = ..., keep_alive: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., received: _Optional[int] = ..., halts: _Optional[_Iterable[_Union[Halt, _Mapping]]] = ..., locality: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit")
+    __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit", "shortcut")
     class Device(_message.Message):
         __slots__ = ("kind", "index")
         KIND_FIELD_NUMBER: _ClassVar[int]
@@ -284,6 +286,7 @@ class Welcome(_message.Message):
     ALLOW_SOFT_PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     OPERATION_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     incarnation: bytes
@@ -296,10 +299,11 @@ class Welcome(_message.Message):
     allow_soft_placement: bool
     operation_timeout: float
     memory_limit: int
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ..., memory_limit: _Optional[int] = ...) -> None: ...
+    shortcut: bytes
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ..., memory_limit: _Optional[int] = ..., shortcut: _Optional[bytes] = ...) -> None: ...
 
 class ClientMessage(_message.Message):
-    __slots__ = ("hello", "number", "received", "controls", "segments", "queries", "close")
+    __slots__ = ("hello", "number", "received", "controls", "segments", "queries", "close", "shortcut")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
@@ -307,6 +311,7 @@ class ClientMessage(_message.Message):
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
+    SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     number: int
     received: int
@@ -314,7 +319,8 @@ class ClientMessage(_message.Message):
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
     queries: _containers.RepeatedCompositeFieldContainer[Query]
     close: bool
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., controls: _Optional[_Iterable[_Union[Control, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., close: bool = ...) -> None: ...
+    shortcut: bool
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., controls: _Optional[_Iterable[_Union[Control, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., close: bool = ..., shortcut: bool = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("queue", "epoch", "done", "halted", "good", "failed", "failure")

@@ -22,6 +22,7 @@ from farside_server.memory import TENSOR_OVERHEAD
 
 # An op that allocates no more than this draws on its queue's credit instead of asking the budget.
 SMALL_BYTES = 64 << 10
+_QUICK_BYTES = 4096
 
 
 class Route(enum.IntEnum):
@@ -55,6 +56,7 @@ class Plan:
     charge: int = 0  # bytes to reserve before running
     unsized: bool = False  # it may allocate more than that, which is counted afterwards
     demand: Callable[..., int] | None = None
+    quick: bool = False  # sure to take only microseconds
     counted: bool = True
     runs: int = 0
     route: int = Route.GENERAL
@@ -104,6 +106,9 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     plan.charge = TENSOR_OVERHEAD * len(plan.outputs) + (output_bytes if op.allocates or small else inline_bytes)
     plan.unsized = any(spec.nbytes is None for spec in plan.outputs) or not (op.allocates or small)
     plan.demand = op.demand if plan.unsized and backend is NUMPY else None
+    moved = output_bytes + sum(spec.nbytes or 0 for spec in specs)
+    open_ended = op.stateful or op.version or plan.unsized or plan.attrs
+    plan.quick = moved <= _QUICK_BYTES and backend is NUMPY and not open_ended
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
     if plain and small and len(specs) in (1, 2):
         plan.route = int(Route(len(specs)))

@@ -6,9 +6,9 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from farside.core.outbox import Outbox
 from farside.core.protocol import BATCH_BYTES
@@ -81,41 +81,67 @@ class Replies:
 
 
 class Stream:
-    """The outgoing half of one connection to a session."""
+    """One connection to a session. One thread reads, and another reports what the queues' threads have done."""
 
     def __init__(self, session: Session) -> None:
         self.doorbell: SimpleQueue[None] = SimpleQueue()
-        self.dozing = False  # it has stopped ticking, and must be rung when work arrives
+        self.reader: int | None = None  # the id of that thread
         self.finished = threading.Event()
         self._session = session
+        self._sending = threading.Lock()
+        self._sent = 0
+        self._dozing = False  # the reporter has stopped ticking, and must be rung when work arrives
+        self._active_at = time.monotonic()
         self._stopped = False
 
     def stop(self) -> None:
         self._stopped = True
         self.doorbell.put(None)
 
-    def __iter__(self) -> Iterator[bytes]:
-        session, replies = self._session, self._session.replies
-        sent, active_at, ticked = 0, time.monotonic(), False
+    def read(self, messages: Iterator[bytes], send: Callable[[bytes], None]) -> None:
+        session = self._session
+        self.reader = threading.get_ident()
+        try:
+            for data in messages:
+                session.take_in(data)
+                del data  # it may be large, and the next may be long in coming
+                self._active_at = time.monotonic()
+                if session.replies.ready or not session.busy:
+                    self._flush(send)
+                if self._dozing or session.farewell is not None:
+                    self.doorbell.put(None)
+        finally:
+            self.reader = None
+
+    def report(self, send: Callable[[bytes], None]) -> None:
+        """Send news as it comes, until the stream is stopped or the session ends."""
+        session, ticked = self._session, False
         while not self._stopped:
             farewell = session.farewell
-            replies.collect()
-            messages, sent = replies.outbox.after(sent)
-            if ticked and not messages and (acknowledgement := replies.acknowledgement()):
-                messages = [acknowledgement]
-            if messages or session.busy:
-                active_at = time.monotonic()
-            while messages:
-                yield messages.pop(0)
+            self._flush(send, acknowledge=ticked, farewell=farewell)
             if farewell is not None:
-                yield pb.WorkerMessage(farewell=farewell).SerializeToString()
                 return
-            self.dozing = time.monotonic() - active_at > _DOZE_AFTER
+            if session.busy:
+                self._active_at = time.monotonic()
+            self._dozing = time.monotonic() - self._active_at > _DOZE_AFTER
             ticked = True
             with contextlib.suppress(Empty):
-                self.doorbell.get(timeout=_DOZE_AFTER if self.dozing else _TICK)
+                self.doorbell.get(timeout=_DOZE_AFTER if self._dozing else _TICK)
                 ticked = False
-                if self.dozing:
-                    active_at = time.monotonic()
             while not self.doorbell.empty():
                 self.doorbell.get()
+
+    def _flush(self, send: Callable[[bytes], None], acknowledge: bool = False, farewell: Any = None) -> None:
+        replies = self._session.replies
+        with self._sending:
+            if self._stopped:
+                return
+            replies.collect()
+            messages, self._sent = replies.outbox.after(self._sent)
+            if acknowledge and not messages and (acknowledgement := replies.acknowledgement()):
+                messages = [acknowledgement]
+            if farewell is not None:
+                messages.append(pb.WorkerMessage(farewell=farewell).SerializeToString())
+                self._stopped = True
+            for message in messages:
+                send(message)

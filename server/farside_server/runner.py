@@ -35,6 +35,7 @@ _log = logging.getLogger("farside.worker")
 # A client that keeps to its own bounds stays far below this.
 _MAX_BACKLOG_BYTES = 512 * protocol.MIB
 _CREDIT_BYTES = 4 * SMALL_BYTES
+_QUICK_CODE_BYTES = 512
 _TWO = int(Route.TWO)
 
 
@@ -82,8 +83,18 @@ class Runner:
         code = segment.code
         if self._submitted - self._finished + self._code.held + len(code) > _MAX_BACKLOG_BYTES:
             raise ResourceExhaustedError(f"more than {_MAX_BACKLOG_BYTES} bytes of instructions wait on one queue")
-        self._submitted += len(code)
         self._issued = segment.issued
+        if len(code) <= _QUICK_CODE_BYTES and not (segment.more or self.busy or self._code.held):
+            # Waking the queue's thread and the stream's would take far longer than a few tiny ops do.
+            began = time.perf_counter()
+            with np.errstate(all="ignore"):
+                code = code[self._run(code, quick_only=True)[0] * WORD :]
+            self._totals.kernel_seconds += time.perf_counter() - began
+            if self.queue.closed:
+                self.queue.store.clear()
+            if not code:
+                return
+        self._submitted += len(code)
         self.thread.add((code, segment.more))
 
     def _work(self, segments: deque[tuple[bytes, bool]]) -> None:
@@ -102,7 +113,7 @@ class Runner:
                 self._finished += len(code)
                 self._session.ring()
 
-    def _run(self, code: bytes) -> tuple[int, int]:
+    def _run(self, code: bytes, quick_only: bool = False) -> tuple[int, int]:
         """The hot loop. Gives the word at which it stopped, and the width of the instruction that is cut short there.
 
         What it raises is a malformed instruction; an op's own failure is recorded in the queue.
@@ -121,13 +132,13 @@ class Runner:
                 continue
             if word < FIRST_SLOT:
                 width = directive_width(words, position)
-                if position + width > end:
+                if position + width > end or quick_only:
                     return position, width
                 self._directive(code, words, position)
                 position += width
                 continue
             plan = plans[word]
-            if position + plan.width > end:
+            if position + plan.width > end or (quick_only and not (plan.quick and self._credit >= plan.charge)):
                 return position, plan.width
             op_id = words[position + 1]
             if op_id <= queue.done:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hmac
 import importlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,6 +22,8 @@ from farside.transport.channels import SERVICE  # isort: split (it sets gRPC's l
 from farside.transport.credentials import TLS, TOKEN_KEY, read_pem
 from farside.transport.options import server_options
 from farside.transport.probe import INSIGHT_SERVICE
+from farside.transport.ring import locality
+from farside.transport.shortcut import Offer, Shortcut
 from farside_protos import worker_pb2 as pb
 from farside_server import transfers
 from farside_server.health import HEALTH_SERVICE, MAX_UNASKED, MAX_WATCHES, Health
@@ -115,37 +118,61 @@ class Servicer:
         self._worker.served_traffic.sent(len(data))
         return data
 
-    def _session(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+    def _session(self, requests: Iterator[bytes], context: grpc.ServicerContext, respond: Any) -> None:
+        """`respond` sends a message from any thread, and ends the call when it is given None."""
         self._authenticate(context)
-        return map(self._sent, self._converse(map(self._received, requests), context))
-
-    def _converse(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         try:
-            try:
-                hello = pb.ClientMessage.FromString(next(requests, b"")).hello
-            except DecodeError:
-                raise InvalidArgumentError("the greeting is malformed") from None
+            hello = pb.ClientMessage.FromString(self._received(next(requests, b""))).hello
             welcome, session, stream = self._worker.attach(hello)
-        except FarsideError as error:
+        except (FarsideError, DecodeError) as cause:
+            error = cause if isinstance(cause, FarsideError) else InvalidArgumentError("the greeting is malformed")
             _log.warning("refused a client at %s: %s", context.peer(), error.message)
-            yield pb.WorkerMessage(farewell=encode_failure(error)).SerializeToString()
-            return
-        if session is None or stream is None:
-            yield pb.WorkerMessage(welcome=welcome).SerializeToString()
-            return
-        if not context.add_callback(lambda: self._worker.detach(session, stream)):
-            self._worker.detach(session, stream)
-        name = f"farside reader of {session.label}"
-        threading.Thread(target=self._read, args=(requests, session, stream), name=name, daemon=True).start()
-        yield pb.WorkerMessage(welcome=welcome).SerializeToString()
-        yield from stream
+            respond(pb.WorkerMessage(farewell=encode_failure(error)).SerializeToString())
+        else:
+            if session is None or stream is None:
+                respond(pb.WorkerMessage(welcome=welcome).SerializeToString())
+            else:
+                _when_over(context, functools.partial(self._worker.detach, session, stream))
+                shortcut = self._greet(hello, welcome, requests, respond)
+                if shortcut is None:
+                    self._converse(session, stream, requests, respond)
+                else:
+                    _when_over(context, shortcut.stop)
+                    self._converse(session, stream, iter(shortcut), shortcut.send)
+        respond(None)
 
-    def _read(self, requests: Iterator[bytes], session: Session, stream: Stream) -> None:
-        with contextlib.suppress(grpc.RpcError):
-            for data in requests:
-                session.take_in(data)
-                del data  # it may be large, and the next may be long in coming
-        stream.stop()
+    # This is how gRPC's own health service gets `respond`. With a generator, every reply would change threads.
+    _session.experimental_non_blocking = True  # type: ignore[attr-defined]
+
+    def _greet(self, hello: pb.Hello, welcome: pb.Welcome, requests: Iterator[bytes], respond: Any) -> Shortcut | None:
+        offer = None
+        if hello.locality and hello.locality == locality(self._worker.rings.port):
+            with contextlib.suppress(OSError):
+                offer = Offer()
+                welcome.shortcut = offer.nonce
+        respond(self._sent(pb.WorkerMessage(welcome=welcome).SerializeToString()))
+        if offer is None:
+            return None
+        with contextlib.closing(offer):
+            if not pb.ClientMessage.FromString(next(requests, b"")).shortcut:
+                return None
+            if shortcut := offer.accept():
+                return shortcut
+        raise ConnectionError("the client took the shortcut, but is not on it")
+
+    def _converse(
+        self, session: Session, stream: Stream, incoming: Iterator[bytes], emit: Callable[[bytes], None]
+    ) -> None:
+        def send(data: bytes) -> None:
+            emit(self._sent(data))
+
+        def read() -> None:
+            with contextlib.suppress(grpc.RpcError):
+                stream.read(map(self._received, incoming), send)
+            stream.stop()
+
+        threading.Thread(target=read, name=f"farside reader of {session.label}", daemon=True).start()
+        stream.report(send)
 
     def _deliver(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         self._authenticate(context)
@@ -193,6 +220,11 @@ class Servicer:
                 yield response.SerializeToString()
         except DecodeError:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
+
+
+def _when_over(context: grpc.ServicerContext, callback: Callable[[], None]) -> None:
+    if not context.add_callback(callback):
+        callback()
 
 
 def _take_seat(seats: set[object], limit: int, context: grpc.ServicerContext) -> bool:

@@ -54,6 +54,7 @@ class Session:
         self.replies = Replies(self)
         self.stream: Stream | None = None
         self.detached_at: float | None = time.monotonic()
+        self.announced: deque[float] = deque(maxlen=64)  # by when each `Get` that a reply has invited should start
         self.events: deque[Event] | None = None  # set, and bounded, while the client is profiling
         self.farewell: pb.Failure | None = None  # set once the session has ended
 
@@ -62,7 +63,6 @@ class Session:
         self._lock = threading.Lock()  # guards the tables below, and additions to `runners`
         self._couriers: dict[tuple[str, bytes], Courier] = {}
         self._uploads: dict[int, Arrival] = {}
-        self._get_expected_until = 0.0
         self._spent_tickets: deque[int] = deque(maxlen=MAX_UPLOADS)
 
     @property
@@ -78,7 +78,8 @@ class Session:
         """Whether stopping now would cost the client nothing that it has issued."""
         notice, outbox = self.replies.drain_notice, self.replies.outbox
         told = self.stream is None or (notice is not None and outbox.confirmed >= notice)
-        return told and time.monotonic() > self._get_expected_until and not self.busy and not self.sending
+        download_due = any(time.monotonic() < until for until in list(self.announced))
+        return told and not download_due and not self.busy and not self.sending
 
     def values(self) -> Iterator[Any]:
         for runner in list(self.runners.values()):
@@ -86,7 +87,8 @@ class Session:
         yield from (value for upload in list(self._uploads.values()) if (value := upload.value) is not None)
 
     def ring(self) -> None:
-        if stream := self.stream:
+        """Have the client told of what has changed. The reader thread does that itself after each message."""
+        if (stream := self.stream) and stream.reader != threading.get_ident():
             stream.doorbell.put(None)
 
     def runner(self, queue_id: int) -> Runner:
@@ -116,8 +118,6 @@ class Session:
                 self._take_in(message)
         except Exception as error:
             self.reject(error)
-        if (stream := self.stream) and stream.dozing:
-            self.ring()
 
     def _take_in(self, message: pb.ClientMessage) -> None:
         self.replies.outbox.confirm(message.received)
@@ -172,7 +172,7 @@ class Session:
         if failure is None:
             answer = encode_value(value, with_data=not spec_only and value.nbytes <= protocol.MAX_INLINE_VALUE_BYTES)
             if not (spec_only or answer.HasField("data")):
-                self._get_expected_until = time.monotonic() + _GET_SECONDS
+                self.announced.append(time.monotonic() + _GET_SECONDS)
         else:
             answer = pb.Value(failure=failure)
         self._say(pb.Reply(request=request, value=answer))

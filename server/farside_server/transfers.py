@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
@@ -79,7 +80,10 @@ def get(worker: Worker, messages: Iterator[bytes]) -> Iterator[bytes]:
 
 def _pour(worker: Worker, messages: Iterator[bytes]) -> Iterator[bytes]:
     request = pb.GetRequest.FromString(next(messages, b""))
-    array = worker.session(request.session).runner(request.queue).queue.store.get(request.tensor)
+    session = worker.session(request.session)
+    with contextlib.suppress(IndexError):
+        session.announced.popleft()
+    array = session.runner(request.queue).queue.store.get(request.tensor)
     if array is None or isinstance(array, Resource):
         raise InvalidArgumentError(f"there is no tensor with id {request.tensor}")
     unread = 0  # slots that the caller has not said that it is done with

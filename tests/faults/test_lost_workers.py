@@ -17,9 +17,11 @@ def state(tensor):
     return far.debug_info(tensor).state
 
 
-@pytest.mark.parametrize("doing", ["idle", "computing", "sending", "receiving"])
-def test_a_killed_worker_is_noticed_within_a_second_and_rejoins(fleet, gate, doing):
-    survivor, victim = fleet.workers(2)
+@pytest.mark.parametrize(
+    ("doing", "one_host"), [("idle", 1), ("computing", 1), ("computing", 0), ("sending", 0), ("receiving", 1)]
+)
+def test_a_killed_worker_is_noticed_within_a_second_and_rejoins(fleet, gate, doing, one_host):
+    survivor, victim = fleet.workers(2, FARSIDE_SHARED_MEMORY=str(one_host))
     context = fleet.connect(survivor, victim)
     kept, lost = far.arange(2_000_000.0, device=W0), far.arange(2_000_000.0, device=W1)
     context.wait()
@@ -81,14 +83,15 @@ def test_a_transfer_with_the_client_ends_when_the_worker_is_killed(fleet, direct
         transfer.result()
 
 
-def test_a_frozen_worker_is_noticed_and_keeps_its_tensors(fleet):
-    healthy, frozen = fleet.workers(2)
+@pytest.mark.parametrize("one_host", [0, 1])
+def test_a_frozen_worker_is_noticed_and_keeps_its_tensors(fleet, one_host):
+    healthy, frozen = fleet.workers(2, FARSIDE_SHARED_MEMORY=str(one_host))
     context = fleet.connect(healthy, frozen, heartbeat_timeout=1.5)
     x = far.arange(3, device=W1)
     x.wait()
     frozen.freeze()
     began = time.monotonic()
-    pending = x + 1
+    pending = x + np.zeros((100_000, 3), int)  # more than a socket holds, so the sender is stuck too
     copy = x.to_device(W0)
     with pytest.raises(errors.UnavailableError, match=r"silent for 1\.5 s"):
         far.wait()

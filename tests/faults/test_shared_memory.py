@@ -1,4 +1,4 @@
-"""The one-host path for large tensors, and its faults.
+"""The one-host paths, shared memory for large tensors and a socket for the session, and their faults.
 
 A proxy on another loopback address with the worker's own port counts as a direct connection, so it sees the notices of
 a shared-memory transfer and can cut or stall it.
@@ -9,12 +9,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
-from farside.transport import ring
+from farside.transport import ring, shortcut
 from farside_protos import worker_pb2 as pb
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
@@ -94,3 +95,35 @@ def test_an_offer_of_anything_but_a_ring_is_declined(tmp_path):
     path.write_bytes(bytes(ring.SLOTS * ring.SLOT_BYTES))
     with path.open("r+b") as file:
         assert ring.Ring.attach(pb.Ring(pid=os.getpid(), descriptor=file.fileno(), nonce=b"x")) is None
+
+
+@pytest.mark.parametrize("path", ["socket", "cannot dial", "another user"])
+def test_the_session_takes_the_socket_only_if_it_can(fleet, monkeypatch, path):
+    if path == "cannot dial":
+        monkeypatch.setattr(shortcut, "_address", lambda nonce: "\0farside-nowhere")
+    if path == "another user":
+        monkeypatch.setattr(shortcut, "_is_own_user", lambda connection: False)
+    proxy = fleet.proxy(fleet.worker(), same_port=True)
+    context, data = fleet.connect(proxy), DATA[:200_000]
+    assert np.array_equal(far.asarray(data, device=W0).numpy(), data)
+    assert proxy.carried // data.nbytes == (0 if path == "socket" else 2)
+    assert min(context.traffic().bytes_sent, context.traffic().bytes_received) >= data.nbytes
+
+
+def test_a_session_on_the_socket_resumes_when_either_connection_breaks(fleet):
+    worker = fleet.worker()
+    proxy = fleet.proxy(worker, same_port=True)
+    context = fleet.connect(proxy)
+    (connection,) = context._cluster._connections.values()
+    total = far.zeros(1000, device=W0)
+    for round_number in range(1, 21):
+        for _ in range(50):
+            total = total + np.ones(1000)
+        if round_number % 2:
+            proxy.cut()
+        elif (stream := connection._stream) and stream._shortcut:
+            stream._shortcut.stop()
+        assert int(total[0]) == 50 * round_number
+    assert proxy.connections > 10
+    sockets = psutil.Process(worker.process.pid).net_connections
+    eventually(lambda: sum("farside" in end.laddr for end in sockets("unix")) == 1, "the old sockets to close")

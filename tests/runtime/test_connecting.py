@@ -1,6 +1,5 @@
 """`connect`, `Context.update`, the ServerDef's options and the in-process server."""
 
-import gc
 import json
 import socket
 import subprocess
@@ -136,7 +135,6 @@ def test_twenty_starts_and_stops_leave_no_thread_or_descriptor(fleet):
         assert server.join(0)
 
     def usage():
-        gc.collect()
         return threading.active_count(), psutil.Process().num_fds()
 
     threads = threading.active_count()

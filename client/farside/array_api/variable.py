@@ -75,7 +75,7 @@ class Variable(Tensor):
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         return wrap(self._handle()).astype(dtype, copy=False)
 
-    def __hash__(self) -> int:  # type: ignore[override]
+    def __hash__(self) -> int:
         return id(self)
 
     def __copy__(self) -> Variable:

@@ -12,7 +12,7 @@ from farside.core.tensor_spec import TensorSpec
 from farside.ops.indexing import _checked_key, selected_shape
 from farside.ops.linalg import matrices
 from farside.ops.shapes import INDEX, broadcast, check_broadcasts_to, product, same_size
-from farside.ops.table import OPS, Scalars, define
+from farside.ops.table import OPS, Scalars, define, infer_outputs
 
 
 def _same(x: Any, /) -> Any:
@@ -87,7 +87,8 @@ def _tanh(gradient: Array, y: Array, /) -> Any:
 
 def _cofactors_rule(x: TensorSpec, /) -> TensorSpec:
     """The derivative of the determinant, which a singular matrix has too."""
-    return TensorSpec(x.shape, OPS["linalg.det"].infer(x).dtype)
+    (determinant,), _ = infer_outputs(OPS["linalg.det"], (x,), {})
+    return TensorSpec(x.shape, determinant.dtype)
 
 
 def _cofactors(x: Array, /) -> Any:

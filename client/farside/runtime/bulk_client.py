@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from farside.runtime.waiting import Deadline, in_background
 from farside.transport.bulk import Transfer, TransferChannel
 from farside.transport.channels import Broken, Dialer
 from farside_protos import worker_pb2 as pb
+
+T = TypeVar("T")
 
 
 class BulkClient:
@@ -39,11 +42,9 @@ class BulkClient:
         self._run(lambda transfer: transfer.put(header, array), deadline, "upload", array.nbytes)
 
     def download(self, session: bytes, queue: int, tensor: int, spec: pb.Spec, deadline: Deadline) -> Array:
-        shape, dtype, _ = decode_layout(spec)
-        array = np.empty(shape, dtype)
+        shape, dtype, nbytes = decode_layout(spec)
         request = pb.GetRequest(session=session, queue=queue, tensor=tensor)
-        self._run(lambda transfer: transfer.get(request, array), deadline, "download", array.nbytes)
-        return array
+        return self._run(lambda transfer: transfer.get(request, np.empty(shape, dtype)), deadline, "download", nbytes)
 
     def _open(self) -> TransferChannel:
         link = self._link
@@ -55,13 +56,13 @@ class BulkClient:
             channel = self._channel = TransferChannel(self._dialer, link.address)
         return channel
 
-    def _run(self, work: Callable[[Transfer], None], deadline: Deadline, what: str, nbytes: int) -> None:
+    def _run(self, work: Callable[[Transfer], T], deadline: Deadline, what: str, nbytes: int) -> T:
         link = self._link
         transfer = Transfer(self._open, link.cluster.traffic, self._dialer.heartbeat_timeout)
         bar = ProgressBar(what, nbytes)
         try:
             promise = in_background(lambda: work(transfer))
-            promise.result(deadline, f"the {what}", lambda: bar.show(min(nbytes, max(transfer.moved, transfer.sent))))
+            return promise.result(deadline, f"the {what}", lambda: bar.show(min(nbytes, transfer.furthest)))
         except Broken as broken:
             link.cluster.check_open()
             raise UnavailableError(link.down or link.describe(f"broke off the {what}: {broken.reason}")) from None

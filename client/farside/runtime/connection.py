@@ -14,11 +14,13 @@ from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 
 from farside.core import protocol
+from farside.core.addresses import split_address
 from farside.core.codec import decode_failure
 from farside.core.errors import FarsideError, UnavailableError
 from farside.runtime.link import Link
 from farside.runtime.session import Session
 from farside.transport.channels import Broken, Dialer, Fault
+from farside.transport.ring import locality
 from farside.transport.stream import SessionStream
 from farside_protos import worker_pb2 as pb
 
@@ -54,6 +56,7 @@ class _Sender:
     def __iter__(self) -> Iterator[bytes]:
         yield pb.ClientMessage(hello=self._hello).SerializeToString()
         self._go.get()
+        yield b""  # nothing, but the stream may have an answer of its own to send
         session, sent = self._session, 0
         while not self._stopped:
             session.collect()
@@ -173,6 +176,7 @@ class Connection:
             keep_alive=self._keep_alive,
             heartbeat_timeout=self._dialer.heartbeat_timeout,
             received=session.received,
+            locality=locality(split_address(self.link.address)[1]),
             halts=[halt for halts in list(session.halts.values()) for halt in halts],
         )
 
@@ -191,6 +195,8 @@ class Connection:
                     if message.HasField("welcome"):
                         if not self._on_welcome(message.welcome):
                             return
+                        if message.welcome.shortcut:
+                            stream.answer_offer(message.welcome.shortcut)
                         sender.start()
                     elif self._welcomed:
                         link.on_message(message)

@@ -64,6 +64,10 @@ class Transfer:
         self.moved = 0  # bytes known to have arrived
         self.sent = 0  # roughly, the bytes of a `put` that have left
 
+    @property
+    def furthest(self) -> int:
+        return max(self.moved, self.sent)
+
     def cancel(self) -> None:
         self._cancelled = True
         call, self._call = self._call, None
@@ -125,7 +129,7 @@ class Transfer:
         self._traffic.sent(nbytes)
         self.sent += nbytes
 
-    def get(self, request: pb.GetRequest, array: Array) -> None:
+    def get(self, request: pb.GetRequest, array: Array) -> Array:
         def attempt(channel: TransferChannel) -> None:
             request.offset, request.locality = self.moved, channel.locality(array.nbytes)
             requests: SimpleQueue[bytes | None] = SimpleQueue()
@@ -150,6 +154,7 @@ class Transfer:
                 raise Broken(Fault.OTHER, "the transfer ended early")
 
         self._persist(attempt)
+        return array
 
     def _store(self, array: Array, offset: int, data: memoryview) -> None:
         if offset != self.moved or offset + len(data) > array.nbytes:
@@ -194,8 +199,8 @@ class Transfer:
                 if call is not None:
                     call.cancel()
             now = time.monotonic()
-            if crowded or max(self.moved, self.sent) > furthest:
-                furthest, stalled_since = max(furthest, self.moved, self.sent), now
+            if crowded or self.furthest > furthest:
+                furthest, stalled_since = max(furthest, self.furthest), now
                 if broken.fault is Fault.SILENT:  # it has been patient already, so one more try is enough
                     stalled_since -= self._patience * 0.75
             patience = min(self._patience, _REFUSED_PATIENCE) if broken.fault is Fault.REFUSED else self._patience

@@ -18,6 +18,8 @@ def _common(ping_ms: int, timeout_ms: int) -> Options:
     return [
         # The default is 4 MiB. Larger tensors go in chunks, so nothing needs more than this.
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        # Bookkeeping for a debugging service that Farside does not offer, paid for on every message.
+        ("grpc.enable_channelz", 0),
         # Liveness is judged by HTTP/2 pings, which gRPC answers in C even while a kernel holds the GIL. With any of
         # these five left out, a frozen peer goes unnoticed for about a minute.
         ("grpc.keepalive_time_ms", ping_ms),

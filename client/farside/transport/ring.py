@@ -74,7 +74,7 @@ class Ring:
 
     def fill(self, array: Array, offset: int, await_slot: Callable[[], bool]) -> Iterator[pb.Chunk]:
         """Copy an array in, giving the notice for each slot. `await_slot` blocks until one is free, or says to stop."""
-        size = min(SLOT_BYTES, max(MIN_SHARED_BYTES // 2, array.nbytes // SLOTS))
+        size = min(SLOT_BYTES, max(MIN_SHARED_BYTES // 2, -(-array.nbytes // SLOTS)))
         for count, (position, data) in enumerate(pieces(np.asarray(array), offset, size)):
             if count >= SLOTS and not await_slot():
                 return

@@ -10,6 +10,8 @@ import grpc
 
 from farside.core.traffic import TrafficMeter
 from farside.transport.channels import SERVICE, Broken, Dialer, Fault, diagnose
+from farside.transport.shortcut import Shortcut
+from farside_protos import worker_pb2 as pb
 
 
 class SessionStream:
@@ -18,6 +20,8 @@ class SessionStream:
     def __init__(self, dialer: Dialer, address: str, outgoing: Iterable[bytes], traffic: TrafficMeter) -> None:
         self._traffic = traffic
         self._decided = threading.Event()
+        self._shortcut: Shortcut | None = None
+        self._answer: bytes | None = None
         self._channel = dialer.channel(address)
         method: Any = self._channel.stream_stream(f"/{SERVICE}/Session")
         self._call = method(self._send(outgoing), metadata=dialer.metadata)
@@ -26,7 +30,15 @@ class SessionStream:
 
     def _send(self, outgoing: Iterable[bytes]) -> Iterator[bytes]:
         for data in outgoing:
+            if self._answer is not None:
+                yield self._answer
+                self._answer = None
+            if not data:
+                continue
             self._traffic.sent(len(data))
+            if self._shortcut is not None:
+                self._shortcut.send(data)
+                continue
             yield data
             if not self._decided.is_set():
                 self._decided.set()  # gRPC asks for more only once the last message is written
@@ -36,9 +48,22 @@ class SessionStream:
         if not self._decided.wait(min(timeout, threading.TIMEOUT_MAX)):
             raise Broken(Fault.OTHER, "no answer")
 
+    def answer_offer(self, nonce: bytes) -> None:
+        """Take the shortcut that a Welcome offers, if it can be had. The answer leaves when `outgoing` next yields."""
+        shortcut = self._shortcut = Shortcut.dial(nonce)
+        self._answer = pb.ClientMessage(shortcut=shortcut is not None).SerializeToString()
+        if shortcut is not None and not self._call.add_callback(shortcut.stop):
+            shortcut.stop()
+
+    def _receive(self) -> Iterator[bytes]:
+        for data in self._call:
+            yield data
+            if self._shortcut is not None:
+                yield from self._shortcut  # when it ends, the call says why
+
     def __iter__(self) -> Iterator[bytes]:
         try:
-            for data in self._call:
+            for data in self._receive():
                 self._traffic.received(len(data))
                 yield data
         except grpc.RpcError as error:
@@ -52,4 +77,6 @@ class SessionStream:
 
     def __exit__(self, *exc_info: object) -> None:
         self._call.cancel()
+        if self._shortcut is not None:
+            self._shortcut.close()
         self._channel.close()
