@@ -33,7 +33,7 @@ def observers(job: Job) -> Iterator[Figure]:
     ):
         rate = functools.partial(_rate, count=job.size(150_000, 20_000))
         samples = in_turns(
-            job.size(9, 1),
+            job.size(25, 1),
             lambda: rate(plain.address),
             lambda: _while_scraping(metrics, lambda: rate(scraped.address)),
             lambda: rate(profiled.address, profile_first=True),
