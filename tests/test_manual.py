@@ -1,9 +1,9 @@
-"""The code in the README and in the runtime's pages runs, and the pages agree with the package."""
+"""The code in the README and in the pages that have no test of their own runs, and the pages agree with the package."""
 
 import re
 
 import pytest
-from doc_blocks import ROOT
+from doc_blocks import ROOT, block
 
 import farside as far
 
@@ -14,8 +14,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_examples_run(page):
     blocks = re.findall(r"^```python\n(.*?)^```$", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
     assert blocks
-    for block in blocks:
-        exec(compile(block, page, "exec"), {})
+    for source in blocks:
+        exec(compile(source, page, "exec"), {})
+
+
+@pytest.mark.parametrize(
+    ("page", "containing"), [("arrays.md", "svdvals"), ("arrays.md", "infer_shapes"), ("parallel.md", "device.split")]
+)
+def test_the_complete_examples_of_other_pages_run(page, containing):
+    exec(compile(block(page, containing), page, "exec"), {"far": far})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
