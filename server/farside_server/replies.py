@@ -84,34 +84,42 @@ class Stream:
     """One connection to a session. One thread reads, and another reports what the queues' threads have done."""
 
     def __init__(self, session: Session) -> None:
-        self.doorbell: SimpleQueue[None] = SimpleQueue()
-        self.reader: int | None = None  # the id of that thread
+        self._doorbell: SimpleQueue[None] = SimpleQueue()
         self.finished = threading.Event()
         self._session = session
         self._sending = threading.Lock()
         self._sent = 0
+        self._reader: int | None = None  # the id of that thread
+        self._owed = False
         self._dozing = False  # the reporter has stopped ticking, and must be rung when work arrives
         self._active_at = time.monotonic()
         self._stopped = False
 
+    def ring(self) -> None:
+        if self._reader == threading.get_ident():
+            self._owed = True  # it sends the news itself, at the end of the message
+        else:
+            self._doorbell.put(None)
+
     def stop(self) -> None:
         self._stopped = True
-        self.doorbell.put(None)
+        self._doorbell.put(None)
 
     def read(self, messages: Iterator[bytes], send: Callable[[bytes], None]) -> None:
         session = self._session
-        self.reader = threading.get_ident()
+        self._reader = threading.get_ident()
         try:
             for data in messages:
                 session.take_in(data)
                 del data  # it may be large, and the next may be long in coming
                 self._active_at = time.monotonic()
-                if session.replies.ready or not session.busy:
+                if self._owed or not session.busy:
+                    self._owed = False
                     self._flush(send)
                 if self._dozing or session.farewell is not None:
-                    self.doorbell.put(None)
+                    self._doorbell.put(None)
         finally:
-            self.reader = None
+            self._reader = None
 
     def report(self, send: Callable[[bytes], None]) -> None:
         """Send news as it comes, until the stream is stopped or the session ends."""
@@ -126,10 +134,10 @@ class Stream:
             self._dozing = time.monotonic() - self._active_at > _DOZE_AFTER
             ticked = True
             with contextlib.suppress(Empty):
-                self.doorbell.get(timeout=_DOZE_AFTER if self._dozing else _TICK)
+                self._doorbell.get(timeout=_DOZE_AFTER if self._dozing else _TICK)
                 ticked = False
-            while not self.doorbell.empty():
-                self.doorbell.get()
+            while not self._doorbell.empty():
+                self._doorbell.get()
 
     def _flush(self, send: Callable[[bytes], None], acknowledge: bool = False, farewell: Any = None) -> None:
         replies = self._session.replies

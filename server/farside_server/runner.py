@@ -86,12 +86,14 @@ class Runner:
         self._issued = segment.issued
         if len(code) <= _QUICK_CODE_BYTES and not (segment.more or self.busy or self._code.held):
             # Waking the queue's thread and the stream's would take far longer than a few tiny ops do.
-            began = time.perf_counter()
+            began, done = time.perf_counter(), self.queue.done
             with np.errstate(all="ignore"):
                 code = code[self._run(code, quick_only=True)[0] * WORD :]
             self._totals.kernel_seconds += time.perf_counter() - began
             if self.queue.closed:
                 self.queue.store.clear()
+            if self.queue.done != done:
+                self._session.ring()
             if not code:
                 return
         self._submitted += len(code)

@@ -167,9 +167,11 @@ class Servicer:
             emit(self._sent(data))
 
         def read() -> None:
-            with contextlib.suppress(grpc.RpcError):
-                stream.read(map(self._received, incoming), send)
-            stream.stop()
+            try:
+                with contextlib.suppress(grpc.RpcError):
+                    stream.read(map(self._received, incoming), send)
+            finally:
+                stream.stop()
 
         threading.Thread(target=read, name=f"farside reader of {session.label}", daemon=True).start()
         stream.report(send)

@@ -78,8 +78,9 @@ class Session:
         """Whether stopping now would cost the client nothing that it has issued."""
         notice, outbox = self.replies.drain_notice, self.replies.outbox
         told = self.stream is None or (notice is not None and outbox.confirmed >= notice)
-        download_due = any(time.monotonic() < until for until in list(self.announced))
-        return told and not download_due and not self.busy and not self.sending
+        if not told or self._intake.locked() or self.busy or self.sending:  # in the order in which work passes through
+            return False
+        return not any(time.monotonic() < until for until in list(self.announced))
 
     def values(self) -> Iterator[Any]:
         for runner in list(self.runners.values()):
@@ -87,9 +88,9 @@ class Session:
         yield from (value for upload in list(self._uploads.values()) if (value := upload.value) is not None)
 
     def ring(self) -> None:
-        """Have the client told of what has changed. The reader thread does that itself after each message."""
-        if (stream := self.stream) and stream.reader != threading.get_ident():
-            stream.doorbell.put(None)
+        """Have the client told of what has changed."""
+        if stream := self.stream:
+            stream.ring()
 
     def runner(self, queue_id: int) -> Runner:
         if runner := self.runners.get(queue_id):

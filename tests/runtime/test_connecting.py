@@ -191,3 +191,29 @@ def test_too_many_queues_are_refused_at_the_call(context, monkeypatch):
     with far.Executor(), pytest.raises(errors.ResourceExhaustedError, match="share an Executor"):
         x + 1
     assert (x + 1).tolist() == [2, 2]
+
+
+def test_a_tiny_op_is_reported_at_once_while_another_queue_is_busy(fleet, gate, monkeypatch):
+    monkeypatch.setattr("farside_server.replies._TICK", 3600)
+    monkeypatch.setattr("farside_server.replies._DOZE_AFTER", 3600)
+    with Server(listen="127.0.0.1:0") as server, far.connect(server.target, device=W0):
+        slow = gate()
+        slow(far.ones(2))
+        slow.wait_until_entered()
+        try:
+            with far.Executor():
+                x = far.ones(2)
+                for _ in range(4):
+                    x = x + x
+                    far.wait(timeout=10)
+        finally:
+            slow.open()
+        assert x.tolist() == [16, 16]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_reader_that_fails_breaks_its_stream_which_is_then_resumed(fleet, monkeypatch):
+    with Server(listen="127.0.0.1:0") as server, far.connect(server.target, device=W0):
+        (session,) = server._worker.sessions()
+        monkeypatch.setattr(session, "take_in", lambda data: monkeypatch.undo() or 1 / 0)
+        assert far.ones(2).numpy(timeout=20).tolist() == [1, 1]

@@ -231,6 +231,8 @@ class Pipeline:
     def clear(self, deadline: Deadline) -> ErrorReport | None:
         while True:
             self.settle(deadline)
+            if self.incident is None:
+                return None
             # A synchronous op that is under way on another thread must be left its own error.
             with self.lock if self.asynchronous else self.turn, self.lock:
                 if self.incident is None:

@@ -106,8 +106,10 @@ class Offer:
         self._listener.setblocking(False)
         self._listener.bind(_address(self.nonce))
         self._listener.listen()
+        self._spare = self._listener.dup()  # so that a worker with no descriptor left for `accept` makes no offer
 
     def accept(self) -> Shortcut | None:
+        self._spare.close()
         with contextlib.suppress(OSError):
             while True:
                 connection, _ = self._listener.accept()
@@ -117,4 +119,5 @@ class Offer:
         return None
 
     def close(self) -> None:
+        self._spare.close()
         self._listener.close()
