@@ -88,24 +88,24 @@ def ifftshift(x: TensorLike, /, *, axes: int | Sequence[int] | None = None) -> T
 
 
 def fftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
-    spacing = _spacing(n, d, dtype)
+    n, spacing = _sampling(n, d, dtype)
     cycles = call("arange", start=-(n // 2), stop=(n + 1) // 2, device=device)
     return _scaled(call("fft.ifftshift", cycles, device=device), spacing, dtype, device)
 
 
 def rfftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
-    spacing = _spacing(n, d, dtype)
+    n, spacing = _sampling(n, d, dtype)
     return _scaled(call("arange", start=n // 2 + 1, device=device), spacing, dtype, device)
 
 
-def _spacing(n: int, d: float, dtype: Any) -> float:
-    """The step from one frequency to the next."""
+def _sampling(n: int, d: float, dtype: Any) -> tuple[int, float]:
+    """`n` as a Python integer, and the step from one frequency to the next."""
     n, d = integer(plain(n), "n"), number(plain(d), "d")
     if n < 1 or d == 0:
         raise InvalidArgumentError(f"n must be at least 1 and d must not be zero, but they are {n} and {d}")
     if dtype is not None and as_dtype(dtype).kind != "f":
         raise DTypeError(f"frequencies have a real floating-point dtype, not {as_dtype(dtype)}")
-    return 1.0 / (n * d)
+    return n, 1.0 / (n * d)
 
 
 def _scaled(cycles: Tensor, spacing: float, dtype: Any, device: DeviceLike | None) -> Tensor:

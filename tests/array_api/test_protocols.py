@@ -208,6 +208,10 @@ def test_like_functions_stay_with_their_input(context):
         far.full_like(x, 300)
 
 
+def test_frequencies_for_an_unsigned_count():
+    assert far.fft.fftfreq(np.uint8(4)).tolist() == [0, 0.25, -0.5, -0.25]
+
+
 def test_dtype_functions():
     assert far.result_type(far.ones(1, dtype=far.float32), 1.0, far.int8) == far.float32
     assert far.can_cast(far.int8, far.int16)

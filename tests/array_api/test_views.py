@@ -101,6 +101,7 @@ def test_a_tensor_as_an_index_gives_a_copy():
 
 
 def test_an_empty_list_selects_nothing():
+    assert far.take_along_axis(far.arange(3), []).shape == far.repeat(far.arange(0), []).shape == (0,)
     x = far.ones((3, 2))
     assert x[[]].shape == far.take(x, [], axis=0).shape == (0, 2)
 
@@ -176,6 +177,15 @@ def test_assigned_values_are_cast_as_in_numpy(anywhere):
     with pytest.raises(ValueError, match="broadcast"):
         x[:2] = far.ones(3)
     assert x.tolist() == [2, 3, 1]
+
+
+@pytest.mark.parametrize(("value", "error"), [(np.float32("nan"), ValueError), (np.int64(300), OverflowError)])
+def test_a_numpy_scalar_has_to_fit_as_a_python_number_does(value, error):
+    x = far.zeros(2, dtype=far.int8)
+    x[1] = np.float32(2.7)
+    with pytest.raises(error):
+        x[0] = value
+    assert x.tolist() == [0, 2]
 
 
 def test_a_write_that_fails_changes_nothing():

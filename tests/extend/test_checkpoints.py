@@ -146,6 +146,15 @@ def test_a_timeout_covers_the_wait_for_a_size_that_depends_on_values(data, tmp_p
     assert picked.item() == 1
 
 
+@pytest.mark.parametrize("timeout", [-1, float("nan"), "1"])
+def test_a_wrong_timeout_is_refused_before_anything_is_written(data, timeout):
+    with pytest.raises(errors.InvalidArgumentError, match="number of seconds"):
+        far.save("state", spread(1), timeout=timeout)
+    with pytest.raises(errors.InvalidArgumentError, match="number of seconds"):
+        far.files.makedirs("folder", device=W0, timeout=timeout)
+    assert not files_in(data)
+
+
 def test_good_tensors_can_be_saved_while_the_executor_has_an_error(data):
     tensors = spread(1)
     with pytest.raises(IndexError):

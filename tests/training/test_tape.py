@@ -66,6 +66,18 @@ def test_a_gradient_is_for_the_value_that_was_used():
     assert [g.tolist() for g in tape.gradient(y, [v, x])] == [[13], [4]]
 
 
+def test_logaddexp_shares_its_gradient_between_large_inputs():
+    a, b = np.float32([1e8, -1e6, np.inf, -np.inf]), np.float32([1e8, -1e6 + 1, 0, 0])
+    for_a, for_b = gradient(far.logaddexp, a, b)
+    assert for_a == pytest.approx([0.5, 1 / (1 + np.e), 1, 0])
+    assert for_b == pytest.approx([0.5, np.e / (1 + np.e), 0, 1])
+
+
+def test_more_ties_than_float16_can_count_share_the_gradient():
+    (shares,) = gradient(far.max, np.ones(2**17, np.float16))
+    assert set(shares) == {2**-17}
+
+
 def test_gradients_are_independent_tensors_of_the_sources_dtype():
     a, b = far.Variable(np.ones(2, np.float32)), far.Variable(np.ones(2, np.float32))
     with far.GradientTape() as tape:

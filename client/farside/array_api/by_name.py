@@ -37,7 +37,7 @@ def infer_shapes(op_name: str, /, *specs: TensorSpec | Tensor, **attrs: Any) -> 
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def debug_info(t: Tensor, /) -> DebugInfo:
+def debug_info(t: Tensor) -> DebugInfo:
     """A tensor's `.state`, `.nbytes` and `.device`, without waiting."""
     if not isinstance(t, Tensor):
         raise DTypeError(f"debug_info takes a tensor, not {type(t).__name__}")

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
-
+from farside.array_api.keys import as_integers
 from farside.array_api.tensor import Tensor, TensorLike, call, plain, wrap
 from farside.array_api.variable import Variable
 
 
 def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
     """The elements at `indices` along an axis, or of the flattened tensor if `axis` is None."""
-    if isinstance(indices, list | tuple) and not indices:
-        indices = np.zeros(0, np.int64)  # An empty list would count as floating point.
     return _taken("take", x, indices, axis)
 
 
@@ -20,6 +17,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) ->
 
 
 def _taken(name: str, x: TensorLike, indices: TensorLike, axis: int | None) -> Tensor:
+    indices = as_integers(indices)
     if isinstance(x, Variable):
         return wrap(x._selected(name, (indices,), {"axis": plain(axis)}))
     return call(name, x, indices, axis=axis)

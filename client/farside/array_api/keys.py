@@ -124,6 +124,16 @@ def compose(outer: Selection, inner: Selection, shape: Shape) -> Key:
     return Key(tuple(template), tuple(operands), True, True, tuple(selection))
 
 
+def on_axis(axis: int, entry: Any) -> tuple[Any, ...]:
+    """The template with `entry` at an axis, counted from 0, and every other axis whole."""
+    return (*[_WHOLE] * axis, entry)
+
+
+def as_integers(operand: Any) -> Any:
+    """An operand that must hold integers. An empty list would otherwise count as floating point."""
+    return np.zeros(0, np.int64) if isinstance(operand, list | tuple) and not operand else operand
+
+
 def without_operands(selection: Selection) -> tuple[Any, ...]:
     """A template that selects the same, with every position written into it."""
     return tuple(

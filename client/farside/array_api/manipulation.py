@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from farside.array_api.keys import as_integers, on_axis
 from farside.array_api.tensor import Axes, Tensor, TensorLike, call, call_many, known_size, plain, shaped
 from farside.core.errors import InvalidArgumentError
 from farside.ops.indexing import OPERAND
@@ -49,7 +50,7 @@ def permute_dims(x: TensorLike, /, axes: tuple[int, ...]) -> Tensor:
 def repeat(x: TensorLike, repeats: TensorLike, /, *, axis: int | None = None) -> Tensor:
     if isinstance(repeats, int | np.integer):
         return call("repeat", x, repeats=repeats, axis=axis)
-    return call("repeat", x, repeats, axis=axis)
+    return call("repeat", x, as_integers(repeats), axis=axis)
 
 
 def reshape(x: TensorLike, /, shape: Axes, *, copy: bool | None = None) -> Tensor:
@@ -76,5 +77,5 @@ def tile(x: TensorLike, repetitions: tuple[int, ...], /) -> Tensor:
 def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     x = shaped(x)
     axis = one_axis(plain(axis), x.ndim)
-    index = (*[(None, None, None)] * axis, OPERAND)
+    index = on_axis(axis, OPERAND)
     return tuple([call("gather", x, position, index=index) for position in range(known_size(x, axis))])

@@ -106,9 +106,9 @@ class Storage(Operand):
         base._write(_SETITEM, (value, *key.operands), {"index": key.template})
 
     def _assignable(self, value: Any) -> Any:
-        """Python's numbers have to fit the dtype, as in NumPy, whereas arrays are cast."""
+        """Single numbers have to fit the dtype, as in NumPy, whereas arrays are cast."""
         dtype = self._spec().dtype
-        if type(value) is float and dtype.kind in "iu":
+        if dtype.kind in "iu" and isinstance(value, (float, np.floating, np.integer)):
             if not math.isfinite(value):
                 raise InvalidArgumentError(f"{value} cannot be stored as {dtype}")
             return int(value)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from farside.array_api.creation import asarray
-from farside.array_api.keys import Key
+from farside.array_api.keys import Key, as_integers
 from farside.array_api.storage import Storage
 from farside.array_api.tensor import Tensor, TensorLike, wrap
 from farside.core.errors import translate
@@ -36,7 +36,6 @@ class Variable(Tensor):
     """
 
     _resource: Handle  # the variable itself, as opposed to a value of it; never copied to another device
-    _shared_name: str | None = None
     name: str
 
     def __init__(self, initial: TensorLike, *, shared_name: str | None = None) -> None:
@@ -53,7 +52,6 @@ class Variable(Tensor):
                 (self._resource,) = dispatch(call)
         self._resource.known_spec()
         self._h = ABSENT
-        self._shared_name = shared_name
         self.name = shared_name or f"Variable:{next(_numbers)}"
 
     def assign(self, value: TensorLike) -> Self:
@@ -68,9 +66,7 @@ class Variable(Tensor):
 
     def scatter_add(self, indices: TensorLike, updates: TensorLike) -> Self:
         """Add `updates[i]` to the row `indices[i]`, for every `i`. A row that is named twice gets both."""
-        if isinstance(indices, list | tuple) and not indices:
-            indices = np.empty(0, np.int64)
-        return self._update(variables.SCATTER_ADD, self._converted(updates), indices)
+        return self._update(variables.SCATTER_ADD, self._converted(updates), as_integers(indices))
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         return wrap(self._handle()).astype(dtype, copy=False)

@@ -127,7 +127,7 @@ def _differentiate(op: RecordedOp, needs: list[bool], upstream: list[Any]) -> li
             if conjugate and spec.dtype.kind == "c":
                 result = call("conj", result)
             if isinstance(device := result._device(), VirtualDevice) and device is not (home := op.devices[position]):
-                copy_off = getattr(device, "copy_on_gradient", None)
+                copy_off = getattr(device, "_copy_on_gradient", None)
                 result = result.to_device(home) if copy_off is None else copy_off(result, home)
             found.append((op.slots[position], result))
     return found
@@ -153,7 +153,7 @@ def _fitted(op: RecordedOp, position: int, gradient: Any) -> Tensor:
             op=op.name,
         )
     if spec.nbytes is not None:
-        result = summed_to(result, spec)
+        result = _summed_to(result, spec)
     elif not (op.gradient and op.gradient.variables and position in op.gradient.variables(op.attrs)):
         result = call("backward.sum_like", result, op.inputs[position])
     if result.dtype.kind == "c" and spec.dtype.kind != "c":
@@ -161,7 +161,7 @@ def _fitted(op: RecordedOp, position: int, gradient: Any) -> Tensor:
     return result.astype(spec.dtype, copy=False)
 
 
-def summed_to(x: Tensor, spec: TensorSpec) -> Tensor:
+def _summed_to(x: Tensor, spec: TensorSpec) -> Tensor:
     """`x` summed over the axes along which a tensor of a known shape would be broadcast to it."""
     shape = x.shape
     extra = len(shape) - spec.ndim

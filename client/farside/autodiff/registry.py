@@ -24,9 +24,8 @@ class Complex(enum.Enum):
 
     REFUSED = enum.auto()
     COVERED = enum.auto()
-    HOLOMORPHIC = (
-        enum.auto()
-    )  # the rule is written for real numbers, and holds with its argument and results conjugated
+    # The rule is written for real numbers, and holds with its argument and results conjugated.
+    HOLOMORPHIC = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from farside.array_api.creation import asarray
 from farside.array_api.tensor import Tensor, TensorLike, call, call_many, plain
+from farside.core import nest
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import choice, integer, one_axis
 from farside.parallel.custom import CustomDevice
@@ -23,13 +23,14 @@ def all_reduce(t: Any, op: str = "sum") -> Any:
     Lists, tuples and dicts of tensors are reduced as one op, and come back in the same form. None stays None.
     """
     choice(op, "op", "sum", "mean", "max", "min", "prod")
-    leaves = list(_leaves(t))
-    if not leaves:
-        return _rebuilt(t, iter(()))
-    device, tensors = _entered("all_reduce", leaves)
+    leaves, layout = nest.flatten(t)
+    given = [leaf for leaf in leaves if leaf is not None]
+    if not given:
+        return nest.unflatten(layout, leaves)
+    device, tensors = _entered("all_reduce", given)
     with device:
-        results = call_many("all_reduce", *tensors, reduction=op, verify=any(None in x.shape for x in tensors))
-    return _rebuilt(t, iter(results))
+        results = iter(call_many("all_reduce", *tensors, reduction=op, verify=any(None in x.shape for x in tensors)))
+    return nest.unflatten(layout, [None if leaf is None else next(results) for leaf in leaves])
 
 
 def all_gather(t: TensorLike, axis: int = 0) -> Tensor:
@@ -64,20 +65,3 @@ def _entered(name: str, operands: list[Any]) -> tuple[CustomDevice, list[Tensor]
         f"{name} needs a tensor on a ParallelDevice, or one in scope; make such a tensor with its pack() or split(), "
         "and put a cond or while_loop that holds a collective in the device's scope"
     )
-
-
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, list | tuple | Mapping):
-        for branch in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from _leaves(branch)
-    elif tree is not None:
-        yield tree
-
-
-def _rebuilt(tree: Any, leaves: Iterator[Tensor]) -> Any:
-    if isinstance(tree, Mapping):
-        return {key: _rebuilt(branch, leaves) for key, branch in tree.items()}
-    if not isinstance(tree, list | tuple):
-        return None if tree is None else next(leaves)
-    branches = [_rebuilt(branch, leaves) for branch in tree]
-    return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)

@@ -102,7 +102,7 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         ]
         return wrap(apply(PACK, parts, {}, self)[0])
 
-    def unpack(self, t: TensorLike, /) -> list[Tensor]:
+    def unpack(self, t: TensorLike) -> list[Tensor]:
         """The components of a tensor, each an ordinary tensor on its device. Nothing moves or is waited for.
 
         It works after a worker is lost, for a variable too. That worker's component then raises when it is used.
@@ -134,7 +134,7 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
                 error.op, error.device, error.call_site = call.op.name, self.name, error.call_site or current_site()
             raise
 
-    def copy_on_gradient(self, gradient: Tensor, source: Device) -> Tensor:
+    def _copy_on_gradient(self, gradient: Tensor, source: Device) -> Tensor:
         """For a tape: the gradient of a tensor on `source`, from that of its copy on this device."""
         return wrap(apply(UNREPLICATE, (gradient,), {"to": source.name}, self)[0])
 

@@ -42,7 +42,7 @@ class ParallelDevice(CustomDevice):
         ids: Tensor = execute("component_index", device=self)
         return ids
 
-    def split(self, t: TensorLike, /, axis: int = 0) -> Tensor:
+    def split(self, t: TensorLike, axis: int = 0) -> Tensor:
         """Deal out a tensor along an axis, in runs. Where it does not divide, the first components get one more."""
         whole, count = t if isinstance(t, Tensor) else np.asarray(t), len(self.devices)
         try:

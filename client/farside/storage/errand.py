@@ -20,6 +20,7 @@ from farside.runtime.handles import Handle
 from farside.runtime.placement import default_device
 from farside.runtime.registry import current_cluster
 from farside.runtime.scopes import Scope, within
+from farside.runtime.waiting import check_seconds
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -41,6 +42,10 @@ def file_device(device: DeviceLike | None) -> Device:
     return found
 
 
+def end_after(timeout: float | None) -> float | None:
+    return None if timeout is None else time.monotonic() + check_seconds("timeout", timeout, zero=True)
+
+
 def seconds_until(end: float | None) -> float | None:
     return None if end is None else max(0.0, end - time.monotonic())
 
@@ -50,7 +55,7 @@ class Errand:
 
     def __init__(self, device: Device, timeout: float | None) -> None:
         self.cluster: Cluster | None = device.cluster if isinstance(device, RemoteDevice) else None
-        self._end = None if timeout is None else time.monotonic() + timeout
+        self._end = end_after(timeout)
         self._unsettled = False
         self._scope = Scope().replace(policy="silent")
         if cluster := self.cluster or current_cluster():

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +29,7 @@ from farside.runtime.handles import Handle, LocalHandle
 from farside.runtime.operands import to_handles
 from farside.runtime.placement import cluster_of
 from farside.runtime.remote_handle import RemoteHandle
-from farside.storage.errand import Errand, PathLike, encode_path, file_device, seconds_until
+from farside.storage.errand import Errand, PathLike, encode_path, end_after, file_device, seconds_until
 
 __all__ = ["save"]
 
@@ -43,7 +42,7 @@ def save(path: PathLike, tensors: Mapping[str, TensorLike], *, timeout: float | 
     target = encode_path(path)
     if target.lower().endswith((b".npy", b".npz")):
         raise InvalidArgumentError(f"save writes safetensors, so {path!s:.200} would mislead; end it in .safetensors")
-    end = None if timeout is None else time.monotonic() + timeout
+    end = end_after(timeout)
     handles = _handles(tensors)
     for handle in handles.values():
         if handle.spec.nbytes is None:

@@ -188,10 +188,14 @@ def _hypot(op: RecordedOp, g: Tensor) -> Any:
     return [g * (x / radius) if needed else None for x, needed in zip(op.inputs, op.needs, strict=True)]
 
 
-@builtin("logaddexp", inputs=True, outputs=True)
+@builtin("logaddexp", inputs=True)
 def _logaddexp(op: RecordedOp, g: Tensor) -> Any:
-    (y,) = op.outputs
-    return [g * xp.exp(x - y) if needed else None for x, needed in zip(op.inputs, op.needs, strict=True)]
+    # From the gap between the inputs. Where they are large, the gap to the output has been rounded away.
+    a, b = op.inputs
+    return (
+        g * xp.exp(-xp.logaddexp(b - a, 0)) if op.needs[0] else None,
+        g * xp.exp(-xp.logaddexp(a - b, 0)) if op.needs[1] else None,
+    )
 
 
 @builtin("where", inputs=True)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from farside.array_api.creation import zeros_like
+from farside.array_api.keys import on_axis
 from farside.array_api.searching import where
 from farside.array_api.tensor import Tensor, call, call_many
 from farside.array_api.variable import variable_of
 from farside.autodiff.registry import RecordedOp, builtin
-from farside.autodiff.rules.manipulation import WHOLE
 from farside.ops.backward import ADD_AT
 from farside.ops.indexing import OPERAND
 from farside.ops.table import Attrs
@@ -32,7 +32,7 @@ def _unpicked(name: str, zeros: Tensor, g: Tensor, operands: Sequence[Tensor], a
     if name in ("getitem", "gather"):
         return _added(zeros, g, operands, attrs["index"])
     if name == "take" and attrs.get("axis") is not None:
-        return _added(zeros, g, operands, (*[WHOLE] * (attrs["axis"] % zeros.ndim), OPERAND))
+        return _added(zeros, g, operands, on_axis(attrs["axis"] % zeros.ndim, OPERAND))
     # The op itself, run on the positions, says where each element came from.
     return _scattered(zeros, g, call(name, call("backward.positions", zeros), *operands, **attrs))
 

@@ -6,20 +6,19 @@ import math
 from typing import Any
 
 from farside.array_api.creation import full_like
+from farside.array_api.keys import on_axis
 from farside.array_api.tensor import Tensor, call, call_many
 from farside.autodiff.registry import CONSTANT, GRADIENTS, RecordedOp, builtin
 from farside.ops.indexing import OPERAND
 from farside.ops.shapes import integers, many_axes
 from farside.runtime.devices import VirtualDevice
 
-WHOLE = (None, None, None)
-
 GRADIENTS["stop_gradient"] = GRADIENTS["variable.create"] = CONSTANT
 
 
 def sliced(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
     """A slice along one axis. Unlike `x[...]` it runs in the scope, wherever `x` is."""
-    return call("gather", x, index=(*[WHOLE] * (axis % x.ndim), (start, stop, None)))
+    return call("gather", x, index=on_axis(axis % x.ndim, (start, stop, None)))
 
 
 def reshaped_as_input(op: RecordedOp, position: int, x: Tensor) -> Tensor:
@@ -81,7 +80,7 @@ def _roll(op: RecordedOp, g: Tensor) -> Any:
 
 @builtin("stack")
 def _stack(op: RecordedOp, g: Tensor) -> Any:
-    index = (*[WHOLE] * (op.attrs.get("axis", 0) % g.ndim), OPERAND)
+    index = on_axis(op.attrs.get("axis", 0) % g.ndim, OPERAND)
     return [call("gather", g, position, index=index) if needed else None for position, needed in enumerate(op.needs)]
 
 

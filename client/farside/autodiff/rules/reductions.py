@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from farside.array_api.creation import ones_like, zeros_like
 from farside.array_api.tensor import Tensor, call, known_size
 from farside.autodiff.registry import Complex, RecordedOp, builtin
@@ -58,8 +60,9 @@ def _spread(op: RecordedOp, g: Tensor) -> Any:
 
 
 def _among_ties(op: RecordedOp, g: Tensor, x: Tensor) -> Tensor:
-    chosen = (x == _aligned(op, op.outputs[0])).astype(g.dtype)
-    return _aligned(op, g) / call("sum", chosen, axis=_axes(op), keepdims=True) * chosen
+    chosen = x == _aligned(op, op.outputs[0])
+    ties = call("sum", chosen.astype(np.promote_types(g.dtype, np.float32)), axis=_axes(op), keepdims=True)
+    return _share(_aligned(op, g), ties) * chosen
 
 
 @builtin("max min", inputs=True, outputs=True, complex=Complex.REFUSED)
