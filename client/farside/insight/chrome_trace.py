@@ -46,20 +46,11 @@ def _events(spans: Sequence[Span], origin: float) -> Iterator[dict[str, Any]]:
                 name = track if number == 1 else f"{track} ({number})"
                 yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}
                 for span in row:
-                    start, end = round((span.start - origin) * 1e9), round((span.end - origin) * 1e9)
-                    times = {"ts": start / 1000, "dur": (end - start) / 1000}
-                    yield {
-                        "ph": "X",
-                        "name": span.name,
-                        "cat": span.kind,
-                        "pid": pid,
-                        "tid": tid,
-                        **times,
-                        **_args(span),
-                    }
+                    yield {"ph": "X", "pid": pid, "tid": tid, **_slice(span, origin)}
 
 
-def _args(span: Span) -> dict[str, Any]:
+def _slice(span: Span, origin: float) -> dict[str, Any]:
+    start, end = round((span.start - origin) * 1e9), round((span.end - origin) * 1e9)
     args = {
         "shapes": span.shapes,
         "output_shapes": span.outputs,
@@ -68,7 +59,8 @@ def _args(span: Span) -> dict[str, Any]:
         "bytes": span.nbytes,
         "failed": span.failed,
     }
-    return {"args": {name: value for name, value in args.items() if value}}
+    shown = {name: value for name, value in args.items() if value}
+    return {"name": span.name, "cat": span.kind, "ts": start / 1000, "dur": (end - start) / 1000, "args": shown}
 
 
 def _rows(spans: list[Span]) -> list[list[Span]]:

@@ -134,15 +134,14 @@ class RayCluster(LaunchedCluster):
         assert self._job is not None
         name = f"farside-{uuid.uuid4()}"  # Ray warns against a handle among the arguments of an actor that restarts
         restartable = self._ray.remote(max_restarts=-1, max_task_retries=-1)
+        beside_the_client = NodeAffinitySchedulingStrategy(self._job[0], soft=True)  # so it is lost only with that
         try:
             worker = restartable(FarsideWorker).options(**self._options)
             directory = restartable(FarsideDirectory).options(
                 name=name,
                 num_cpus=0,
                 runtime_env=self._options.get("runtime_env"),
-                scheduling_strategy=NodeAffinitySchedulingStrategy(
-                    self._job[0], soft=True
-                ),  # lost only with the client
+                scheduling_strategy=beside_the_client,
             )
             self._directory = directory.remote()
             for task in self._tasks:

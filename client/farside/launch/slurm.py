@@ -89,11 +89,13 @@ class SlurmCluster(LaunchedCluster):
             )
         if shutil.which("srun") is None:
             raise FailedPreconditionError("srun is not on PATH; load your site's Slurm module, or add its folder")
-        allocated, nodes, cpus = map(_count, ("SLURM_NTASKS", "SLURM_JOB_NUM_NODES", "SLURM_CPUS_PER_TASK"))
-        allocated = allocated or (nodes or 1) * (_count("SLURM_NTASKS_PER_NODE") or 1)
+        nodes, cpus = _count("SLURM_JOB_NUM_NODES") or 1, _count("SLURM_CPUS_PER_TASK")
+        allocated = _count("SLURM_NTASKS") or nodes * (_count("SLURM_NTASKS_PER_NODE") or 1)
         self._tasks = tasks_of(allocated if jobs is None else jobs)
         self._by_node_address = interface is None
-        argv = [*_SRUN, f"--nodes={min(nodes or 1, len(self._tasks))}"]
+        if threads is None:
+            threads = cpus or (1 if len(self._tasks) > nodes else None)
+        argv = [*_SRUN, f"--nodes={min(nodes, len(self._tasks))}"]
         if cpus:
             argv.append(f"--cpus-per-task={cpus}")  # some releases of srun do not take this from the allocation
         argv += [*options(srun_options, "srun_options"), f"--ntasks={len(self._tasks)}", "sh", "-c", _SAY_NODE, "sh"]
@@ -104,7 +106,7 @@ class SlurmCluster(LaunchedCluster):
             plugins=plugins,
             data_dir=data_dir,
             devices=devices,
-            threads=(cpus or (1 if len(self._tasks) > (nodes or 1) else None)) if threads is None else threads,
+            threads=threads,
             memory_limit=memory_limit,
             flags=flags,
         )

@@ -109,9 +109,8 @@ def _destinations(hosts: Hosts | Mapping[str, Hosts]) -> dict[Task, str]:
         job = checked_job_name(name)
         if (job, 0) in destinations:
             raise InvalidArgumentError(f"the job {job!r} is given twice; put all its hosts under one entry")
-        for index, host in enumerate(
-            listed if isinstance(listed, Iterable) and not isinstance(listed, str) else [listed]
-        ):
+        several = isinstance(listed, Iterable) and not isinstance(listed, str)
+        for index, host in enumerate(listed if several else [listed]):
             destinations[job, index] = _destination(host)
     if not destinations:
         raise InvalidArgumentError("a cluster needs at least one host; give a list such as ['node-a', 'me@node-b']")
