@@ -9,10 +9,14 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
+def blocks(page, language=r"\w*"):
+    """The fenced blocks of a page, which is a name in docs/ or an absolute path."""
+    return re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
 def block(page, containing):
-    """The one fenced block of docs/`page` that has this text in it."""
-    blocks = re.findall(r"^```\w*\n(.*?)^```$", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
-    (found,) = [text for text in blocks if containing in text]
+    """The one fenced block of a page that has this text in it."""
+    (found,) = [text for text in blocks(page) if containing in text]
     return found
 
 
