@@ -35,8 +35,6 @@ GIVEN = {
 NOT_CONSTRUCTED = {"Context", "Graph", "Tensor", *GIVEN}
 # Members with no underscore that only other parts of the package use.
 INTERNAL = {
-    "CustomDevice": "intercept lockstep output_devices",
-    "GradientTape": "intercept",
     "RecordedOp": """
         device devices gradient name output_slots output_specs saved_inputs saved_outputs slots specs zeros""",
 }

@@ -415,14 +415,16 @@ class Receipt(_message.Message):
     def __init__(self, held: _Optional[int] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., ring: _Optional[_Union[Ring, _Mapping]] = ...) -> None: ...
 
 class Ring(_message.Message):
-    __slots__ = ("pid", "descriptor", "nonce")
+    __slots__ = ("pid", "descriptor", "nonce", "line")
     PID_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
     pid: int
     descriptor: int
     nonce: bytes
-    def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., nonce: _Optional[bytes] = ...) -> None: ...
+    line: bytes
+    def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., nonce: _Optional[bytes] = ..., line: _Optional[bytes] = ...) -> None: ...
 
 class Filled(_message.Message):
     __slots__ = ("offset", "slot", "size")
@@ -453,20 +455,20 @@ class PutHeader(_message.Message):
     def __init__(self, session: _Optional[bytes] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., ticket: _Optional[int] = ..., queue: _Optional[int] = ..., op_id: _Optional[int] = ..., slot: _Optional[int] = ..., locality: _Optional[bytes] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("offset", "data", "header", "refusal", "filled", "ring")
+    __slots__ = ("offset", "data", "header", "refusal", "ring", "shared")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
-    FILLED_FIELD_NUMBER: _ClassVar[int]
     RING_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     offset: int
     data: bytes
     header: PutHeader
     refusal: Failure
-    filled: Filled
     ring: Ring
-    def __init__(self, offset: _Optional[int] = ..., data: _Optional[bytes] = ..., header: _Optional[_Union[PutHeader, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., filled: _Optional[_Union[Filled, _Mapping]] = ..., ring: _Optional[_Union[Ring, _Mapping]] = ...) -> None: ...
+    shared: bool
+    def __init__(self, offset: _Optional[int] = ..., data: _Optional[bytes] = ..., header: _Optional[_Union[PutHeader, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., ring: _Optional[_Union[Ring, _Mapping]] = ..., shared: bool = ...) -> None: ...
 
 class GetRequest(_message.Message):
     __slots__ = ("session", "queue", "tensor", "offset", "locality", "shared")

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from farside.core.errors import ResourceExhaustedError
+from farside.core.units import format_bytes
 from farside.ops.environment import Resource
 
 TENSOR_OVERHEAD = 200  # an array object and its entry in a store, so that empty tensors are not free
@@ -90,10 +91,10 @@ class MemoryBudget:
         """As `offers`, but make room if need be, and raise if that is not enough."""
         while not self.offers(nbytes):
             if nbytes > self.limit or not self._make_room(session):
-                what = _size(nbytes) if nbytes else "the result"
+                what = format_bytes(nbytes) if nbytes else "the result"
                 raise ResourceExhaustedError(
-                    f"cannot allocate {what}: the worker holds {_size(self._at_most)} and its memory limit is "
-                    f"{_size(self.limit)}; drop some tensors, or raise --memory-limit"
+                    f"cannot allocate {what}: the worker holds {format_bytes(self._at_most)} and its memory limit is "
+                    f"{format_bytes(self.limit)}; drop some tensors, or raise --memory-limit"
                 )
 
     def settle(self, nbytes: int) -> None:
@@ -104,7 +105,3 @@ class MemoryBudget:
         """Count memory that may have been allocated without asking."""
         with self._lock:
             self._at_most += nbytes
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes >> 20:,} MiB" if nbytes >= 10 << 20 else f"{nbytes:,} bytes"

@@ -45,7 +45,6 @@ class Plan:
     name: str
     inputs: tuple[Input, ...]
     width: int  # of an instruction, in words
-    size: int  # of the signature, in bytes
     kernel: Kernel
     op: Op | None = None  # None if the signature was refused, in which case the kernel raises the reason
     attrs: dict[str, Any] = field(default_factory=dict)
@@ -73,11 +72,11 @@ def compile_plan(encoded: bytes, backend: Backend) -> Plan:
         inputs.append(Input(width, shape, dtype, item.inline))
         width += padded(nbytes) // WORD if item.inline else 1
         inline_bytes += nbytes * item.inline
-    plan = Plan(signature.op[:200], tuple(inputs), width, len(encoded), _raiser(InvalidArgumentError()))
+    plan = Plan(signature.op[:200], tuple(inputs), width, _raiser(InvalidArgumentError()))
     try:
         _resolve(plan, signature, inline_bytes, backend)
     except Exception as error:
-        return Plan(plan.name, plan.inputs, width, plan.size, _raiser(translate(error)))
+        return Plan(plan.name, plan.inputs, width, _raiser(translate(error)))
     return plan
 
 

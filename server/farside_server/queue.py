@@ -1,8 +1,9 @@
 """The worker's end of one queue: its tensors, how far it has got, and who waits for what.
 
-The session's reader thread hands in code, halts, arrivals and watchers. One runner thread executes the code in order.
-The runner reads `limit` and `next_watch` and writes `done` without the lock, because it does so for every op; each
-exchange is written so that whichever side moves second sees the other's move.
+The session's reader thread hands in code, halts, arrivals and watchers. The code runs in order, on one thread at a
+time: the runner's own, or for tiny ops on an idle queue, the reader. The runner reads `limit` and `next_watch` and
+writes `done` without the lock, because it does so for every op; each exchange is written so that whichever side moves
+second sees the other's move.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from farside.core.codec import encode_failure
+from farside.core.codec import detached, encode_failure
 from farside.core.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from farside.core.protocol import NEVER
 from farside_protos import worker_pb2 as pb
@@ -100,7 +101,7 @@ class Queue:
                 return
             if len(self._halts) >= _MAX_EARLY_HALTS:
                 raise ResourceExhaustedError("too many halts are waiting on one queue")
-            self._halts[halt.epoch] = _detached(halt)
+            self._halts[halt.epoch] = detached(halt)
             if halt.epoch == self.state.epoch:
                 self.limit = min(self.limit, halt.after)
                 self._changed.notify_all()
@@ -109,7 +110,7 @@ class Queue:
         with self._changed:
             if len(self._lost_peers) >= _MAX_WATCHERS:
                 raise ResourceExhaustedError("too many peers are reported lost")
-            self._lost_peers[notice.task] = _detached(notice)
+            self._lost_peers[notice.task] = detached(notice)
             self._changed.notify_all()
 
     def deliver(self, op_id: int, slot: int, arrival: Arrival) -> None:
@@ -198,10 +199,3 @@ class Queue:
                 self._halts = {number: halt for number, halt in self._halts.items() if number >= epoch}
                 self.state = State(epoch)
                 self.limit = self._halts[epoch].after if epoch in self._halts else NEVER
-
-
-def _detached(part: Any) -> Any:
-    """A copy of a part of a message, which would otherwise keep the whole message alive."""
-    copy = type(part)()
-    copy.CopyFrom(part)
-    return copy

@@ -89,7 +89,7 @@ class Stream:
         self._session = session
         self._sending = threading.Lock()
         self._sent = 0
-        self._reader: int | None = None  # the id of that thread
+        self._reader: int | None = None  # the id of the thread that reads
         self._owed = False
         self._dozing = False  # the reporter has stopped ticking, and must be rung when work arrives
         self._active_at = time.monotonic()

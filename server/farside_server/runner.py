@@ -1,4 +1,4 @@
-"""Executing a queue's instructions. The runner is also the `Environment` of the op that it is running."""
+"""Executing a queue's instructions."""
 
 from __future__ import annotations
 
@@ -7,25 +7,24 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import MutableMapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from farside.core import protocol
 from farside.core.codec import encode_failure
-from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError, ResourceExhaustedError, translate
 from farside.core.protocol import FIRST_SLOT, WORD
 from farside.ops.binding import is_exclusive
 from farside_protos import worker_pb2 as pb
 from farside_server.accounts import Event, Totals
-from farside_server.backends import Backend, Device
+from farside_server.backends import Device
 from farside_server.background import Background
 from farside_server.memory import return_free_memory
 from farside_server.plans import SMALL_BYTES, Plan, Route, compile_plan
 from farside_server.queue import Inherited, Queue, Stopped
 from farside_server.reassembly import Reassembly, directive_width
+from farside_server.surroundings import Surroundings
 
 if TYPE_CHECKING:
     from farside_server.session import Session
@@ -46,21 +45,17 @@ class Runner:
             f"farside queue {queue.id:x}", self._work, return_free_memory
         )
         self._session = session
-        self._device = device
+        self.backend = device.backend
         self._budget = session.worker.budget
         self._plans: dict[int, Plan] = {}
         self._signature_bytes = 0
         self._credit = 0
         self._code = Reassembly()
         self._submitted = self._finished = 0  # bytes of code; each has one writer
-        self._running: tuple[int, Plan] | None = None
-        self._joins = 0
-        self._reserved = 0
+        self._surroundings = Surroundings(session, queue, device)
         self._totals = Totals()  # but for the runs of the plans that are still in the table
         self._totals_lock = threading.Lock()
         self._issued = self._receives = 0
-        self._waited = 0.0
-        self.bind = device.backend.bind
 
     def totals(self) -> Totals:
         totals = Totals()
@@ -110,8 +105,8 @@ class Runner:
                     self._session.reject(error)
                 if self.queue.closed:
                     self.queue.store.clear()
-                self._totals.kernel_seconds += time.perf_counter() - began - self._waited
-                self._waited = 0.0
+                self._totals.kernel_seconds += time.perf_counter() - began - self._surroundings.waited
+                self._surroundings.waited = 0.0
                 self._finished += len(code)
                 self._session.ring()
 
@@ -192,7 +187,7 @@ class Runner:
                 raise ResourceExhaustedError(f"a queue's signatures take over {protocol.MAX_SIGNATURE_BYTES} bytes")
             if slot in self._plans:
                 self._forget([slot])
-            self._plans[slot] = compile_plan(code[start : start + size], self._device.backend)
+            self._plans[slot] = compile_plan(code[start : start + size], self.backend)
 
     def _refill(self, charge: int) -> None:
         self._credit = 0
@@ -224,10 +219,7 @@ class Runner:
             try:
                 self._compute(plan, op_id, arrays)
             finally:
-                self._running = None
-                if self._reserved:
-                    self._budget.settle(self._reserved)
-                    self._reserved = 0
+                self._surroundings.leave()
         plan.runs += 1
 
     def _observe(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
@@ -250,18 +242,19 @@ class Runner:
                 events.append(Event(kind, plan.name, self.queue.id, op_id, began, time.perf_counter(), shapes, nbytes))
 
     def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
+        env = self._surroundings
         if plan.charge > SMALL_BYTES:
-            self.reserve(plan.charge)
+            env.reserve(plan.charge)
         else:
             self._credit -= plan.charge
             if self._credit < 0:
                 self._refill(plan.charge)
         if plan.demand is not None:
-            self.reserve(plan.demand(*arrays, **plan.attrs))
+            env.reserve(plan.demand(*arrays, **plan.attrs))
         stateful = plan.op is not None and plan.op.stateful
         if stateful:
-            self._running, self._joins = (op_id, plan), 0
-            result = plan.kernel(self, *arrays)
+            env.enter(op_id, plan)
+            result = plan.kernel(env, *arrays)
         else:
             result = plan.kernel(*arrays)
         store = self.queue.store
@@ -308,60 +301,6 @@ class Runner:
         self._totals.failures[plan.name if plan.op else "unknown"] += 1
         queue.fail(op_id, failure)
         self._session.ring()
-
-    # ---- The environment of a stateful kernel ----
-
-    @property
-    def backend(self) -> Backend:
-        return self._device.backend
-
-    @property
-    def device_name(self) -> str:
-        return self.queue.device_name
-
-    @property
-    def shared(self) -> MutableMapping[str, Any]:
-        return self._device.shared
-
-    @property
-    def data_dir(self) -> str | None:
-        return self._session.worker.config.data_dir
-
-    def _peer(self, peer: int) -> tuple[int, pb.Endpoint]:
-        assert self._running is not None
-        op_id, plan = self._running
-        if not 0 <= peer < len(plan.peers):
-            raise InvalidArgumentError(f"{plan.name} was issued with {len(plan.peers)} peers, so it has no peer {peer}")
-        return op_id, plan.peers[peer]
-
-    def join(self) -> tuple[int, int, int]:
-        assert self._running is not None
-        peers = self._running[1].peers
-        for index, peer in enumerate(peers):
-            if peer.queue == self.queue.id and peer.session == self._session.id:
-                self._joins += 1
-                return index, len(peers), self._joins - 1
-        raise InvalidArgumentError("this op works only when it is issued to several devices together")
-
-    def send(self, peer: int, slot: int, value: Array) -> None:
-        op_id, endpoint = self._peer(peer)
-        self._session.send(self.queue, endpoint, op_id, slot, value, None)
-
-    def receive(self, peer: int, slot: int) -> Any:
-        op_id, endpoint = self._peer(peer)
-        began = time.perf_counter()
-        try:
-            return self.queue.receive(op_id, slot, endpoint.task)
-        finally:
-            self._waited += time.perf_counter() - began
-
-    def reserve(self, nbytes: int) -> None:
-        self._budget.reserve(nbytes, self._session)
-        self._reserved += nbytes
-
-    def check_cancelled(self) -> None:
-        if self._running is not None and self._running[0] >= self.queue.limit:
-            raise Stopped
 
 
 def _count(plans: list[Plan], totals: Totals) -> int:

@@ -22,7 +22,7 @@ from farside.core.errors import (
 )
 from farside.core.server_def import MAX_DEVICES, ServerDef, as_server_def
 from farside.transport.channels import Dialer
-from farside.transport.credentials import TLS, read_token, token_bytes
+from farside.transport.credentials import TLS, default_token, token_bytes
 from farside_server.memory import default_limit
 from farside_server.servicer import Servicer
 from farside_server.worker import Config, Worker
@@ -78,8 +78,7 @@ class Server:
         assert listen is not None
         self._host, self._port = split_address(listen)
         if token is None:
-            token_file = definition.token_file if definition else None
-            token = read_token(token_file) if token_file else os.environ.get("FARSIDE_TOKEN")
+            token = default_token(definition.token_file if definition else None)
         self._token = token_bytes(token)
         self._tls = tls
         self._metrics_port = _count("metrics_port", metrics_port, None, 65535, least=0)

@@ -20,9 +20,9 @@ from farside.core.codec import encode_failure
 from farside.core.errors import FarsideError, InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from farside.transport.channels import SERVICE  # isort: split (it sets gRPC's log level, so it comes first)
 from farside.transport.credentials import TLS, TOKEN_KEY, read_pem
+from farside.transport.locality import locality
 from farside.transport.options import server_options
 from farside.transport.probe import INSIGHT_SERVICE
-from farside.transport.ring import locality
 from farside.transport.shortcut import Offer, Shortcut
 from farside_protos import worker_pb2 as pb
 from farside_server import transfers
@@ -181,17 +181,19 @@ class Servicer:
         return self._sent(transfers.deliver(self._worker, self._received(next(requests, b""))))
 
     def _put(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        self._admit_transfer(context)
-        return map(self._sent, transfers.put(self._worker, map(self._received, requests)))
+        return self._transfer(transfers.put, requests, context)
 
     def _get(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        self._admit_transfer(context)
-        return map(self._sent, transfers.get(self._worker, map(self._received, requests)))
+        return self._transfer(transfers.get, requests, context)
 
-    def _admit_transfer(self, context: grpc.ServicerContext) -> None:
+    def _transfer(
+        self, serve: Callable[..., Iterator[bytes]], requests: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
         self._authenticate(context)
         if not _take_seat(self._transfers, MAX_TRANSFERS, context):
             context.abort(grpc.StatusCode.ABORTED, "too many transfers at once")  # the caller tries again
+        when_over = functools.partial(_when_over, context)
+        return map(self._sent, serve(self._worker, map(self._received, requests), when_over))
 
     def _describe(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         self._authenticate(context)
@@ -235,8 +237,7 @@ def _take_seat(seats: set[object], limit: int, context: grpc.ServicerContext) ->
         return False
     seat = object()
     seats.add(seat)
-    if not context.add_callback(lambda: seats.discard(seat)):
-        seats.discard(seat)
+    _when_over(context, lambda: seats.discard(seat))
     return True
 
 

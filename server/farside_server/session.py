@@ -18,7 +18,7 @@ import numpy as np
 
 from farside.core import protocol
 from farside.core.addresses import split_address
-from farside.core.codec import decode_value, encode_failure, encode_value
+from farside.core.codec import decode_value, detached, encode_failure, encode_value
 from farside.core.errors import FarsideError, InvalidArgumentError, ResourceExhaustedError, translate
 from farside.ops.environment import Resource
 from farside_protos import worker_pb2 as pb
@@ -154,7 +154,7 @@ class Session:
                 self.runner(fetch.queue).queue.watch(fetch.tensor, answer)
             case "send":
                 send, queue = control.send, self.runner(control.send.queue).queue
-                to = pb.Endpoint.FromString(send.to.SerializeToString())
+                to = detached(send.to)
                 queue.watch(send.tensor, functools.partial(self.send, queue, to, send.op_id, 0))
             case "delivery":
                 self.deliver(control.delivery)
@@ -229,7 +229,7 @@ class Session:
         charge = value.ByteSize() + TENSOR_OVERHEAD
         try:
             if value.HasField("failure"):
-                arrival = Arrival(failure=pb.Failure.FromString(value.failure.SerializeToString()))
+                arrival = Arrival(failure=detached(value.failure))
             else:
                 budget.reserve(charge, self)
                 budget.settle(charge)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
 
@@ -13,6 +14,8 @@ from farside.ops.environment import Resource
 from farside.transport.chunks import decode_chunk, encode_chunks
 from farside_protos import worker_pb2 as pb
 from farside_server.worker import Worker
+
+WhenOver: TypeAlias = Callable[[Callable[[], None]], None]  # has a function called when the gRPC call ends
 
 
 def _refusal(error: Exception) -> pb.Failure:
@@ -30,15 +33,15 @@ def deliver(worker: Worker, data: bytes) -> bytes:
     return b""
 
 
-def put(worker: Worker, messages: Iterator[bytes]) -> Iterator[bytes]:
+def put(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Iterator[bytes]:
     try:
-        for receipt in _fill(worker, messages):
+        for receipt in _fill(worker, messages, when_over):
             yield receipt.SerializeToString()
     except (FarsideError, DecodeError) as error:
         yield pb.Receipt(refusal=_refusal(error)).SerializeToString()
 
 
-def _fill(worker: Worker, messages: Iterator[bytes]) -> Iterator[pb.Receipt]:
+def _fill(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Iterator[pb.Receipt]:
     first = decode_chunk(next(messages, b""))
     if not isinstance(first, pb.Chunk) or not first.HasField("header"):
         raise InvalidArgumentError("a transfer starts with a header")
@@ -49,36 +52,41 @@ def _fill(worker: Worker, messages: Iterator[bytes]) -> Iterator[pb.Receipt]:
         raise InvalidArgumentError("the tensor is too large to exist")
     arrival = session.expect(header)
     held = nbytes if arrival is None else arrival.open(header.spec, writer, worker.budget, session)
-    if arrival is not None and held < nbytes:
-        with worker.rings.lend(header.locality, lambda: held == nbytes) as ring:
-            yield pb.Receipt(held=held, ring=ring.offer if ring else None)
-            while held < nbytes:
+
+    def store(offset: int, data: memoryview) -> bool:
+        nonlocal held
+        written = arrival.write(writer, offset, data) if arrival else None  # None if resumed in another call
+        held = held if written is None else written
+        return written is not None and held < nbytes
+
+    def store_shared(offset: int, data: memoryview) -> bool:
+        worker.served_traffic.received(len(data))
+        return store(offset, data)
+
+    if held < nbytes:
+        with worker.rings.lend(header.locality, lambda: held == nbytes) as loan:
+            yield pb.Receipt(held=held, ring=loan.offer if loan else None)
+            chunk = decode_chunk(next(messages, b""))
+            while not isinstance(chunk, pb.Chunk) and store(*chunk):
                 chunk = decode_chunk(next(messages, b""))
-                if not isinstance(chunk, pb.Chunk):
-                    written = arrival.write(writer, *chunk)
-                elif ring is not None and chunk.HasField("filled"):
-                    written = arrival.write(writer, chunk.filled.offset, ring.view(chunk.filled))
-                    worker.served_traffic.received(chunk.filled.size)
-                else:
-                    written = None
-                if written is None:
-                    return  # the sender stopped short, or has resumed in another call
-                held = written
-                if isinstance(chunk, pb.Chunk) and held < nbytes:
-                    yield pb.Receipt(held=held)
+            if loan and isinstance(chunk, pb.Chunk) and chunk.shared and (passage := loan.accept()):
+                when_over(passage.line.stop)
+                passage.receive(store_shared)
+        if held < nbytes:
+            return
     if not header.ticket:
         session.runner(header.queue).queue.wake()
     yield pb.Receipt(held=held)
 
 
-def get(worker: Worker, messages: Iterator[bytes]) -> Iterator[bytes]:
+def get(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Iterator[bytes]:
     try:
-        yield from _pour(worker, messages)
+        yield from _pour(worker, messages, when_over)
     except (FarsideError, DecodeError) as error:
         yield pb.Chunk(refusal=_refusal(error)).SerializeToString()
 
 
-def _pour(worker: Worker, messages: Iterator[bytes]) -> Iterator[bytes]:
+def _pour(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Iterator[bytes]:
     request = pb.GetRequest.FromString(next(messages, b""))
     session = worker.session(request.session)
     with contextlib.suppress(IndexError):
@@ -86,23 +94,13 @@ def _pour(worker: Worker, messages: Iterator[bytes]) -> Iterator[bytes]:
     array = session.runner(request.queue).queue.store.get(request.tensor)
     if array is None or isinstance(array, Resource):
         raise InvalidArgumentError(f"there is no tensor with id {request.tensor}")
-    unread = 0  # slots that the caller has not said that it is done with
-
-    def await_slot() -> bool:
-        nonlocal unread
-        freed = next(messages, None) is not None
-        unread -= freed
-        return freed
-
-    with worker.rings.lend(request.locality, lambda: unread == 0) as ring:
-        if ring is not None:
-            yield pb.Chunk(ring=ring.offer).SerializeToString()
+    passage = None
+    with worker.rings.lend(request.locality, lambda: passage is None or not passage.unread) as loan:
+        if loan is not None:
+            yield pb.Chunk(ring=loan.offer).SerializeToString()
             if pb.GetRequest.FromString(next(messages, b"")).shared:
-                for notice in ring.fill(array, request.offset, await_slot):
-                    unread += 1
-                    worker.served_traffic.sent(notice.filled.size)
-                    yield notice.SerializeToString()
-                while unread and await_slot():
-                    pass
+                if passage := loan.accept():
+                    when_over(passage.line.stop)
+                    passage.send(array, request.offset, worker.served_traffic.sent)
                 return
     yield from encode_chunks(array, request.offset)

@@ -180,7 +180,7 @@ class Worker:
         return sorted(found, key=lambda pair: -pair[0])
 
     def tidy(self) -> None:
-        """Expire leases. Called a few times a second."""
+        """Expire leases, and give back idle memory. Called a few times a second."""
         detached = self._detached()
         surplus = len(detached) - _DETACHED_PER_CLIENT * self.config.max_clients
         for rank, (silence, session) in enumerate(detached):

@@ -107,9 +107,9 @@ def random_transfer(rng, worker, own):
     header = pb.PutHeader(session=own, spec=random_spec(rng), ticket=rng.randrange(3), op_id=number)
     chunks = [pb.Chunk(header=header)]
     chunks += [pb.Chunk(offset=rng.choice([0, 8, 99]), data=bytes(rng.choice([8, 16, 40]))) for _ in range(2)]
-    list(transfers.put(worker, iter([corrupt(rng, chunk.SerializeToString()) for chunk in chunks])))
+    list(transfers.put(worker, iter([corrupt(rng, chunk.SerializeToString()) for chunk in chunks]), [].append))
     request = pb.GetRequest(session=own, tensor=number, offset=abs(rng.choice(NUMBERS)))
-    list(transfers.get(worker, iter([corrupt(rng, request.SerializeToString())])))
+    list(transfers.get(worker, iter([corrupt(rng, request.SerializeToString())]), [].append))
     parcel = pb.Parcel(session=own, deliveries=[pb.Delivery(op_id=number, value=pb.Value(spec=random_spec(rng)))])
     transfers.deliver(worker, corrupt(rng, parcel.SerializeToString()))
 
@@ -181,7 +181,7 @@ def test_a_chunk_out_of_place_is_refused(worker):
     header = pb.PutHeader(session=client.id, ticket=1, spec=encode_value(array, with_data=False).spec)
     first, _, third, _ = encode_chunks(array, 0)
     assert pb.Chunk.FromString(third).offset == 2 << 20
-    *_, receipt = transfers.put(worker, iter([pb.Chunk(header=header).SerializeToString(), first, third]))
+    *_, receipt = transfers.put(worker, iter([pb.Chunk(header=header).SerializeToString(), first, third]), [].append)
     assert "the next of 3200000 is 1048576" in pb.Receipt.FromString(receipt).refusal.message
 
 

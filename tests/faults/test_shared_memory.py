@@ -1,10 +1,12 @@
 """The one-host paths, shared memory for large tensors and a socket for the session, and their faults.
 
-A proxy on another loopback address with the worker's own port counts as a direct connection, so it sees the notices of
-a shared-memory transfer and can cut or stall it.
+A proxy on another loopback address with the worker's own port counts as a direct connection, so it carries the stream
+of a shared-memory transfer and can cut or stall it.
 """
 
+import logging
 import os
+import select
 import sys
 from pathlib import Path
 
@@ -30,7 +32,8 @@ def rings(worker):
 
 
 @pytest.mark.parametrize("path", ["shared", "switched off", "cannot attach", "another port"])
-def test_each_path_is_exact_and_counted(fleet, monkeypatch, path):
+def test_each_path_is_exact_and_counted(fleet, monkeypatch, caplog, path):
+    caplog.set_level(logging.DEBUG, "farside.transfer")
     if path == "switched off":
         monkeypatch.setenv("FARSIDE_SHARED_MEMORY", "0")
     if path == "cannot attach":
@@ -38,6 +41,7 @@ def test_each_path_is_exact_and_counted(fleet, monkeypatch, path):
     proxies = [fleet.proxy(worker, same_port=path != "another port") for worker in fleet.workers(2)]
     context, data = fleet.connect(*proxies), DATA[: 20 * MIB + 3]
     assert np.array_equal(far.asarray(data, device=W0).to_device(W1).numpy(), data)
+    assert caplog.text.count("through shared memory" if path == "shared" else "through gRPC") == 2
     crossings = {"shared": 0, "cannot attach": 2}.get(path, 3)
     assert sum(proxy.carried for proxy in proxies) // data.nbytes == crossings
     traffic = context.traffic()
@@ -45,22 +49,31 @@ def test_each_path_is_exact_and_counted(fleet, monkeypatch, path):
         assert data.nbytes <= count < data.nbytes + 10_000
 
 
-def test_a_cut_transfer_resumes_in_a_new_ring(fleet, monkeypatch):
+@pytest.mark.parametrize("broken", ["stream", "line"])
+def test_a_cut_transfer_resumes_in_a_new_ring(fleet, monkeypatch, broken):
     proxy = fleet.proxy(fleet.worker(), same_port=True)
     fleet.connect(proxy)
-    offers, copies = [], iter(range(1000))
-    attach, copy = ring.Ring.attach, np.copyto
+    offers, lines, copies = [], [], iter(range(1000))
+    enter, copy = ring.Passage.enter, np.copyto
+
+    def note(offer):
+        passage = enter(offer)
+        offers.append(offer.nonce)
+        lines.append(passage.line)
+        return passage
 
     def copy_and_cut(target, source):
         copy(target, source)
-        if next(copies) % 7 == 6:
-            proxy.cut()
+        if next(copies) % 11 == 10:
+            proxy.cut() if broken == "stream" else lines[-1].stop()
+            ended = select.poll()
+            ended.register(lines[-1]._socket, select.POLLRDHUP)
+            assert ended.poll(10_000)
 
-    monkeypatch.setattr(ring.Ring, "attach", lambda offer: offers.append(offer.nonce) or attach(offer))
+    monkeypatch.setattr(ring.Passage, "enter", note)
     monkeypatch.setattr(np, "copyto", copy_and_cut)
     assert np.array_equal(far.asarray(DATA, device=W0).numpy(), DATA)
-    assert proxy.cuts >= 4
-    assert len(set(offers)) >= 3
+    assert len(set(offers)) >= 5
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
@@ -88,6 +101,7 @@ def test_rings_are_private_and_freed_when_idle(fleet):
     far.asarray(DATA[: 8 * MIB], device=W0).numpy()
     assert [link.stat().st_mode & 0o777 for link in rings(worker)][:1] == [0o600]
     eventually(lambda: not rings(worker), "the idle ring to be freed")
+    assert "memfd:farside" not in Path("/proc/self/maps").read_text()
 
 
 def test_an_offer_of_anything_but_a_ring_is_declined(tmp_path):

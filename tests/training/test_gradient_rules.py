@@ -115,7 +115,7 @@ def test_every_rule_is_checked():
     seen = set()
 
     class Spy:
-        def intercept(self, call):
+        def _intercept(self, call):
             seen.add(call.op.name)
             return dispatch(call)
 

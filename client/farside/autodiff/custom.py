@@ -32,7 +32,7 @@ class _Witness:
         self.own = set(given)
         self.outsiders: dict[Handle, None] = {}
 
-    def intercept(self, call: Call) -> tuple[Handle, ...]:
+    def _intercept(self, call: Call) -> tuple[Handle, ...]:
         outputs = dispatch(call)
         if GRADIENTS.get(call.op.name) is not CONSTANT:
             self.see(call.inputs, outputs)

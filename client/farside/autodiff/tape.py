@@ -91,7 +91,7 @@ class GradientTape:
             self._ops, self._slots, self._watched = [], {}, {}
         return nest.unflatten(layout, backpropagate(ops, seeds, wanted))
 
-    def intercept(self, call: Call) -> tuple[Handle, ...]:
+    def _intercept(self, call: Call) -> tuple[Handle, ...]:
         gradient = GRADIENTS.get(call.op.name)
         slots = None if gradient is CONSTANT else self._slots_of(call.inputs, gradient, call.attrs)
         if slots is None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
+from typing import TypeVar
 
 import numpy as np
+from google.protobuf.message import Message
 
 from farside.core.dtypes import NAMES, Array, DType, named_dtype
 from farside.core.errors import FarsideError, InvalidArgumentError, error_class
@@ -16,6 +18,15 @@ if sys.byteorder != "little":
     raise ImportError("Farside needs a little-endian machine")
 
 MAX_ERROR_TEXT = 8000
+
+M = TypeVar("M", bound=Message)
+
+
+def detached(part: M) -> M:
+    """A copy of a part of a message, which would otherwise keep the whole message alive."""
+    copy = type(part)()
+    copy.CopyFrom(part)
+    return copy
 
 
 @functools.lru_cache(maxsize=4096)

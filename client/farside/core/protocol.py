@@ -26,7 +26,7 @@ WORD = 8
 NEVER = 1 << 62  # above every op id
 
 _DEVICE_BITS = 16
-MAX_DEVICES = 1 << _DEVICE_BITS
+_DEVICE_IDS = 1 << _DEVICE_BITS
 
 pack_word = struct.Struct("<q").pack
 pack_pair = struct.Struct("<qq").pack
@@ -47,7 +47,7 @@ def queue_id(executor: int, device: int) -> int:
 
 def split_queue_id(queue: int) -> tuple[int, int]:
     """The executor and the device."""
-    return divmod(queue, MAX_DEVICES)
+    return divmod(queue, _DEVICE_IDS)
 
 
 def task_name(job: str, index: int, replica: int = 0) -> str:

@@ -13,6 +13,7 @@ from farside.ops.binding import is_exclusive
 from farside.ops.environment import Environment
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import Kernel, infer_outputs
+from farside.ops.variables import READ
 
 # Less memory than this is not worth asking the worker for, nor a smaller buffer worth reusing.
 _NOTABLE_BYTES = 16 << 10
@@ -25,6 +26,23 @@ _Step: TypeAlias = tuple[int, Kernel, int, int, int, list[int], Node]
 _Apply: TypeAlias = Callable[[Environment, list[Any]], Sequence[Any]]
 
 
+class Allowance:
+    """The environment of kernels that run in turn. Lowering `used` lets what one has reserved serve the next."""
+
+    def __init__(self, env: Environment) -> None:
+        self._env = env
+        self._granted = self.used = 0
+
+    def reserve(self, nbytes: int) -> None:
+        self.used += nbytes
+        if self.used > self._granted:
+            self._env.reserve(self.used - self._granted)
+            self._granted = self.used
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+
 class Interpreter:
     """A decoded program, for one signature. Threads may share it: a run keeps its values to itself."""
 
@@ -35,12 +53,15 @@ class Interpreter:
         self._steps: list[_Step] | None = None
         self._blank: list[Any] = []  # the constants, then a place for each node's outputs
         self._peak = 0
+        self._metered = False
 
     def run(self, env: Environment, values: list[Any]) -> list[Any]:
         """Takes the list of inputs over, so that a caller who keeps no other reference lets their buffers be reused."""
         steps = self._steps if self._steps is not None else self._compile(env)
         if self._peak > _NOTABLE_BYTES:
             env.reserve(self._peak)
+        if self._metered:
+            env = Allowance(env)
         values += self._blank
         try:
             for form, kernel, first, second, output, dying, node in steps:  # noqa: B007 (the handler names the node)
@@ -73,40 +94,72 @@ class Interpreter:
         ]
         last_uses = program.last_uses()
         steps = []
+        unforeseen: set[int] = set()  # the live values that `_peak` leaves out
         for node, dying in zip(program.nodes, last_uses, strict=True):
+            metered = _is_metered(node, specs)
             try:
-                steps.append(_step(env, node, [specs[value] for value in node.inputs], dying))
+                step = _step(env, node, [specs[value] for value in node.inputs], dying, metered)
             except Exception as cause:
                 raise node.blame(translate(cause)) from None
+            if metered:
+                step = (_GENERAL, _metering(step[1], list(unforeseen)), *step[2:])
+                unforeseen.update(node.outputs)
+                self._metered = True
+            unforeseen.difference_update(dying)
+            steps.append(step)
         self._blank = blank + [None] * (len(specs) - len(program.inputs) - len(blank))
         self._peak = _peak(program, specs, last_uses)
         self._steps = steps
         return steps
 
 
-def _step(env: Environment, node: Node, specs: list[TensorSpec], dying: list[int]) -> _Step:
+def _is_metered(node: Node, specs: dict[int, TensorSpec]) -> bool:
+    """Whether a node's memory is known only as it runs, since a shape is open or it holds a program of its own."""
+    holds_program = node.op.stateful and not node.op.allocates and node.op is not READ
+    return holds_program or any(specs[value].nbytes is None for value in (*node.inputs, *node.outputs))
+
+
+def _metering(kernel: Kernel, live: list[int]) -> Kernel:
+    def step(env: Allowance, values: list[Any]) -> None:
+        env.used = sum([getattr(values[value], "nbytes", 0) for value in live])
+        kernel(env, values)
+
+    return step
+
+
+def _step(env: Environment, node: Node, specs: list[TensorSpec], dying: list[int], general: bool) -> _Step:
     op, inputs, places = node.op, node.inputs, node.outputs
     if any(spec.nbytes is None for spec in specs):
         apply = _by_shape(node)
     else:
         outputs, multiple = infer_outputs(op, specs, node.attrs)
         kernel = env.bind(op, specs, node.attrs, outputs, multiple)
-        if op.inplace and inputs[0] in dying and outputs == (specs[0],) and (specs[0].nbytes or 0) > _NOTABLE_BYTES:
-            return _GENERAL, _reusing(node, kernel), 0, 0, 0, dying, node
-        if len(inputs) in (1, 2) and not op.stateful and not multiple:
-            return _UNARY if len(inputs) == 1 else _BINARY, kernel, inputs[0], inputs[-1], places[0], dying, node
-        if op.stateful and len(inputs) == 1 and not multiple:
-            return _READ, kernel, inputs[0], 0, places[0], dying, node
-        if op.stateful and len(inputs) == 2 and not outputs:
-            return _UPDATE, kernel, inputs[0], inputs[1], 0, dying, node
+        if not general and (direct := _direct(node, kernel, specs, outputs, multiple, dying)):
+            return direct
         apply = _uniform(kernel, op.stateful, multiple)
 
-    def general(env: Environment, values: list[Any]) -> None:
+    def step(env: Environment, values: list[Any]) -> None:
         results = apply(env, [values[value] for value in inputs])
         if places:
             values[places[0] : places[-1] + 1] = results
 
-    return _GENERAL, general, 0, 0, 0, dying, node
+    return _GENERAL, step, 0, 0, 0, dying, node
+
+
+def _direct(
+    node: Node, kernel: Kernel, specs: list[TensorSpec], outputs: Sequence[TensorSpec], multiple: bool, dying: list[int]
+) -> _Step | None:
+    """The step of a node that has one of the common forms."""
+    op, inputs, places = node.op, node.inputs, node.outputs
+    if op.inplace and inputs[0] in dying and outputs == (specs[0],) and (specs[0].nbytes or 0) > _NOTABLE_BYTES:
+        return _GENERAL, _reusing(node, kernel), 0, 0, 0, dying, node
+    if len(inputs) in (1, 2) and not op.stateful and not multiple:
+        return _UNARY if len(inputs) == 1 else _BINARY, kernel, inputs[0], inputs[-1], places[0], dying, node
+    if op.stateful and len(inputs) == 1 and not multiple:
+        return _READ, kernel, inputs[0], 0, places[0], dying, node
+    if op.stateful and len(inputs) == 2 and not outputs:
+        return _UPDATE, kernel, inputs[0], inputs[1], 0, dying, node
+    return None
 
 
 def _uniform(kernel: Kernel, stateful: bool, multiple: bool) -> _Apply:

@@ -14,7 +14,7 @@ import numpy as np
 
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
-from farside.graph.interpreter import Interpreter
+from farside.graph.interpreter import Allowance, Interpreter
 from farside.graph.program import Program, compatible, decode
 from farside.ops.collectives import agreed
 from farside.ops.environment import Environment, Resource
@@ -80,23 +80,6 @@ def _cond(
     return outputs, kernel
 
 
-class _Iterations:
-    """The environment of a loop's body. What one iteration has reserved serves the next one too."""
-
-    def __init__(self, env: Environment) -> None:
-        self._env = env
-        self._granted = self.used = 0
-
-    def reserve(self, nbytes: int) -> None:
-        self.used += nbytes
-        if self.used > self._granted:
-            self._env.reserve(self.used - self._granted)
-            self._granted = self.used
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
-
-
 def _while_loop(
     *specs: TensorSpec, condition: bytes, body: bytes, carried: int, linked: bool = False, **for_client: Any
 ) -> tuple[list[TensorSpec], Kernel]:
@@ -119,7 +102,7 @@ def _while_loop(
     unsure = step.outputs != outputs
 
     def kernel(env: Environment, *inputs: Any) -> list[Any]:
-        values, others, inner = list(inputs[:carried]), inputs[carried:], _Iterations(env)
+        values, others, inner = list(inputs[:carried]), inputs[carried:], Allowance(env)
         to_device = env.bind(TO_DEVICE, [ITERATION], {}, [ITERATION], False)
         for iteration in itertools.count():
             env.check_cancelled()

@@ -31,6 +31,7 @@ class LocalCluster(LaunchedCluster):
         memory_limit: int | str | None = None,
         backend: str | None = None,
         flags: str | Iterable[PathOrName] = (),
+        timeout: float | None = 120.0,
     ) -> None:
         tasks = tasks_of(jobs)
         arguments = worker_arguments(
@@ -43,7 +44,7 @@ class LocalCluster(LaunchedCluster):
             backend=backend,
             flags=flags,
         )
-        super().__init__(dict.fromkeys(tasks, child_command(arguments)))
+        super().__init__(dict.fromkeys(tasks, child_command(arguments)), timeout=timeout)
 
 
 def child_command(arguments: Iterable[str]) -> Command:

@@ -70,7 +70,7 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         _check_methods(self)
         self.devices = () if devices is None else _components(devices)
         # Each op runs once, on workers alone and on all of them together.
-        self.lockstep = bool(self.devices) and all(isinstance(device, RemoteDevice) for device in self.devices)
+        self._lockstep = bool(self.devices) and all(isinstance(device, RemoteDevice) for device in self.devices)
         spec = as_spec(name)
         if spec.device_type in (None, "CPU", "GPU", "TPU") or spec.device_index is None:
             raise InvalidArgumentError(
@@ -116,7 +116,7 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         if not self.devices:
             raise InvalidArgumentError(f"{method} needs to know where the parts are; give {self} its devices=")
 
-    def intercept(self, call: Call) -> tuple[Handle, ...]:
+    def _intercept(self, call: Call) -> tuple[Handle, ...]:
         try:
             if self._home_of(call) is not self:
                 inputs = tuple([self._take_off(x) if self._owns(x) else x for x in call.inputs])
@@ -138,7 +138,7 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         """For a tape: the gradient of a tensor on `source`, from that of its copy on this device."""
         return wrap(apply(UNREPLICATE, (gradient,), {"to": source.name}, self)[0])
 
-    def output_devices(self, call: Call) -> list[Device] | None:
+    def _output_devices(self, call: Call) -> list[Device] | None:
         """For a trace: where the outputs live, if the op crosses the edge of this device."""
         if call.op is PACK:
             return [self]
@@ -158,7 +158,7 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         return isinstance(handle, PartsHandle) and handle.device is self
 
     def _run(self, call: Call) -> tuple[Handle, ...]:
-        first = call.inputs[0] if call.reuse and self.lockstep else None
+        first = call.inputs[0] if call.reuse and self._lockstep else None
         op = Operation(call, isinstance(first, PartsHandle) and _most_holders(first) == _ALONE)
         results = self.execute(op, [[wrap(part) for part in self._parts(handle)] for handle in call.inputs])
         if not isinstance(results, list | tuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -28,6 +29,7 @@ class BulkClient:
         self._link = link
         self._dialer = dialer
         self._channel: TransferChannel | None = None
+        self._opening = threading.Lock()
         self.next_ticket = itertools.count(1).__next__
 
     def abort(self) -> None:
@@ -50,11 +52,12 @@ class BulkClient:
         link = self._link
         if link.down is not None:
             raise UnavailableError(link.down)
-        channel = self._channel
-        if channel is None or channel.address != link.address:
-            self.abort()
-            channel = self._channel = TransferChannel(self._dialer, link.address)
-        return channel
+        with self._opening:
+            channel = self._channel
+            if channel is None or channel.address != link.address:
+                self.abort()
+                channel = self._channel = TransferChannel(self._dialer, link.address)
+            return channel
 
     def _run(self, work: Callable[[Transfer], T], deadline: Deadline, what: str, nbytes: int) -> T:
         link = self._link

@@ -27,7 +27,7 @@ class Call:
 class Interceptor(Protocol):
     """Sees each op that is issued in its scope, as a gradient tape, a trace and a virtual device do."""
 
-    def intercept(self, call: Call) -> tuple[Handle, ...]:
+    def _intercept(self, call: Call) -> tuple[Handle, ...]:
         """Give the op's outputs.
 
         This runs with the interceptor itself out of scope, so `dispatch(call)` hands the op on to the next one, and

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from farside.core.codec import detached
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import (
     DeadlineExceededError,
@@ -111,9 +112,7 @@ class Cluster:
         key = (failure.executor, failure.op_id, failure.device, failure.kind)
         cause = self._causes.get(key)
         if cause is None:
-            kept = pb.Failure()
-            kept.CopyFrom(failure)  # a part of a message keeps the whole of it alive
-            cause = self._causes.setdefault(key, Cause(kept, call_site or self._call_site(failure)))
+            cause = self._causes.setdefault(key, Cause(detached(failure), call_site or self._call_site(failure)))
             for old in list(self._causes)[:-_MAX_CAUSES]:
                 self._causes.pop(old, None)
         return cause

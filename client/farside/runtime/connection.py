@@ -20,7 +20,7 @@ from farside.core.errors import FarsideError, UnavailableError
 from farside.runtime.link import Link
 from farside.runtime.session import Session
 from farside.transport.channels import Broken, Dialer, Fault
-from farside.transport.ring import locality
+from farside.transport.locality import locality
 from farside.transport.stream import SessionStream
 from farside_protos import worker_pb2 as pb
 

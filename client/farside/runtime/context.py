@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
 import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from farside.transport.credentials import TLS
 
 _EXIT_SECONDS = 1.0  # how long a process that is ending waits for ops whose results nobody can read any more
+_ABANDONED = "farside: left with ops unfinished, so an error in them goes unseen; to wait for them, call close()"
 
 
 class Watcher(Protocol):
@@ -196,8 +196,11 @@ class Context:
             if patient:
                 # An update of a variable may matter to other clients, so it gets as long as it needs.
                 writing = any(lane.writes for pipeline in cluster.pipelines for lane in pipeline.lanes.values())
-                with contextlib.suppress(FarsideError):
-                    self._settle(Deadline(None if writing else _EXIT_SECONDS))
+                self._settle(Deadline(None if writing else _EXIT_SECONDS))
+        except DeadlineExceededError:
+            print(_ABANDONED, file=sys.stderr)
+        except FarsideError:
+            pass  # it was closed meanwhile
         finally:
             _print(self._end())
 
@@ -234,14 +237,14 @@ def connect(
         heartbeat_timeout: How long a worker may be silent before it counts as down.
     """
     from farside.transport.channels import Dialer  # imports gRPC
-    from farside.transport.credentials import read_token
+    from farside.transport.credentials import default_token
 
     registry.check_not_forked()
     server_def = as_server_def(cluster)
     if token is None:
         token = getattr(cluster, "token", None)
     if token is None:
-        token = read_token(server_def.token_file) if server_def.token_file else os.environ.get("FARSIDE_TOKEN")
+        token = default_token(server_def.token_file)
     heartbeat_timeout = check_seconds("heartbeat_timeout", heartbeat_timeout)
     state = Cluster(
         Dialer(token, tls or getattr(cluster, "tls", None), heartbeat_timeout),

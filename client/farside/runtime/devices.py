@@ -59,7 +59,7 @@ class RemoteDevice(Device):
 class VirtualDevice(Device):
     """A device made of others. It is the last interceptor of each op placed on it or given one of its values."""
 
-    def intercept(self, call: Call) -> tuple[Handle, ...]:
+    def _intercept(self, call: Call) -> tuple[Handle, ...]:
         raise NotImplementedError
 
 

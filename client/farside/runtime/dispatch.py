@@ -1,4 +1,4 @@
-"""The one function that every op passes through, and the ways in to it."""
+"""The function that places and issues an op, and the ways in to it. Only operators have a way round: `fastpath`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from farside.core.errors import InvalidArgumentError
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import Attrs, Op
 from farside.runtime.call import Call
-from farside.runtime.devices import LOCAL, Device, DeviceLike, RemoteDevice, VirtualDevice, all_devices, resolve_device
+from farside.runtime.devices import LOCAL, Device, DeviceLike, RemoteDevice, VirtualDevice, resolve_device
 from farside.runtime.executor import Executor, current_pipeline, pipeline_for
 from farside.runtime.fastpath import express
 from farside.runtime.handles import Handle, LocalHandle, Operand
@@ -24,19 +24,6 @@ from farside.runtime.placement import check_copy, cluster_of, default_device, pl
 from farside.runtime.remote_handle import RemoteHandle
 from farside.runtime.scopes import SCOPE, Scope, within
 
-__all__ = [
-    "all_devices",
-    "apply",
-    "copy_to",
-    "default_device",
-    "device_near",
-    "dispatch",
-    "from_array",
-    "peek",
-    "resolve_device",
-    "update",
-]
-
 
 def dispatch(call: Call) -> tuple[Handle, ...]:
     """Give an op to the innermost interceptor, or if there is none, place it and run or issue it."""
@@ -44,7 +31,7 @@ def dispatch(call: Call) -> tuple[Handle, ...]:
     if scope.interceptors:
         try:
             SCOPE.set(scope.outer())
-            return scope.interceptors[0].intercept(call)
+            return scope.interceptors[0]._intercept(call)
         finally:
             SCOPE.set(scope)
     if (outputs := express(call, scope)) is not None:
@@ -59,7 +46,7 @@ def dispatch(call: Call) -> tuple[Handle, ...]:
         if call.device is None and scope.device is not None and call.target is None and not call.op.pinned:
             call.device = scope.device
         with within(scope.bare()):
-            return device.intercept(call)
+            return device._intercept(call)
     return _run_on_client(call, scope)
 
 

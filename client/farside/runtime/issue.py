@@ -100,6 +100,7 @@ def _append(
         plan = plan_for(lane, call, inputs, (source,), source.key) if source else plan_for(lane, call, inputs)
         if call.target is not None:
             check_in_place(call, plan.outputs)
+        load, lane.queue.unbilled = load + lane.queue.unbilled, 0
         op_id = pipeline.last_id = pipeline.last_id + (len(plan.outputs) or 1)
         outputs = _outputs(lane, op_id, plan.outputs)
         instruction = plan.pack(plan.slot, op_id, *words)
@@ -126,7 +127,8 @@ def _append(
 
 def _load(nbytes: int, lane: Lane, allowance: int) -> int:
     """A tensor's share of the bound on bytes in flight. It waits for its op in the worker, which it must not fill."""
-    return nbytes * MAX_BYTES_IN_FLIGHT // max(1, min(allowance, lane.link.welcome.memory_limit // 4))
+    room = max(1, min(allowance, lane.link.welcome.memory_limit // 4))
+    return min(nbytes, room) * MAX_BYTES_IN_FLIGHT // room
 
 
 def _receive(spec: TensorSpec) -> Call:
@@ -269,7 +271,7 @@ def _issue_together(
 ) -> list[Any]:
     lanes = [pipeline.lane_for(device) for _, device in parts]
     prepared = [(call, lane, *_bring(call, lane, scope)) for (call, _), lane in zip(parts, lanes, strict=True)]
-    total = sum(load for *_, load in prepared)
+    total = min(sum(load for *_, load in prepared), MAX_BYTES_IN_FLIGHT)
     pipeline.admit(total)
     peers, frame = [lane.queue for lane in lanes] if linked else [], user_frame()
     peers_key = b"".join([peer.key for peer in peers])
@@ -280,6 +282,8 @@ def _issue_together(
         for (call, _), plan in zip(parts, plans, strict=True):
             if call.target is not None:
                 check_in_place(call, plan.outputs)
+        for lane in lanes:
+            total, lane.queue.unbilled = total + lane.queue.unbilled, 0
         op_id = pipeline.last_id = pipeline.last_id + max(1, *[len(plan.outputs) for plan in plans])
         outputs = [_outputs(lane, op_id, plan.outputs) for lane, plan in zip(lanes, plans, strict=True)]
         steps: list[tuple[Callable[[Any], None], Any]] = []

@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 # Enough to keep a worker busy at full speed across a round trip of 40 ms, and a few MiB on the client.
 MAX_OPS_IN_FLIGHT = 65536
 MAX_BYTES_IN_FLIGHT = 64 * protocol.MIB
+# Small loads have a little more room, so that a large one which waits for a busy worker does not hold up the others.
+_SMALL_LOAD = 64 << 10
+_MAX_WITH_SMALL_LOADS = MAX_BYTES_IN_FLIGHT + 4 * protocol.MIB
 
 
 class Pipeline:
@@ -98,11 +101,12 @@ class Pipeline:
 
     def admit(self, load: int) -> None:
         """Block until there is room for one more op with this many bytes, or there is an error to raise."""
-        if self.last_id + 1 < self.mark and (not load or self.load + load <= MAX_BYTES_IN_FLIGHT):
+        most = _MAX_WITH_SMALL_LOADS if load <= _SMALL_LOAD else MAX_BYTES_IN_FLIGHT
+        if self.last_id + 1 < self.mark and self.load + load <= most:
             return
 
         def room() -> int:
-            if load and self.load and self.load + load > MAX_BYTES_IN_FLIGHT:
+            if self.load and self.load + load > most:
                 return 0
             return MAX_OPS_IN_FLIGHT - sum(lane.in_flight for lane in self.lanes.values())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 from farside.core.device_spec import DeviceSpec
@@ -10,7 +9,7 @@ from farside.core.dtypes import BY_NAME
 from farside.core.errors import FailedPreconditionError, InvalidArgumentError
 from farside.ops.state import TO_DEVICE
 from farside.runtime.call import Call
-from farside.runtime.call_site import current_site, user_frame
+from farside.runtime.call_site import current_site, warn
 from farside.runtime.cluster import Cluster
 from farside.runtime.devices import LOCAL, Device, RemoteDevice, VirtualDevice, resolve_device
 from farside.runtime.handles import Handle
@@ -31,12 +30,12 @@ def cluster_of(inputs: Sequence[Handle]) -> Cluster | None:
         if handle.lane is not None:
             theirs = handle.lane.device.cluster
             if cluster is not None and theirs is not cluster:
-                raise _mixed(cluster, theirs)
+                raise mixed_contexts(cluster, theirs)
             cluster = theirs
     return cluster
 
 
-def _mixed(first: Cluster, second: Cluster) -> InvalidArgumentError:
+def mixed_contexts(first: Cluster, second: Cluster) -> InvalidArgumentError:
     first.check_open()
     second.check_open()
     return InvalidArgumentError(
@@ -60,21 +59,28 @@ def _by_inputs(inputs: Sequence[Handle]) -> Device:
     return LOCAL if local else default_device()
 
 
-def place(call: Call, scope: Scope) -> Device:
-    inputs = call.inputs
-    cluster = cluster_of(inputs)
-    if call.target is not None or (call.op.pinned and not inputs[0].literal):
-        device = inputs[0].device
+def chosen_device(call: Call, scope: Scope, cluster: Cluster | None) -> Device | None:
+    """The device that the op, the call or the scope asks for. `cluster` is that of the inputs."""
+    if call.target is not None or (call.op.pinned and not call.inputs[0].literal):
+        device = call.inputs[0].device
     elif call.device is not None:
         device = resolve_device(call.device, cluster)
     elif scope.device is None:
-        return _by_inputs(inputs)
+        return None
     else:
         device = scope.device
         if scope.by_name and cluster and isinstance(device, RemoteDevice) and device.cluster is not cluster:
             device = resolve_device(scope.spec, cluster)
     if cluster is not None and isinstance(device, RemoteDevice) and device.cluster is not cluster:
-        raise _mixed(cluster, device.cluster)
+        raise mixed_contexts(cluster, device.cluster)
+    return device
+
+
+def place(call: Call, scope: Scope) -> Device:
+    inputs = call.inputs
+    device = chosen_device(call, scope, cluster_of(inputs))
+    if device is None:
+        return _by_inputs(inputs)
     if not isinstance(device, VirtualDevice):
         for handle in inputs:
             if handle.lane is None and not handle.device.is_local:
@@ -97,15 +103,7 @@ def check_copy(call: Call, handle: Handle, device: Device, scope: Scope, cluster
             device=device.name,
             call_site=current_site(),
         )
-    frame = user_frame()
-    warnings.warn_explicit(
-        f"{what}, so it is copied; move it with to_device() to say so",
-        UserWarning,
-        frame.f_code.co_filename,
-        frame.f_lineno,
-        module=frame.f_globals.get("__name__", "<unknown>"),
-        registry=frame.f_globals.setdefault("__warningregistry__", {}),
-    )
+    warn(f"{what}, so it is copied; move it with to_device() to say so")
 
 
 def check_visible(first: RemoteDevice, second: RemoteDevice) -> None:

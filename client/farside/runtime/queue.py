@@ -16,6 +16,8 @@ from farside.ops.table import Attrs, Op, infer_outputs
 from farside.runtime.devices import RemoteDevice
 from farside_protos import worker_pb2 as pb
 
+_LIGHT_SIGNATURE = 1024  # smaller ones are held in check by the bound on ops alone
+
 
 @dataclass(frozen=True, slots=True)
 class Signature:
@@ -66,6 +68,7 @@ class Queue:
         self.code = bytearray()
         self.forgotten = 0  # ops that have left the logs of its lanes
         self.plans: dict[Hashable, Plan] = {}
+        self.unbilled = 0  # bytes of signatures that no op has yet counted as in flight
         self._signature_bytes = 0
         self._name = self.session.id + protocol.pack_word(self.id)
 
@@ -101,7 +104,7 @@ class Queue:
         op = signature.op
         outputs, _ = infer_outputs(op, signature.specs, signature.attrs)
         if op.version:
-            self._check_plugin(op)
+            self.check_plugin(op)
         encoded = signature.encode()
         if len(encoded) > protocol.MAX_SIGNATURE_BYTES // 2:
             limit = protocol.MAX_SIGNATURE_BYTES // 2
@@ -113,11 +116,12 @@ class Queue:
         slot = protocol.FIRST_SLOT + len(self.plans)
         plan = Plan(slot, op.name, outputs, struct.Struct(f"<qq{layout}").pack, op is not RECEIVE)
         self._signature_bytes += len(encoded)
+        self.unbilled += len(encoded) if len(encoded) > _LIGHT_SIGNATURE else 0
         self.code += protocol.define_instruction(slot, encoded)
         self.plans[key] = plan
         return plan
 
-    def _check_plugin(self, op: Op) -> None:
+    def check_plugin(self, op: Op) -> None:
         theirs = self.link.welcome.plugin_ops.get(op.name)
         if theirs != op.version:
             has = "does not have this op" if theirs is None else f"has this op from {theirs}"

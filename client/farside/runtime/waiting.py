@@ -16,7 +16,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
-from farside.core.errors import DeadlineExceededError, InvalidArgumentError
+from farside.core.errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
 
 T = TypeVar("T")
 
@@ -108,6 +108,12 @@ def in_background(work: Callable[[], T]) -> Promise[T]:
         except Exception as error:
             promise.put(error.with_traceback(None))
 
+    def start() -> None:
+        try:
+            threading.Thread(target=run, name="farside transfer", daemon=True).start()
+        except RuntimeError as error:
+            promise.put(ResourceExhaustedError(f"the client cannot start a thread ({error}); raise its limit"))
+
     # `Thread.start` waits on an Event, so even that is left to a thread that no signal interrupts.
-    _thread.start_new_thread(threading.Thread(target=run, name="farside transfer", daemon=True).start, ())
+    _thread.start_new_thread(start, ())
     return promise

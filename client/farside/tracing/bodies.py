@@ -43,9 +43,9 @@ class Body(Trace):
         self.iteration = None  # It refers back to this, and a cycle would keep captured tensors alive.
         return super().finish(results)
 
-    def intercept(self, call: Call) -> tuple[Handle, ...]:
+    def _intercept(self, call: Call) -> tuple[Handle, ...]:
         if call.op is not COMPONENT_INDEX:
-            return super().intercept(call)
+            return super()._intercept(call)
         # Asked for outside, it does not count as a collective, so the components are free to take different paths.
         call = dataclasses.replace(call, device=call.device or SCOPE.get().device or self.device)
         with within(self._outer):
@@ -61,7 +61,7 @@ class Body(Trace):
                 named = resolve_device(call.device)
             if named is not None and named is not ANYWHERE:
                 self.demanded.add(named)
-        ask = None if call.op.pinned else getattr(self.device, "output_devices", None)
+        ask = None if call.op.pinned else getattr(self.device, "_output_devices", None)
         if ask and ask(dataclasses.replace(call, device=self.device, target=None)):
             raise InvalidArgumentError(f"{self.name} runs on one device, so do this before or after it")
         return self.device, [self.device] * count

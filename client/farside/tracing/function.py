@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import threading
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -19,7 +18,7 @@ from farside.core import nest
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.ops import FUNCTION
-from farside.runtime.call_site import user_frame
+from farside.runtime.call_site import warn
 from farside.runtime.handles import Handle
 from farside.runtime.operands import to_handles
 from farside.runtime.registry import current_cluster
@@ -151,15 +150,11 @@ class Function:
             return
         self._traced_at = [*self._traced_at[1 - _SUSPICIOUS_TRACES :], self._calls]
         if len(self._traced_at) == _SUSPICIOUS_TRACES and self._calls - self._traced_at[0] < 2 * _SUSPICIOUS_TRACES:
-            self._traced_at, frame = None, user_frame()
-            warnings.warn_explicit(
+            self._traced_at = None
+            warn(
                 f"{self._name} keeps being retraced, which is slower than not tracing it. Each new shape, dtype, "
                 "device or Python argument needs a trace: pass changing numbers as tensors or NumPy scalars, and for "
-                "changing shapes call a graph from .trace() with None for those dimensions",
-                UserWarning,
-                frame.f_code.co_filename,
-                frame.f_lineno,
-                module=frame.f_globals.get("__name__", "<unknown>"),
+                "changing shapes call a graph from .trace() with None for those dimensions"
             )
 
     def _unhashable(self, leaves: Sequence[Any]) -> DTypeError:

@@ -12,7 +12,8 @@ import numpy as np
 from farside.array_api.tensor import Tensor
 from farside.array_api.variable import Variable
 from farside.core import nest
-from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
+from farside.core.dtypes import Array, DType
+from farside.core.errors import DTypeError, IntegerOverflowError, InvalidArgumentError, OutOfRangeError, translate
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.ops import FUNCTION
 from farside.graph.passes import pruned
@@ -156,8 +157,7 @@ class Graph:
             handle = argument._resource
         else:
             if isinstance(argument, int | float | complex | list) and not isinstance(argument, np.generic):
-                natural = np.asarray(argument)
-                argument = natural.astype(spec.dtype) if np.can_cast(natural, spec.dtype, "same_kind") else natural
+                argument = _converted(argument, spec.dtype, what)
             (handle,) = to_handles(FUNCTION, (argument,), keep=True)
         if not compatible(spec, actual := handle.known_spec()):
             raise (InvalidArgumentError if actual.dtype == spec.dtype else DTypeError)(
@@ -167,3 +167,15 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph {self._traced.name}: {len(self._traced.program.nodes)} ops, giving {self.output_specs}>"
+
+
+def _converted(numbers: Any, dtype: DType, what: str) -> Array:
+    """Python's numbers take the dtype that is wanted, unless that is of a lower kind."""
+    try:
+        natural = np.asarray(numbers)
+        integers = dtype.kind in "iu" and natural.dtype.kind in "iu"
+        return np.asarray(numbers, dtype) if integers or np.can_cast(natural, dtype, "same_kind") else natural
+    except OverflowError:
+        raise IntegerOverflowError(f"{what} has an integer that does not fit in {dtype}") from None
+    except ValueError as error:
+        raise translate(error) from None

@@ -17,7 +17,7 @@ from farside.runtime.dispatch import dispatch
 from farside.runtime.executor import pipeline_for
 from farside.runtime.handles import Handle
 from farside.runtime.issue import run_together
-from farside.runtime.placement import _mixed, cluster_of
+from farside.runtime.placement import cluster_of, mixed_contexts
 from farside.runtime.scopes import SCOPE, within
 from farside.tracing.replay import replay
 
@@ -36,7 +36,7 @@ class Launcher:
         devices = {node.device for node in program.nodes}
         clusters = list({device.cluster for device in devices if isinstance(device, RemoteDevice)})
         if len(clusters) > 1:
-            raise _mixed(*clusters[:2])
+            raise mixed_contexts(*clusters[:2])
         self._cluster = clusters[0] if clusters else None
         self._stages: list[list[_Part]] | None = None
         if not crosses and _runs_whole(program, devices):
@@ -85,7 +85,7 @@ class Launcher:
 def _runs_whole(program: Program, devices: set[Device]) -> bool:
     if not any(isinstance(device, VirtualDevice) for device in devices):
         return True
-    if len(devices) > 1 or not all(getattr(device, "lockstep", False) for device in devices):
+    if len(devices) > 1 or not all(getattr(device, "_lockstep", False) for device in devices):
         return False
     # A parallel device can check a collective of unequal shapes only if it is given that op itself.
     reduced = [value for node in program.nodes if node.op in COLLECTIVES for value in node.inputs]
@@ -96,7 +96,7 @@ def _together(calls: list[Call]) -> list[tuple[Handle, ...]]:
     parts: list[tuple[Call, Any]] = [(call, call.device) for call in calls]
     inputs = [handle for call in calls for handle in call.inputs]
     if (cluster := cluster_of(inputs)) is not None and cluster is not parts[0][1].cluster:
-        raise _mixed(cluster, parts[0][1].cluster)
+        raise mixed_contexts(cluster, parts[0][1].cluster)
     for handle in inputs:
         handle.known_spec()
     return run_together(parts, SCOPE.get())
@@ -108,4 +108,4 @@ def check_plugins(ops: Iterable[Op], device: Device) -> None:
         if isinstance(member, RemoteDevice):
             for op in ops:
                 if op.version and member.link.welcome.plugin_ops.get(op.name) != op.version:
-                    pipeline_for(member.cluster, SCOPE.get()).lane_for(member).queue._check_plugin(op)
+                    pipeline_for(member.cluster, SCOPE.get()).lane_for(member).queue.check_plugin(op)

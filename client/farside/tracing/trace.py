@@ -24,10 +24,10 @@ from farside.ops.table import infer_outputs
 from farside.ops.variables import CREATE, READS, UPDATES
 from farside.runtime.call import Call
 from farside.runtime.call_site import current_site
-from farside.runtime.devices import LOCAL, Device, RemoteDevice, VirtualDevice, resolve_device
+from farside.runtime.devices import LOCAL, Device, RemoteDevice, VirtualDevice
 from farside.runtime.handles import Handle, LocalHandle
 from farside.runtime.local import check_in_place
-from farside.runtime.placement import _mixed, check_copy, default_device
+from farside.runtime.placement import check_copy, chosen_device, default_device, mixed_contexts
 from farside.runtime.scopes import SCOPE, within
 from farside.tracing.values import ANYWHERE, OPEN, TracedHandle
 
@@ -85,7 +85,7 @@ class Trace:
         self.arguments.append(handle.value)
         return handle
 
-    def intercept(self, call: Call) -> tuple[Handle, ...]:
+    def _intercept(self, call: Call) -> tuple[Handle, ...]:
         site = REPLAYED_SITE.get() or current_site()
         try:
             return self._add(call, site)
@@ -182,22 +182,12 @@ class Trace:
 
     def place(self, call: Call) -> Device:
         """Where the op would run outside a trace."""
-        scope, inputs = SCOPE.get(), call.inputs
-        remote = [device for handle in inputs if isinstance(device := handle.device, RemoteDevice)]
-        cluster = remote[0].cluster if remote else None
-        if call.target is not None or (call.op.pinned and not inputs[0].literal):
-            device = inputs[0].device
-        elif call.device is not None:
-            device = resolve_device(call.device, cluster)
-        elif scope.device is not None:
-            named = scope.by_name and cluster and isinstance(scope.device, RemoteDevice)
-            device = resolve_device(scope.spec, cluster) if named else scope.device
-        else:
-            device = self._by_inputs([handle for handle in inputs if not handle.literal])
-        for other in (*remote, device):
-            if cluster is not None and isinstance(other, RemoteDevice) and other.cluster is not cluster:
-                raise _mixed(cluster, other.cluster)
-        return device
+        clusters = [device.cluster for handle in call.inputs if isinstance(device := handle.device, RemoteDevice)]
+        for other in clusters:
+            if other is not clusters[0]:
+                raise mixed_contexts(clusters[0], other)
+        chosen = chosen_device(call, SCOPE.get(), clusters[0] if clusters else None)
+        return chosen or self._by_inputs([handle for handle in call.inputs if not handle.literal])
 
     def _by_inputs(self, inputs: Sequence[Handle]) -> Device:
         held: dict[Device, int] = {}
@@ -222,7 +212,7 @@ class Trace:
                 remote = device if isinstance(device, RemoteDevice) else source
                 assert isinstance(remote, RemoteDevice)
                 check_copy(call, handle, device, SCOPE.get(), remote.cluster)
-        if (ask := getattr(device, "output_devices", None)) and (
+        if (ask := getattr(device, "_output_devices", None)) and (
             homes := ask(dataclasses.replace(call, device=device))
         ):
             self.crosses = True

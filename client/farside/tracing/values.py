@@ -26,7 +26,7 @@ ANYWHERE = Device("")
 class _Nowhere(VirtualDevice):
     """The device of a traced value outside its trace. It is handed every op on one, and refuses."""
 
-    def intercept(self, call: Call) -> tuple[Handle, ...]:
+    def _intercept(self, call: Call) -> tuple[Handle, ...]:
         raise next(x for x in call.inputs if isinstance(x, TracedHandle) and x.device is self).escaped()
 
 

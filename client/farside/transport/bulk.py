@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from queue import SimpleQueue
 from typing import Any
 
@@ -16,9 +19,11 @@ from farside.core.errors import InternalError
 from farside.core.traffic import TrafficMeter
 from farside.transport.channels import SERVICE, Broken, Dialer, Fault, diagnose
 from farside.transport.chunks import decode_chunk, encode_chunks, write_at
-from farside.transport.ring import MIN_SHARED_BYTES, Ring, locality
+from farside.transport.locality import locality
+from farside.transport.ring import MIN_SHARED_BYTES, Passage
 from farside_protos import worker_pb2 as pb
 
+_log = logging.getLogger("farside.transfer")
 _PAUSE = 0.02
 # Longer than a channel's pause between connection attempts, during which it repeats its last refusal.
 _REFUSED_PATIENCE = 1.5
@@ -27,9 +32,8 @@ _REFUSED_PATIENCE = 1.5
 class TransferChannel:
     def __init__(self, dialer: Dialer, address: str) -> None:
         self.address = address
-        self.metadata = dialer.metadata
+        self._metadata = dialer.metadata
         self._channel = dialer.channel(address)
-        self._ring: Ring | None = None
         self.put: Any = self._channel.stream_stream(f"/{SERVICE}/Put")
         self.get: Any = self._channel.stream_stream(f"/{SERVICE}/Get")
         self.deliver: Any = self._channel.unary_unary(f"/{SERVICE}/Deliver")
@@ -37,16 +41,14 @@ class TransferChannel:
     def locality(self, nbytes: int) -> bytes:
         return locality(split_address(self.address)[1]) if nbytes >= MIN_SHARED_BYTES else b""
 
-    def attach(self, offer: pb.Ring) -> Ring | None:
-        """The last ring stays mapped, since the worker will most likely offer it again."""
-        ring = self._ring
-        if offer.nonce and (ring is None or ring.offer.nonce != offer.nonce):
-            ring = self._ring = Ring.attach(offer)
-        return ring if offer.nonce else None
+    def invoke(self, method: Any, request: Any) -> Any:
+        try:
+            return method(request, metadata=self._metadata)
+        except ValueError:  # how gRPC says that another thread has closed the channel
+            raise Broken(Fault.OTHER, "the connection was closed") from None
 
     def close(self) -> None:
         self._channel.close()
-        self._ring = None
 
 
 class Transfer:
@@ -61,6 +63,7 @@ class Transfer:
         self._patience = patience
         self._call: Any = None
         self._cancelled = False
+        self._route = "gRPC"
         self.moved = 0  # bytes known to have arrived
         self.sent = 0  # roughly, the bytes of a `put` that have left
 
@@ -79,7 +82,7 @@ class Transfer:
 
         def attempt(channel: TransferChannel) -> None:
             self._traffic.sent(len(data))
-            self._receipt(channel.deliver(data, metadata=channel.metadata))
+            self._receipt(channel.invoke(channel.deliver, data))
 
         self._persist(attempt)
 
@@ -88,86 +91,91 @@ class Transfer:
         nbytes = array.nbytes
 
         def attempt(channel: TransferChannel) -> None:
-            receipts: SimpleQueue[pb.Receipt | None] = SimpleQueue()
             header.locality = channel.locality(nbytes)
-            try:
-                for data in self._begin(channel.put, self._chunks(header, source, receipts, channel), channel):
-                    receipts.put(self._receipt(data))
-            finally:
-                receipts.put(None)
+            with self._call_with(channel.put, pb.Chunk(header=header), channel) as (replies, say):
+                for reply in replies:
+                    receipt = self._receipt(reply)
+                    if receipt.held < nbytes:
+                        self.sent = receipt.held
+                        with self._passage(receipt.ring) as passage:
+                            if passage is None:
+                                say(self._chunks(source, receipt.held))
+                            else:
+                                say([pb.Chunk(shared=True).SerializeToString()])
+                                passage.send(source[0], receipt.held, self._count)
             if self.moved < nbytes:
                 raise Broken(Fault.OTHER, "the transfer ended early")
 
         try:
-            self._persist(attempt)
+            self._persist(attempt, nbytes)
         finally:
             source.clear()
 
-    def _chunks(
-        self,
-        header: pb.PutHeader,
-        source: list[Array],
-        receipts: SimpleQueue[pb.Receipt | None],
-        channel: TransferChannel,
-    ) -> Iterator[bytes]:
-        yield pb.Chunk(header=header).SerializeToString()
-        first = receipts.get()
-        if first is None:
-            return
+    def _chunks(self, source: list[Array], offset: int) -> Iterator[bytes]:
         for array in source[:]:
-            self.sent = first.held
-            if ring := channel.attach(first.ring):
-                for notice in ring.fill(array, first.held, lambda: receipts.get() is not None):
-                    self._count(notice.filled.size)
-                    yield notice.SerializeToString()
-            else:
-                for chunk in encode_chunks(array, first.held):
-                    self._count(len(chunk))
-                    yield chunk
+            for chunk in encode_chunks(array, offset):
+                self._count(len(chunk))
+                yield chunk
 
     def _count(self, nbytes: int) -> None:
         self._traffic.sent(nbytes)
         self.sent += nbytes
 
     def get(self, request: pb.GetRequest, array: Array) -> Array:
+        def store(offset: int, data: memoryview) -> bool:
+            if offset != self.moved or offset + len(data) > array.nbytes:
+                raise InternalError(f"the worker sent bytes at offset {offset}, not {self.moved}")
+            write_at(array, offset, data)
+            self._traffic.received(len(data))
+            self.moved += len(data)
+            return self.moved < array.nbytes
+
         def attempt(channel: TransferChannel) -> None:
             request.offset, request.locality = self.moved, channel.locality(array.nbytes)
-            requests: SimpleQueue[bytes | None] = SimpleQueue()
-            requests.put(request.SerializeToString())
-            ring = None
-            try:
-                for message in self._begin(channel.get, iter(requests.get, None), channel):
-                    chunk = decode_chunk(message)
+            with self._call_with(channel.get, request, channel) as (replies, say):
+                for reply in replies:
+                    chunk = decode_chunk(reply)
                     if not isinstance(chunk, pb.Chunk):
-                        self._store(array, *chunk)
-                    elif ring is not None and chunk.HasField("filled"):
-                        self._store(array, chunk.filled.offset, ring.view(chunk.filled))
-                        requests.put(b"")
+                        store(*chunk)
                     elif chunk.HasField("ring"):
-                        ring = channel.attach(chunk.ring)
-                        requests.put(pb.GetRequest(shared=ring is not None).SerializeToString())
+                        with self._passage(chunk.ring) as passage:
+                            say([pb.GetRequest(shared=passage is not None).SerializeToString()])
+                            if passage is not None:
+                                passage.receive(store)
                     else:
                         raise decode_failure(chunk.refusal)
-            finally:
-                requests.put(None)
             if self.moved < array.nbytes:
                 raise Broken(Fault.OTHER, "the transfer ended early")
 
-        self._persist(attempt)
+        self._persist(attempt, array.nbytes)
         return array
 
-    def _store(self, array: Array, offset: int, data: memoryview) -> None:
-        if offset != self.moved or offset + len(data) > array.nbytes:
-            raise InternalError(f"the worker sent bytes at offset {offset}, not {self.moved}")
-        write_at(array, offset, data)
-        self._traffic.received(len(data))
-        self.moved += len(data)
+    @contextlib.contextmanager
+    def _call_with(
+        self, method: Any, first: pb.Chunk | pb.GetRequest, channel: TransferChannel
+    ) -> Iterator[tuple[Iterator[bytes], Callable[[Iterable[bytes]], None]]]:
+        """Begin a stream. Gives its replies, and a function that queues more requests."""
+        batches: SimpleQueue[Iterable[bytes] | None] = SimpleQueue()
+        batches.put([first.SerializeToString()])
+        try:
+            call = self._call = channel.invoke(method, chain.from_iterable(iter(batches.get, None)))
+            if self._cancelled:
+                call.cancel()
+            yield call, batches.put
+        finally:
+            batches.put(None)
 
-    def _begin(self, method: Any, request: Any, channel: TransferChannel) -> Any:
-        call = self._call = method(request, metadata=channel.metadata)
-        if self._cancelled:
-            call.cancel()
-        return call
+    @contextlib.contextmanager
+    def _passage(self, offer: pb.Ring) -> Iterator[Passage | None]:
+        call, passage = self._call, Passage.enter(offer)
+        if passage is None:
+            yield None
+            return
+        self._route = "shared memory"
+        with contextlib.closing(passage.line):
+            if call is None or not call.add_callback(passage.line.stop):
+                passage.line.stop()
+            yield passage
 
     def _receipt(self, data: bytes) -> pb.Receipt:
         receipt = pb.Receipt.FromString(data)
@@ -176,12 +184,15 @@ class Transfer:
         self.moved = max(self.moved, receipt.held)
         return receipt
 
-    def _persist(self, attempt: Callable[[TransferChannel], None]) -> None:
+    def _persist(self, attempt: Callable[[TransferChannel], None], nbytes: int = 0) -> None:
         furthest, stalled_since = -1, 0.0
         while True:
             channel, crowded = self._open_channel(), False
             try:
-                return attempt(channel)
+                attempt(channel)
+                if nbytes:
+                    _log.debug("moved %d bytes with %s, through %s", nbytes, channel.address, self._route)
+                return
             except Broken as error:
                 broken = Broken(error.fault, error.reason)
             except grpc.RpcError as error:
@@ -190,10 +201,6 @@ class Transfer:
                     raise verdict from None
                 broken = verdict
                 crowded = error.code() is grpc.StatusCode.ABORTED  # the worker is alive, and has its fill of transfers
-            except ValueError as error:
-                if type(error) is not ValueError:
-                    raise
-                broken = Broken(Fault.OTHER, "the connection was closed")
             finally:
                 call, self._call = self._call, None
                 if call is not None:

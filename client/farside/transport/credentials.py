@@ -76,6 +76,11 @@ def read_token(path: str | os.PathLike[str]) -> str:
     return token
 
 
+def default_token(token_file: str | None) -> str | None:
+    """The token where none is given: a cluster file's, or else the environment's."""
+    return read_token(token_file) if token_file else os.environ.get("FARSIDE_TOKEN")
+
+
 def token_bytes(token: str | None) -> bytes | None:
     """The token as it is sent and compared. An empty one is none."""
     if token is not None and not isinstance(token, str):

@@ -1,56 +1,38 @@
 """Shared memory for large tensors between processes of one user on one Linux host.
 
-The worker makes a ring of slots and offers it on the transfer's gRPC stream, which then carries only "slot filled" and
-"slot free". The memory is an anonymous file that the caller opens through the worker's /proc entry. So it has no name
-to leave behind however either process ends, and the kernel shows it to no other user.
+The worker makes a ring of slots and offers it on the transfer's gRPC stream, together with a Unix socket, the line, for
+"slot filled" and "slot free". On the stream itself those would cost half as much as the copying. The stream still
+judges liveness, and its end stops the line.
+
+The memory is an anonymous file that the caller opens through the worker's /proc entry. So it has no name to leave
+behind however either process ends, and the kernel shows it to no other user.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
 import mmap
 import os
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError
 from farside.transport.chunks import pieces
+from farside.transport.locality import locality
+from farside.transport.shortcut import Offer, Shortcut
 from farside_protos import worker_pb2 as pb
 
 SLOTS = 4
-SLOT_BYTES = 4 << 20
+SLOT_BYTES = 2 << 20
 MIN_SHARED_BYTES = 1 << 20  # below this the extra round trip costs more than it saves
 _RING_BYTES = SLOTS * SLOT_BYTES
 _MAX_RINGS = 8
 _IDLE_SECONDS = 2.0
-
-
-@functools.cache
-def _place() -> bytes:
-    try:
-        parts = [Path("/proc/sys/kernel/random/boot_id").read_text(), os.geteuid()]
-        parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
-    except OSError:
-        return b""
-    return repr(parts).encode() if hasattr(os, "memfd_create") else b""
-
-
-def locality(port: int) -> bytes:
-    """Equal in a worker on this port and a caller that dials it directly, if the two can share memory. Else empty.
-
-    A caller that goes through a proxy or a tunnel dials another port, and its tensors take the route that it chose.
-    """
-    if os.environ.get("FARSIDE_SHARED_MEMORY", "1").strip().lower() in ("0", "false", "no", "off") or not _place():
-        return b""
-    return hashlib.blake2b(_place() + str(port).encode(), digest_size=16).digest()
 
 
 class Ring:
@@ -58,7 +40,8 @@ class Ring:
 
     def __init__(self, descriptor: int, offer: pb.Ring) -> None:
         self.offer = offer
-        self._slots = np.frombuffer(mmap.mmap(descriptor, _RING_BYTES), np.uint8).reshape(SLOTS, SLOT_BYTES)
+        memory = mmap.mmap(descriptor, _RING_BYTES, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+        self.slots = np.frombuffer(memory, np.uint8).reshape(SLOTS, SLOT_BYTES)
 
     @classmethod
     def attach(cls, offer: pb.Ring) -> Ring | None:
@@ -72,19 +55,68 @@ class Ring:
                         return cls(file.fileno(), pb.Ring(nonce=offer.nonce))
         return None
 
-    def fill(self, array: Array, offset: int, await_slot: Callable[[], bool]) -> Iterator[pb.Chunk]:
-        """Copy an array in, giving the notice for each slot. `await_slot` blocks until one is free, or says to stop."""
-        size = min(SLOT_BYTES, max(MIN_SHARED_BYTES // 2, -(-array.nbytes // SLOTS)))
-        for count, (position, data) in enumerate(pieces(np.asarray(array), offset, size)):
-            if count >= SLOTS and not await_slot():
-                return
-            np.copyto(self._slots[count % SLOTS, : len(data)], np.frombuffer(data, np.uint8))  # frees the GIL
-            yield pb.Chunk(filled=pb.Filled(offset=position, slot=count % SLOTS, size=len(data)))
 
-    def view(self, filled: pb.Filled) -> memoryview:
-        if filled.slot >= SLOTS or filled.size > SLOT_BYTES:
-            raise InvalidArgumentError(f"there is no slot {filled.slot} of {filled.size} bytes")
-        return self._slots[filled.slot, : filled.size].data
+class Passage:
+    """One transfer through a ring. Each method ends early, with no error, if the line breaks."""
+
+    def __init__(self, ring: Ring, line: Shortcut) -> None:
+        self._slots = ring.slots
+        self.line = line
+        self.unread = 0  # slots that the receiver has not said that it is done with
+
+    @classmethod
+    def enter(cls, offer: pb.Ring) -> Passage | None:
+        """The caller's end, if it can be had."""
+        ring = Ring.attach(offer) if offer.nonce else None
+        line = Shortcut.dial(offer.line) if ring else None
+        return cls(ring, line) if ring and line else None
+
+    def send(self, array: Array, offset: int, count: Callable[[int], None]) -> None:
+        freed = iter(self.line)
+        size = min(SLOT_BYTES, max(MIN_SHARED_BYTES // 4, -(-array.nbytes // SLOTS)))
+        for number, (position, data) in enumerate(pieces(np.asarray(array), offset, size)):
+            if self.unread == SLOTS:
+                if next(freed, None) is None:
+                    return
+                self.unread -= 1
+            self.unread += 1
+            np.copyto(self._slots[number % SLOTS, : len(data)], np.frombuffer(data, np.uint8))  # frees the GIL
+            count(len(data))
+            self.line.send(pb.Filled(offset=position, slot=number % SLOTS, size=len(data)).SerializeToString())
+        while self.unread and next(freed, None) is not None:
+            self.unread -= 1
+
+    def receive(self, store: Callable[[int, memoryview], bool]) -> None:
+        """Give each piece to `store` with its offset, for as long as that wants more."""
+        for notice in self.line:
+            filled = pb.Filled.FromString(notice)
+            if filled.slot >= SLOTS or filled.size > SLOT_BYTES:
+                raise InvalidArgumentError(f"there is no slot {filled.slot} of {filled.size} bytes")
+            more = store(filled.offset, self._slots[filled.slot, : filled.size].data)
+            self.line.send(b"")
+            if not more:
+                return
+
+
+class Loan:
+    """The worker's end: a ring that it has offered, until the caller has answered."""
+
+    def __init__(self, ring: Ring, listener: Offer) -> None:
+        self._ring, self._listener = ring, listener
+        self.offer = pb.Ring(line=listener.nonce)
+        self.offer.MergeFrom(ring.offer)
+        self.passage: Passage | None = None
+
+    def accept(self) -> Passage | None:
+        if line := self._listener.accept():
+            self.passage = Passage(self._ring, line)
+        self._listener.close()
+        return self.passage
+
+    def close(self) -> None:
+        self._listener.close()
+        if self.passage is not None:
+            self.passage.line.close()
 
 
 class _OwnRing(Ring):
@@ -115,15 +147,20 @@ class RingPool:
         self._lent = 0
 
     @contextlib.contextmanager
-    def lend(self, theirs: bytes, finished: Callable[[], bool]) -> Iterator[Ring | None]:
+    def lend(self, theirs: bytes, finished: Callable[[], bool]) -> Iterator[Loan | None]:
         """A ring for one transfer, if the caller can share one and there is one to spare.
 
         It is kept for another only if the transfer `finished`. After a break, the caller may still be using it.
         """
         ring = self._take() if theirs and theirs == locality(self.port) else None
+        loan = None
         try:
-            yield ring
+            with contextlib.suppress(OSError):
+                loan = Loan(ring, Offer()) if ring else None
+            yield loan
         finally:
+            if loan is not None:
+                loan.close()
             if ring is not None:
                 with self._lock:
                     self._lent -= 1

@@ -1,8 +1,8 @@
-"""A Unix socket for the session's messages, between processes of one user on one Linux host.
+"""A Unix socket for a stream's messages, between processes of one user on one Linux host.
 
 In Python a gRPC message wakes about twenty threads on its way, which is most of a small op's round trip. The gRPC
 stream still authenticates the client, offers the socket and judges liveness. When either of the two ends, so does the
-other, and the session is resumed as after any break.
+other, and the session or the transfer is resumed as after any break.
 """
 
 from __future__ import annotations
@@ -98,7 +98,7 @@ class Shortcut:
 
 
 class Offer:
-    """The worker's side. It listens only from the Welcome until the client's answer, and admits only its own user."""
+    """The worker's side. It listens only from its offer until the caller's answer, and admits only its own user."""
 
     def __init__(self) -> None:
         self.nonce = secrets.token_bytes(16)

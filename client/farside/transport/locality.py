@@ -1,0 +1,28 @@
+"""Whether a caller and a worker may use the one-host paths: shared memory and Unix sockets."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+
+@functools.cache
+def _place() -> bytes:
+    try:
+        parts = [Path("/proc/sys/kernel/random/boot_id").read_text(), os.geteuid()]
+        parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
+    except OSError:
+        return b""
+    return repr(parts).encode() if hasattr(os, "memfd_create") else b""
+
+
+def locality(port: int) -> bytes:
+    """Equal in a worker on this port and a caller that dials it directly, if the two can share memory. Else empty.
+
+    A caller that goes through a proxy or a tunnel dials another port, and its tensors take the route that it chose.
+    """
+    if os.environ.get("FARSIDE_SHARED_MEMORY", "1").strip().lower() in ("0", "false", "no", "off") or not _place():
+        return b""
+    return hashlib.blake2b(_place() + str(port).encode(), digest_size=16).digest()
