@@ -258,10 +258,10 @@ class Runner:
         else:
             result = plan.kernel(*arrays)
         store = self.queue.store
-        if plan.multiple:
-            store.update(zip(range(op_id - len(result) + 1, op_id + 1), result, strict=True))
-        else:
+        if not plan.multiple:
             store[op_id] = result
+        elif result:
+            store.update(zip(range(op_id - len(result) + 1, op_id + 1), result, strict=True))
         if plan.unsized and plan.demand is None:
             self._budget.note(sum(getattr(value, "nbytes", 0) for value in (result if plan.multiple else (result,))))
             if not stateful:

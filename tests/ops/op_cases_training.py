@@ -86,6 +86,11 @@ def _(d):
     return [d.array(shape, _FLOATS).round(), d.array(d.narrower(shape))], {}
 
 
+@_by_op("backward.sum_rows", lambda x: x.sum(0))
+def _(d):
+    return [d.array((d.int(0, 5), d.int(0, 5)), _FLOATS).round()], {}
+
+
 @_by_op("backward.reshape_like", lambda x, like: x.reshape(like.shape))
 def _(d):
     shape = d.shape()

@@ -281,6 +281,54 @@ def test_issuing_blocks_at_the_bound(pair, gate, monkeypatch, heavy):
     assert thread.result().numpy().tolist() == [300] * 1000
 
 
+def test_large_attributes_count_toward_the_bound(pair, gate, monkeypatch):
+    monkeypatch.setattr(pipeline, "MAX_BYTES_IN_FLIGHT", 10 * 8000)
+    slow, executor, issued = gate(), far.Executor(), []
+
+    def issue():
+        with executor:
+            x = slow(far.zeros(1000, device=W0))
+            for count in range(40):
+                x = far.cond(x[0] >= 0, lambda x=x, count=count: x + np.full(1000, count), lambda x=x: x)
+                issued.append(count)
+            return x
+
+    thread = in_thread(issue)
+    eventually(lambda: executor._pipeline.signal._waiters, "issuing to block")
+    assert len(issued) <= 11
+    slow.open()
+    assert thread.result().numpy().tolist() == [780] * 1000
+
+
+def test_a_large_upload_that_waits_does_not_hold_up_small_ops(pair, gate):
+    slow = gate()
+    slow(far.zeros(1, device=W0))
+    waiting = far.asarray(np.zeros(pipeline.MAX_BYTES_IN_FLIGHT + 1, np.int8), device=W0)
+    assert (far.ones(100, device=W1) + np.ones(100)).tolist() == [2] * 100
+    assert state(waiting) == "pending"
+    slow.open()
+
+
+def test_a_transfer_fails_if_its_thread_cannot_start(pair, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    x = far.zeros(1 << 20, device=W0)
+    x.wait()
+    with monkeypatch.context() as patch, pytest.raises(errors.ResourceExhaustedError, match="start a thread"):
+        patch.setattr(threading.Thread, "start", refuse)
+        x.numpy()
+    assert x.numpy().size == 1 << 20
+
+
+def test_leaving_with_ops_unfinished_says_so(fleet, gate, capsys, monkeypatch):
+    monkeypatch.setattr("farside.runtime.context._EXIT_SECONDS", 0.01)
+    with pytest.raises(SystemExit), fleet.connect(fleet.worker()):
+        gate()(far.ones(1, device=W0), fail="too late")
+        sys.exit()
+    assert "ops unfinished" in capsys.readouterr().err
+
+
 def test_an_empty_executor_admits_an_op_above_the_bound(pair, monkeypatch):
     monkeypatch.setattr(pipeline, "MAX_BYTES_IN_FLIGHT", 1000)
     assert float(far.sum(far.asarray(np.ones(5000), device=W0))) == 5000

@@ -176,5 +176,6 @@ case(
 case("backward.tanh", lambda a, b: far.execute("backward.tanh", a, b), real(2), real(2))
 case("backward.cofactors", lambda x: far.execute("backward.cofactors", x), real(2, 3, 3) + 2 * np.eye(3))
 case("backward.matmul", lambda a, b: [far.execute(f"backward.matmul_{n}", a, b) for n in ("nt", "tn")], *real(2, 2, 2))
+case("backward.sum_rows", lambda x: far.execute("backward.sum_rows", x), real(3, 2))
 case("backward.sum_like", lambda x: far.execute("backward.sum_like", x, np.ones((2, 1))), real(2, 2, 2))
 case("backward.reshape_like", lambda x: far.execute("backward.reshape_like", x, np.ones((2, 1))), real(2))

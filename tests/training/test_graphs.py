@@ -183,3 +183,13 @@ def test_a_graph_refuses_a_variable_that_comes_in_two_ways():
     for pair in ((a, a), (a, captured)):
         with pytest.raises(errors.InvalidArgumentError, match="distinct variables"):
             graph(*pair)
+
+
+def test_python_integers_have_to_fit_a_graphs_argument():
+    graph = far.function(lambda n: n + 0).trace(TensorSpec((), far.uint8))
+    assert graph(3).item() == 3
+    for number in (256, -1, 2**32 + 5):
+        with pytest.raises(errors.IntegerOverflowError, match="uint8"):
+            graph(number)
+    with pytest.raises(errors.DTypeError, match="must fit"):
+        graph(2.5)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from farside.array_api.creation import asarray, ones_like
-from farside.array_api.tensor import Tensor, call, wrap
+from farside.array_api.tensor import Tensor, call, unary, wrap
 from farside.autodiff.registry import Complex, RecordedOp
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
+from farside.ops.backward import SUM_ROWS
 from farside.runtime.devices import Device, RemoteDevice, VirtualDevice
 from farside.runtime.scopes import SCOPE, Scope, within
 
@@ -167,6 +168,8 @@ def _summed_to(x: Tensor, spec: TensorSpec) -> Tensor:
     extra = len(shape) - spec.ndim
     if stretched := [axis for axis, size in enumerate(spec.shape, extra) if size == 1 and shape[axis] != 1]:
         x = call("sum", x, axis=tuple(stretched), keepdims=True)
-    if extra:
+    if extra == 1 and len(shape) == 2:
+        x = unary(SUM_ROWS, x)
+    elif extra:
         x = call("sum", x, axis=tuple(range(extra)))
     return x if None not in shape[extra:] else call("reshape", x, shape=spec.shape)

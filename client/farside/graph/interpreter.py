@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
 from farside.core.codec import cached_spec
 from farside.core.errors import translate
 from farside.core.tensor_spec import TensorSpec
+from farside.graph import scratch
 from farside.graph.program import Node, Program, infer
-from farside.ops.binding import is_exclusive
+from farside.ops.binding import bind, is_exclusive
 from farside.ops.environment import Environment
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import Kernel, infer_outputs
@@ -21,7 +23,7 @@ _MAX_SHAPES = 16  # kernels kept for one node whose input shapes depend on value
 
 # A step is its form, its kernel, two inputs, its output, the values to drop after it, and its node. The loop calls the
 # common forms directly. The kernel of a general step is `kernel(env, values)`, and stores its own outputs.
-_GENERAL, _UNARY, _BINARY, _READ, _UPDATE = range(5)
+_GENERAL, _UNARY, _BINARY, _UNARY_INTO, _BINARY_INTO, _READ, _UPDATE = range(7)
 _Step: TypeAlias = tuple[int, Kernel, int, int, int, list[int], Node]
 _Apply: TypeAlias = Callable[[Environment, list[Any]], Sequence[Any]]
 
@@ -54,6 +56,8 @@ class Interpreter:
         self._blank: list[Any] = []  # the constants, then a place for each node's outputs
         self._peak = 0
         self._metered = False
+        self._layout: scratch.Layout = ()
+        self._token = object()  # names its spare buffers, without keeping it alive
 
     def run(self, env: Environment, values: list[Any]) -> list[Any]:
         """Takes the list of inputs over, so that a caller who keeps no other reference lets their buffers be reused."""
@@ -62,11 +66,21 @@ class Interpreter:
             env.reserve(self._peak)
         if self._metered:
             env = Allowance(env)
+        spares = scratch.spare_sets(self._token) if self._layout else [[]]
+        try:
+            buffers = spares.pop()
+        except IndexError:
+            buffers = scratch.allocate(self._layout)
         values += self._blank
+        values += buffers
         try:
             for form, kernel, first, second, output, dying, node in steps:  # noqa: B007 (the handler names the node)
-                if form == _BINARY:
+                if form == _BINARY_INTO:
+                    kernel(values[first], values[second], out=values[output])
+                elif form == _BINARY:
                     values[output] = kernel(values[first], values[second])
+                elif form == _UNARY_INTO:
+                    kernel(values[first], out=values[output])
                 elif form == _UNARY:
                     values[output] = kernel(values[first])
                 elif form == _READ:
@@ -85,6 +99,7 @@ class Interpreter:
             raise error from (cause if node.op.version else None)
         finally:
             values.clear()
+            spares.append(buffers)
 
     def _compile(self, env: Environment) -> list[_Step]:
         program, specs = self._program, self._specs
@@ -93,12 +108,19 @@ class Interpreter:
             for value, array in program.constants.items()
         ]
         last_uses = program.last_uses()
+        buffer_of, layout = scratch.plan(program, specs, last_uses) if env.bind is bind else ({}, ())
+        places = {value: len(specs) + buffer for value, buffer in buffer_of.items()}  # the buffers follow the values
         steps = []
         unforeseen: set[int] = set()  # the live values that `_peak` leaves out
         for node, dying in zip(program.nodes, last_uses, strict=True):
             metered = _is_metered(node, specs)
+            dying = [value for value in dying if value not in places]
+            placed = dataclasses.replace(node, inputs=tuple([places.get(value, value) for value in node.inputs]))
             try:
-                step = _step(env, node, [specs[value] for value in node.inputs], dying, metered)
+                if node.outputs and node.outputs[0] in places:
+                    step = _into(placed, places[node.outputs[0]], dying)
+                else:
+                    step = _step(env, placed, [specs[value] for value in node.inputs], dying, metered)
             except Exception as cause:
                 raise node.blame(translate(cause)) from None
             if metered:
@@ -108,7 +130,8 @@ class Interpreter:
             unforeseen.difference_update(dying)
             steps.append(step)
         self._blank = blank + [None] * (len(specs) - len(program.inputs) - len(blank))
-        self._peak = _peak(program, specs, last_uses)
+        self._peak = _peak(program, specs, last_uses, places)
+        self._layout = layout
         self._steps = steps
         return steps
 
@@ -125,6 +148,12 @@ def _metering(kernel: Kernel, live: list[int]) -> Kernel:
         kernel(env, values)
 
     return step
+
+
+def _into(node: Node, buffer: int, dying: list[int]) -> _Step:
+    assert node.op.into is not None
+    form = _UNARY_INTO if len(node.inputs) == 1 else _BINARY_INTO
+    return form, node.op.into, node.inputs[0], node.inputs[-1], buffer, dying, node
 
 
 def _step(env: Environment, node: Node, specs: list[TensorSpec], dying: list[int], general: bool) -> _Step:
@@ -203,13 +232,13 @@ def _by_shape(node: Node) -> _Apply:
     return apply
 
 
-def _peak(program: Program, specs: dict[int, TensorSpec], last_uses: list[list[int]]) -> int:
+def _peak(program: Program, specs: dict[int, TensorSpec], last_uses: list[list[int]], buffered: Container[int]) -> int:
     """The most bytes that the nodes' outputs take at one time, as far as their shapes are known."""
     held: dict[int, int] = {}
     live = peak = 0
     for node, dying in zip(program.nodes, last_uses, strict=True):
         for value in node.outputs:
-            held[value] = (specs[value].nbytes or 0) * node.op.allocates
+            held[value] = (specs[value].nbytes or 0) * (node.op.allocates and value not in buffered)
             live += held[value]
         if not node.op.allocates and node.outputs:  # a view keeps alive what it was taken from
             held[node.outputs[0]] = sum(held.pop(value, 0) for value in dying if value in node.inputs)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import Array, DType
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.indexing import _checked_key, selected_shape
-from farside.ops.linalg import matrices
+from farside.ops.linalg import matmul_into, matrices
 from farside.ops.shapes import INDEX, broadcast, check_broadcasts_to, product, same_size
 from farside.ops.table import OPS, Scalars, define, infer_outputs
+
+_MOST_ONES = 8192
 
 
 def _same(x: Any, /) -> Any:
@@ -85,6 +88,28 @@ def _tanh(gradient: Array, y: Array, /) -> Any:
     return gradient * (1 - y * y)
 
 
+def _tanh_into(gradient: Array, y: Array, /, out: Array) -> Any:
+    return np.multiply(gradient, np.subtract(_ones((), out.dtype), np.multiply(y, y, out), out), out)
+
+
+@functools.lru_cache(maxsize=32)
+def _ones(shape: tuple[int, ...], dtype: DType) -> Array:
+    return np.ones(shape, dtype)
+
+
+def _sum_rows_rule(x: TensorSpec, /) -> TensorSpec:
+    if x.ndim != 2 or x.dtype.kind not in "fc":
+        raise DTypeError(f"expected a floating-point matrix, not {x.dtype} with shape {x.shape}")
+    return TensorSpec(x.shape[1:], x.dtype)
+
+
+def _sum_rows(x: Array, /, out: Any = None) -> Any:
+    """The gradient of a bias. For short rows, BLAS is several times faster than NumPy's sum."""
+    if len(x) > _MOST_ONES or x.dtype.char not in "fd":
+        return np.add.reduce(x, 0, None, out)
+    return _ones(x.shape[:1], x.dtype).dot(x, out)
+
+
 def _cofactors_rule(x: TensorSpec, /) -> TensorSpec:
     """The derivative of the determinant, which a singular matrix has too."""
     (determinant,), _ = infer_outputs(OPS["linalg.det"], (x,), {})
@@ -111,16 +136,16 @@ def _matmul_nt_rule(x1: TensorSpec, x2: TensorSpec, /) -> Any:
     return OPS["matmul"].infer(x1, _transposed(x2))
 
 
-def _matmul_nt(x1: Array, x2: Array, /) -> Any:
-    return x1 @ x2.mT
+def _matmul_nt(x1: Array, x2: Array, /, out: Any = None) -> Any:
+    return x1 @ x2.mT if out is None else matmul_into(x1, x2.mT, out)
 
 
 def _matmul_tn_rule(x1: TensorSpec, x2: TensorSpec, /) -> Any:
     return OPS["matmul"].infer(_transposed(x1), x2)
 
 
-def _matmul_tn(x1: Array, x2: Array, /) -> Any:
-    return x1.mT @ x2
+def _matmul_tn(x1: Array, x2: Array, /, out: Any = None) -> Any:
+    return x1.mT @ x2 if out is None else matmul_into(x1.mT, x2, out)
 
 
 STOP_GRADIENT = define("stop_gradient", _same, _same, allocates=False, pinned=True)
@@ -129,6 +154,7 @@ define("backward.positions", _positions_rule, _positions)
 define("backward.sum_like", _sum_like_rule, _sum_like)
 define("backward.reshape_like", _reshape_like_rule, _reshape_like, allocates=False)
 define("backward.cofactors", _cofactors_rule, _cofactors)
-TANH = define("backward.tanh", _tanh_rule, _tanh)
-MATMUL_NT = define("backward.matmul_nt", _matmul_nt_rule, _matmul_nt)
-MATMUL_TN = define("backward.matmul_tn", _matmul_tn_rule, _matmul_tn)
+TANH = define("backward.tanh", _tanh_rule, _tanh, into=_tanh_into)
+SUM_ROWS = define("backward.sum_rows", _sum_rows_rule, _sum_rows, into=_sum_rows)
+MATMUL_NT = define("backward.matmul_nt", _matmul_nt_rule, _matmul_nt, into=_matmul_nt)
+MATMUL_TN = define("backward.matmul_tn", _matmul_tn_rule, _matmul_tn, into=_matmul_tn)

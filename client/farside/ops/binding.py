@@ -42,6 +42,8 @@ def bind(op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequence[Te
         if multiple:
             return lambda *arrays: _checked(op, tuple(kernel(*arrays)), outputs)
         return lambda *arrays: _checked(op, (kernel(*arrays),), outputs)[0]
+    if not outputs:
+        return kernel
     if multiple:
         return lambda *arrays: [_as_value(result) for result in kernel(*arrays)]
     if not outputs[0].shape:
@@ -67,7 +69,7 @@ def is_exclusive(arrays: list[Any], owners: int = 1) -> bool:
 
     Everything that reads a value (another tensor, a view, a transfer) holds a reference to it, so the count is exact.
     """
-    if _references(arrays) != _ONLY_THE_LIST + owners:
+    if sys.getrefcount(arrays[0]) != _ONLY_THE_LIST + owners:
         return False
     array = arrays[0]
     if type(array) is not np.ndarray or not array.flags.writeable:

@@ -74,11 +74,11 @@ def _where_rule(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec, /) -> Ten
 
 for _name in _UNARY.split():
     _kernel = getattr(np, _name)
-    define(_name, _rule(_name, _kernel, 1), _kernel)
+    define(_name, _rule(_name, _kernel, 1), _kernel, into=_kernel if isinstance(_kernel, np.ufunc) else None)
 for _names, _scalars in ((_ARITHMETIC, Scalars.WEAK), (_NON_INTEGER, Scalars.WEAK_OR_OWN)):
     for _name in _names.split():
         _kernel = getattr(np, _name)
-        define(_name, _rule(_name, _kernel, 2), _kernel, inplace=_into_first(_kernel), scalars=_scalars)
+        define(_name, _rule(_name, _kernel, 2), _kernel, inplace=_into_first(_kernel), into=_kernel, scalars=_scalars)
 define("expm1", _rule("expm1", np.expm1, 1), _expm1)
 define("pow", _rule("pow", np.pow, 2), np.pow, inplace=_pow_in_place, scalars=Scalars.WEAK)
 define("astype", _astype_rule, _astype)

@@ -210,7 +210,11 @@ def _vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: 
     return np.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
 
 
-define("matmul", _matmul_rule, np.matmul)
+def matmul_into(x1: Array, x2: Array, /, out: Array) -> Any:
+    return x1.dot(x2, out) if x1.ndim == x2.ndim == 2 else np.matmul(x1, x2, out)  # `dot` starts a microsecond sooner
+
+
+define("matmul", _matmul_rule, np.matmul, into=matmul_into)
 define("tensordot", _tensordot_rule, np.tensordot)
 define("vecdot", _vecdot_rule, np.vecdot)
 define("linalg.cholesky", _cholesky_rule, np.linalg.cholesky)

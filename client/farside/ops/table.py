@@ -46,6 +46,9 @@ class Op:
     kernel: Kernel
     # `inplace(*arrays, **attrs)` writes the one output into the first array, which has the output's shape and dtype.
     inplace: Kernel | None = None
+    # `into(*arrays, out=)` writes the one output into a C-ordered array of its shape and dtype. For ops of one or two
+    # inputs and no attributes, whose `kernel` always makes a new array.
+    into: Kernel | None = None
     scalars: Scalars = Scalars.OWN
     # The operands that take part in weak promotion, such as all but the condition of `where`. Others are OWN.
     promoted: slice | None = None

@@ -150,7 +150,16 @@ def _updater(*specs: TensorSpec, op: str, **attrs: Any) -> Kernel:
                 variable.array = value if narrow is None else narrow(env, value)
         return ()
 
-    return kernel
+    def binary(env: Environment, variable: Any, operand: Array, /) -> tuple[()]:
+        """The same for the usual update of a weight, with less in the way."""
+        with _cell(variable).lock:
+            if is_exclusive([variable.array], 1):
+                into(variable.array, operand, out=variable.array)
+                return ()
+        return kernel(env, variable, operand)
+
+    into: Any = inner.into
+    return binary if into and inplace else kernel
 
 
 def _check_dtype(variable: TensorSpec, value: TensorSpec) -> None:

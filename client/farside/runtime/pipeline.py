@@ -33,7 +33,6 @@ MAX_OPS_IN_FLIGHT = 65536
 MAX_BYTES_IN_FLIGHT = 64 * protocol.MIB
 # Small loads have a little more room, so that a large one which waits for a busy worker does not hold up the others.
 _SMALL_LOAD = 64 << 10
-_MAX_WITH_SMALL_LOADS = MAX_BYTES_IN_FLIGHT + 4 * protocol.MIB
 
 
 class Pipeline:
@@ -101,7 +100,7 @@ class Pipeline:
 
     def admit(self, load: int) -> None:
         """Block until there is room for one more op with this many bytes, or there is an error to raise."""
-        most = _MAX_WITH_SMALL_LOADS if load <= _SMALL_LOAD else MAX_BYTES_IN_FLIGHT
+        most = MAX_BYTES_IN_FLIGHT + (MAX_BYTES_IN_FLIGHT // 16 if load <= _SMALL_LOAD else 0)
         if self.last_id + 1 < self.mark and self.load + load <= most:
             return
 

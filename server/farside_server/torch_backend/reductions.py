@@ -51,6 +51,9 @@ native("var", Cast.FLOATING, widen=True)(reduction(_var))
 native("std", Cast.FLOATING, widen=True)(reduction(lambda x, axes, **attrs: _var(x, axes, **attrs).sqrt()))
 
 
+native("backward.sum_rows")(lambda x: x.sum(0))
+
+
 @native("backward.sum_like")
 def _sum_like(x: Tensor, like: Tensor, /) -> Tensor:
     return x.sum_to_size(like.shape)

@@ -51,6 +51,11 @@ def _full_like(op: RecordedOp, g: Tensor) -> Any:
     return None, g
 
 
+@builtin("backward.sum_rows")
+def _sum_rows(op: RecordedOp, g: Tensor) -> Any:
+    return broadcast_as_input(op, 0, g)
+
+
 @builtin("backward.sum_like")
 def _sum_like(op: RecordedOp, g: Tensor) -> Any:
     return broadcast_as_input(op, 0, g) if op.needs[0] else None, None
