@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import re
@@ -98,10 +99,13 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
     os.environ.setdefault("GRPC_VERBOSITY", "NONE" if log_level != "debug" else "INFO")
 
     with daemon.Daemon(drain_timeout, launched=launched, parent_kills=die_with_parent) as process:
+        gc.disable()  # imports make many objects and no garbage
         from farside_server.interfaces import on_interface
         from farside_server.server import Server
         from farside_server.worker_flags import server_arguments
 
+        gc.freeze()
+        gc.enable()
         if flags["interface"] is not None:
             flags["listen"] = on_interface(flags["interface"], flags["listen"])
         process.serve(Server(**server_arguments(flags, process.launcher_token)))

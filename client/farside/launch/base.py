@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import importlib
 import math
 import os
 import secrets
@@ -28,6 +29,8 @@ _DRAIN_SECONDS = 1.0
 _KILL_AFTER_SECONDS = 3.0
 _LOGINS_AT_ONCE = 6  # by default sshd drops connections once ten are logging in
 _BAD_USAGE = 2  # the daemon's exit status for a wrong option
+# What `connect` and a first op import, which may as well happen while the workers start.
+_NEEDED_NEXT = ("farside.runtime.context", "farside.runtime.connection", "farside.array_api.creation")
 
 # Held strongly, so that the workers of `connect(LocalCluster(2))` outlive the expression.
 _running: set[LaunchedCluster] = set()
@@ -126,6 +129,8 @@ class LaunchedCluster:
                     f"{', '.join(process.name for process in late)} did not start within {self._timeout:g} s. "
                     f"{late[0].name} wrote:\n{late[0].output()}"
                 )
+            for module in _NEEDED_NEXT:
+                importlib.import_module(module)
             self._changed.wait(0.2)
 
     def _advice(self, output: str) -> str:

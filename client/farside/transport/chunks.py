@@ -5,6 +5,7 @@ A chunk's two fields are written and read here directly, since protobuf's own co
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterator
 
@@ -17,6 +18,15 @@ CHUNK_BYTES = 1 << 20
 
 _OFFSET_TAG, _DATA_TAG = 1 << 3 | 1, 2 << 3 | 2
 _PREFIX = struct.Struct("<BQB")
+
+
+@functools.cache
+def _keep_freed_buffers() -> None:
+    """Have glibc keep the buffers that gRPC frees for each chunk. Mapping them anew costs a third of the throughput.
+
+    It keeps up to twice the size of the largest block that has been freed, so freeing one is all that it takes.
+    """
+    np.empty(16 * CHUNK_BYTES, np.uint8)
 
 
 def write_at(array: Array, offset: int, data: memoryview) -> None:
@@ -57,6 +67,7 @@ def _prefix(offset: int, size: int) -> bytes:
 
 
 def encode_chunks(array: Array, offset: int) -> Iterator[bytes]:
+    _keep_freed_buffers()
     for position, data in pieces(np.asarray(array), offset):
         yield b"".join((_prefix(position, len(data)), data))
 
@@ -67,6 +78,7 @@ def decode_chunk(message: bytes) -> tuple[int, memoryview] | pb.Chunk:
         offset = _PREFIX.unpack_from(message)[1]
         start = next((at + 1 for at in range(_PREFIX.size, min(len(message), 16)) if message[at] < 0x80), 0)
         if start and message.startswith(_prefix(offset, len(message) - start)):
+            _keep_freed_buffers()
             return offset, memoryview(message)[start:]
     chunk = pb.Chunk.FromString(message)
     return (chunk.offset, memoryview(chunk.data)) if chunk.HasField("offset") else chunk
