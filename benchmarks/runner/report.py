@@ -70,11 +70,17 @@ def _leads(results: Results) -> Table:
 
 def _alone(results: Results) -> Table:
     rows = [
-        [_name(peer, figure), f"{number(figure.value)} {figure.unit}".replace(" x", "x"), *_bound(figure), figure.note]
+        [_name(peer, figure), _with_range(figure), *_bound(figure), figure.note]
         for peer, figure in _figures(results)
         if figure.name not in _COMPARED or _bound(figure)[0]
     ]
     return Table("Farside alone", ["Measure", "Figure", "Target", "Reached", "Detail"], rows)
+
+
+def _with_range(figure: Figure) -> str:
+    shown = f"{number(figure.value)} {figure.unit}".replace(" x", "x")
+    low, high = min(figure.samples), max(figure.samples)
+    return shown if low == high else f"{shown} ({number(low)} to {number(high)})"
 
 
 def _forms(results: Results) -> Table:

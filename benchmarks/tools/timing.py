@@ -74,3 +74,9 @@ def in_turns(repeats: int, *measures: Callable[[], float]) -> list[list[float]]:
 
 def ratios(tops: list[float], bottoms: list[float]) -> list[float]:
     return [top / bottom for top, bottom in zip(tops, bottoms, strict=True)]
+
+
+def middle_turn(tops: list[float], bottoms: list[float], form: str) -> str:
+    """The two sides of the median ratio, as in "3 s against 2 s"."""
+    turns = sorted(zip(tops, bottoms, strict=True), key=lambda turn: turn[0] / turn[1])
+    return " against ".join(map(form.format, turns[len(turns) // 2]))

@@ -7,12 +7,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from statistics import median
 
 import farside as far
 from benchmarks.job import Figure, Job
 from benchmarks.peers.farside_peer import add_chain
-from benchmarks.tools.timing import expect, in_turns, ratios, timed
+from benchmarks.tools.timing import expect, in_turns, middle_turn, ratios, timed
 from benchmarks.workloads.small_ops import check_chain
 
 _FIRST_CONNECT = """
@@ -49,9 +48,9 @@ def connect(job: Job) -> Iterator[Figure]:
         measure(most)
         few, many = in_turns(job.size(7, 1), lambda: measure(4), lambda: measure(most))
         first_few, first_many = in_turns(job.size(7, 1), lambda: measure_first(4), lambda: measure_first(most))
-    note = f"{median(first_many):.0f} ms against {median(first_few):.0f} ms, of which loading gRPC is a fixed part"
+    note = middle_turn(first_many, first_few, "{:.0f} ms") + ", of which loading gRPC is a fixed part"
     yield Figure(
         f"A program's first connect: {most} workers against 4", "x", ratios(first_many, first_few), note, at_most=4
     )
-    note = f"{median(many):.1f} ms against {median(few):.1f} ms, in a client that has imported gRPC"
+    note = middle_turn(many, few, "{:.1f} ms") + ", in a client that has imported gRPC"
     yield Figure(f"A later connect: {most} workers against 4", "x", ratios(many, few), note, at_most=4)

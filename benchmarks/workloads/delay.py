@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from statistics import median
 
 import farside as far
 from benchmarks import training
 from benchmarks.job import Figure, Job
 from benchmarks.peers.farside_peer import add_chain, without_shared_memory
 from benchmarks.tools.children import daemon, proxy
-from benchmarks.tools.timing import Loop, in_turns, ratios, timed
+from benchmarks.tools.timing import Loop, in_turns, middle_turn, ratios, timed
 from benchmarks.training.on_farside import Model
 from benchmarks.workloads.small_ops import check_chain
 
@@ -45,5 +44,5 @@ def delay(job: Job) -> Iterator[Figure]:
             loops[1].rate(2)
             direct, delayed = in_turns(job.size(3, 1), *(functools.partial(loop.rate, count) for loop in loops))
             kept = [100 * ratio for ratio in ratios(delayed, direct)]
-            note = f"{median(delayed):,.0f}/s against {median(direct):,.0f}/s"
+            note = middle_turn(delayed, direct, "{:,.0f}/s")
             yield Figure(f"{name}: rate kept with 20 ms each way", "%", kept, note, at_least=80)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from statistics import median
 
 import numpy as np
 
 import farside as far
 from benchmarks.job import Figure, Job
 from benchmarks.peers.farside_peer import W0, connected
-from benchmarks.tools.timing import expect, in_turns, ratios, timed
+from benchmarks.tools.timing import expect, in_turns, middle_turn, ratios, timed
 
 
 def in_place(job: Job) -> Iterator[Figure]:
@@ -33,5 +32,5 @@ def in_place(job: Job) -> Iterator[Figure]:
     with connected(1):
         measure(1)
         small, large = in_turns(job.repeats, lambda: measure(1), lambda: measure(100))
-    note = f"{median(large):.3f} s against {median(small):.3f} s"
+    note = middle_turn(large, small, "{:.3f} s")
     yield Figure(f"{rounds:,} of x[i] += 1: 100 MB against 1 MB", "x", ratios(large, small), note, at_most=1.25)

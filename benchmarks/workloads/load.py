@@ -6,7 +6,6 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import safetensors.numpy
@@ -15,7 +14,7 @@ import farside as far
 from benchmarks.job import Figure, Job
 from benchmarks.peers.farside_peer import W0, connected
 from benchmarks.tools.memory import MIB, peak, resident
-from benchmarks.tools.timing import expect, in_turns, ratios, timed
+from benchmarks.tools.timing import expect, in_turns, middle_turn, ratios, timed
 
 _TENSORS = 16
 _FILE = "weights.safetensors"
@@ -57,7 +56,7 @@ def load(job: Job) -> Iterator[Figure]:
             os.fsync(file.fileno())  # or writing it back would overlap with the first loads
         with_library()
         ours, library = in_turns(job.size(3, 1), on_worker, with_library)
-    title, note = f"Loading {size:,} MiB", f"{median(ours):.3f} s against {median(library):.3f} s"
+    title, note = f"Loading {size:,} MiB", middle_turn(ours, library, "{:.3f} s")
     yield Figure(f"{title}: time against safetensors", "x", ratios(ours, library), note, at_most=1.2)
     yield Figure(f"{title}: worker's peak above idle, against the data", "x", [max(peaks)], at_most=1.2)
     yield Figure(f"{title}: sent to the client", "kB", [max(received) / 1e3], at_most=1000)

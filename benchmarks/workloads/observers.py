@@ -11,14 +11,13 @@ import http.client
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from statistics import median
 
 import farside as far
 from benchmarks.job import Figure, Job
 from benchmarks.peers.farside_peer import add_chain
 from benchmarks.tools.children import daemon
 from benchmarks.tools.ports import free_addresses, port_of
-from benchmarks.tools.timing import Loop, in_turns, ratios
+from benchmarks.tools.timing import Loop, in_turns, middle_turn, ratios
 from benchmarks.workloads.small_ops import check_chain
 
 _SCRAPE_SECONDS = 0.5
@@ -41,7 +40,7 @@ def observers(job: Job) -> Iterator[Figure]:
     baseline, *observed = samples
     for name, rates in zip(("metrics, scraped twice a second", "an idle profiler"), observed, strict=True):
         costs = [100 * (1 - ratio) for ratio in ratios(rates, baseline)]
-        note = f"{median(rates):,.0f} ops/s against {median(baseline):,.0f}"
+        note = middle_turn(rates, baseline, "{:,.0f} ops/s")
         yield Figure(f"Add chain's rate lost to {name}", "%", costs, note, at_most=5)
 
 

@@ -6,7 +6,6 @@ import functools
 import itertools
 import time
 from collections.abc import Iterator
-from statistics import median
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from benchmarks.job import Figure, Job
 from benchmarks.peers import STEP, ZERO
 from benchmarks.peers.farside_peer import connected
 from benchmarks.tools.memory import MIB
-from benchmarks.tools.timing import expect, in_turns, ratios, timed
+from benchmarks.tools.timing import expect, in_turns, middle_turn, ratios, timed
 from benchmarks.workloads.small_ops import check_chain
 
 
@@ -108,5 +107,5 @@ def speed_up(job: Job) -> Iterator[Figure]:
         devices = context.devices()
         measure(2)
         one, two = in_turns(job.repeats, lambda: measure(1), lambda: measure(2))
-    note = f"{median(two):.2f} s against {median(one):.2f} s"
+    note = middle_turn(two, one, "{:.2f} s")
     yield Figure("Speed-up on two single-threaded workers", "x", ratios(one, two), note, at_least=1.7)

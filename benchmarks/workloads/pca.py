@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from sklearn.decomposition import PCA
 import farside as far
 from benchmarks.job import Figure, Job
 from benchmarks.peers.farside_peer import W0, connected
-from benchmarks.tools.timing import expect, in_turns, ratios, timed
+from benchmarks.tools.timing import expect, in_turns, middle_turn, ratios, timed
 
 _SETTLE_SECONDS = 0.2  # an idle BLAS pool spins for a while, on the cores that the other side needs next
 
@@ -53,6 +52,6 @@ def _compare(context: far.Context, remote: far.Tensor, local: Any, repeats: int)
     measure(remote)
     ours, numpy = in_turns(repeats, lambda: measure(remote), lambda: measure(local))
     title = f"PCA fit of {local.nbytes / 1e6:.0f} MB"
-    note = f"{median(ours):.3f} s against {median(numpy):.3f} s"
+    note = middle_turn(ours, numpy, "{:.3f} s")
     yield Figure(f"{title}: time against NumPy", "x", ratios(ours, numpy), note, at_most=1.2)
     yield Figure(f"{title}: sent to the client", "kB", [max(received) / 1e3], at_most=1000)
