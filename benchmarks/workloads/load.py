@@ -20,6 +20,11 @@ _TENSORS = 16
 _FILE = "weights.safetensors"
 
 
+def _touch_memory(mebibytes: int) -> None:
+    """A virtual machine may take back idle pages, and whichever side touched them first would pay to get them again."""
+    np.ones(3 * mebibytes * MIB, np.uint8)
+
+
 def load(job: Job) -> Iterator[Figure]:
     size = job.size(1024, 64)
     chance = np.random.default_rng(job.seed)
@@ -37,6 +42,7 @@ def load(job: Job) -> Iterator[Figure]:
         """On a new worker each time, whose peak is then that of one load."""
         with connected(1, data_dir=folder) as (context, (worker,)):
             idle, before = resident(worker), context.traffic().bytes_received
+            _touch_memory(size)
             seconds, tensors = timed(load_remotely)
             received.append(context.traffic().bytes_received - before)
             peaks.append((peak(worker) - idle) / size)
@@ -45,6 +51,7 @@ def load(job: Job) -> Iterator[Figure]:
         return seconds
 
     def with_library() -> float:
+        _touch_memory(size)
         seconds, loaded = timed(safetensors.numpy.load_file, Path(folder, _FILE))
         for name, array in arrays.items():
             expect(loaded[name], array, name)
@@ -55,7 +62,7 @@ def load(job: Job) -> Iterator[Figure]:
         with Path(folder, _FILE).open("rb") as file:
             os.fsync(file.fileno())  # or writing it back would overlap with the first loads
         with_library()
-        ours, library = in_turns(job.size(3, 1), on_worker, with_library)
+        ours, library = in_turns(job.repeats, on_worker, with_library)
     title, note = f"Loading {size:,} MiB", middle_turn(ours, library, "{:.3f} s")
     yield Figure(f"{title}: time against safetensors", "x", ratios(ours, library), note, at_most=1.2)
     yield Figure(f"{title}: worker's peak above idle, against the data", "x", [max(peaks)], at_most=1.2)
