@@ -7,15 +7,11 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from farside.core.errors import ResourceExhaustedError
 from farside.core.units import format_bytes
-from farside.ops.environment import Resource
 
 TENSOR_OVERHEAD = 200  # an array object and its entry in a store, so that empty tensors are not free
 _DEFAULT_SHARE = 0.75  # the rest is for kernels' temporaries, buffers and the system
@@ -47,18 +43,6 @@ def return_free_memory() -> None:
     """Give the system what glibc has kept of freed tensors."""
     if trim := _malloc_trim():
         trim(0)
-
-
-def census(values: Iterable[Any]) -> tuple[int, int]:
-    """How many distinct tensors these are, and how many bytes they keep allocated."""
-    tensors = {id(value): value for value in values}
-    buffers = {}
-    for value in tensors.values():
-        array = value.array if isinstance(value, Resource) else value
-        while isinstance(getattr(array, "base", None), np.ndarray):
-            array = array.base
-        buffers[id(array)] = array.nbytes
-    return len(tensors), sum(buffers.values())
 
 
 class MemoryBudget:

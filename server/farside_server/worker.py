@@ -22,13 +22,14 @@ from farside.core.errors import (
     UnavailableError,
 )
 from farside.core.traffic import TrafficMeter
+from farside.ops.environment import census
 from farside.ops.table import OPS
 from farside.transport.channels import Dialer
 from farside.transport.ring import RingPool
 from farside_protos import worker_pb2 as pb
 from farside_server.accounts import Totals
 from farside_server.backends import make_devices
-from farside_server.memory import TENSOR_OVERHEAD, MemoryBudget, census, return_free_memory
+from farside_server.memory import TENSOR_OVERHEAD, MemoryBudget, return_free_memory
 from farside_server.replies import Stream
 from farside_server.session import Session
 

@@ -1,6 +1,7 @@
 """The memory of a running function: buffers that are used again, and what it reserves."""
 
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -75,7 +76,32 @@ def test_steps_of_unknown_size_reserve_only_what_is_live(fleet):
         y = x[x > 0]
         return far.max(sum([y + n for n in range(20)]))
 
+    @far.function
+    def windows(x):
+        y = x[x > 0]
+        return far.max(sum([y[n : n - 20] for n in range(20)]))
+
     assert [result.item() for result in chains(x)] == [21, 21]
+    assert windows(x).item() == 20
     with pytest.raises(errors.ResourceExhaustedError):
         hoard(x).item()
     far.clear_error()
+
+
+@pytest.mark.parametrize("op", ["matmul", "backward.matmul_nt", "backward.matmul_tn"])
+def test_a_product_in_a_buffer_keeps_nan(op):
+    for rows, inner, columns in np.ndindex(3, 3, 3):
+        for first, second in ((0.0, np.nan), (np.inf, 0.0)):
+            a, b = np.full((rows + 1, inner + 1), first), np.full((inner + 1, columns + 1), second)
+            a, b = a.T if op.endswith("tn") else a, b.T if op.endswith("nt") else b
+            assert far.function(lambda a, b: far.isnan(far.execute(op, a, b)))(a, b).numpy().all()
+
+
+def test_the_gradient_of_a_bias_does_not_copy_a_broadcast():
+    x = far.broadcast_to(far.ones(()), (1000, 1000))
+    tracemalloc.start()
+    try:
+        assert set(far.execute("backward.sum_rows", x).tolist()) == {1000}
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()

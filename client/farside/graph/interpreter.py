@@ -12,7 +12,7 @@ from farside.core.tensor_spec import TensorSpec
 from farside.graph import scratch
 from farside.graph.program import Node, Program, infer
 from farside.ops.binding import bind, is_exclusive
-from farside.ops.environment import Environment
+from farside.ops.environment import Environment, census
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import Kernel, infer_outputs
 from farside.ops.variables import READ
@@ -144,7 +144,7 @@ def _is_metered(node: Node, specs: dict[int, TensorSpec]) -> bool:
 
 def _metering(kernel: Kernel, live: list[int]) -> Kernel:
     def step(env: Allowance, values: list[Any]) -> None:
-        env.used = sum([getattr(values[value], "nbytes", 0) for value in live])
+        env.used = census([values[value] for value in live])[1]
         kernel(env, values)
 
     return step

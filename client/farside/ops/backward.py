@@ -105,7 +105,7 @@ def _sum_rows_rule(x: TensorSpec, /) -> TensorSpec:
 
 def _sum_rows(x: Array, /, out: Any = None) -> Any:
     """The gradient of a bias. For short rows, BLAS is several times faster than NumPy's sum."""
-    if len(x) > _MOST_ONES or x.dtype.char not in "fd":
+    if len(x) > _MOST_ONES or x.dtype.char not in "fd" or not x.flags.forc:  # BLAS would need a copy
         return np.add.reduce(x, 0, None, out)
     return _ones(x.shape[:1], x.dtype).dot(x, out)
 

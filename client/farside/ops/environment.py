@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any, Protocol
+
+import numpy as np
 
 from farside.core.dtypes import Array, DType
 from farside.core.tensor_spec import TensorSpec
@@ -25,6 +27,18 @@ class Resource:
     @property
     def dtype(self) -> DType:
         return self.array.dtype  # type: ignore[no-any-return]
+
+
+def census(values: Iterable[Any]) -> tuple[int, int]:
+    """How many distinct tensors these are, and how many bytes they keep allocated."""
+    tensors = {id(value): value for value in values}
+    buffers = {}
+    for value in tensors.values():
+        array = value.array if isinstance(value, Resource) else value
+        while isinstance(getattr(array, "base", None), np.ndarray):
+            array = array.base
+        buffers[id(array)] = array.nbytes
+    return len(tensors), sum(buffers.values())
 
 
 class Environment(Protocol):

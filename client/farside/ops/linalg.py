@@ -211,7 +211,8 @@ def _vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: 
 
 
 def matmul_into(x1: Array, x2: Array, /, out: Array) -> Any:
-    return x1.dot(x2, out) if x1.ndim == x2.ndim == 2 else np.matmul(x1, x2, out)  # `dot` starts a microsecond sooner
+    # `dot` starts a microsecond sooner. But it takes a single element for a scale, and scales NaN by zero to zero.
+    return x1.dot(x2, out) if x1.ndim == x2.ndim == 2 and len(x2) > 1 else np.matmul(x1, x2, out)
 
 
 define("matmul", _matmul_rule, np.matmul, into=matmul_into)
