@@ -42,20 +42,25 @@ def recover(state):
     far.clear_error()
 
 
+def together(state):
+    state["both"] + state["both"]
+
+
 def main():
     rng = random.Random(0)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     with far.connect(sys.argv[1:]) as context:
         before = [context.worker_status(task).live_tensors for task in (W0, W1)]
         state = {"x": far.zeros(2, device=W0), "one": far.ones(2, device=W0)}
-        actions = [chain, chain, write, copy, read, index, transfer, recover]
+        state["both"] = far.ParallelDevice([W0, W1]).pack([np.ones(2), np.ones(2)])
+        actions = [chain, chain, write, copy, read, index, transfer, recover, together]
         for action in actions:
             action(state)  # an interrupt in an import is Python's problem
         for _ in range(400):
             action, start, finished = rng.choice(actions), float(state["x"][0]), 0
             try:
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3))
-                while finished < 1_000_000:
+                for _ in range(1_000_000):  # on Python 3.13.0 an interrupt in a `while` can escape this `try`
                     action(state)
                     finished += 1
                 sys.exit("an interrupt was lost")

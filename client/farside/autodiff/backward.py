@@ -63,7 +63,7 @@ def backpropagate(
             gradient = earlier + gradient
         gradients[slot] = gradient
 
-    try:
+    def walk() -> None:
         while seeds:
             accumulate(*seeds.pop())
         gradients.pop(0, None)
@@ -76,6 +76,9 @@ def backpropagate(
                 enter(op.device)
                 for slot, gradient in _differentiate(op, needs, upstream):
                     accumulate(slot, gradient)
+
+    try:
+        walk()
     finally:
         SCOPE.set(outer)
     # Each is a tensor of its own, although two may have one value.

@@ -157,19 +157,26 @@ class Cluster:
         self.check_open()
         with self._updating:
             present = {(link.job, link.index): link for link in self.links}
-            dialled: dict[Name, Link] = {}
             try:
-                for name, member in wanted.items():
-                    if name not in present or present[name].address != member.address:
-                        dialled[name] = self._make_link(member)
-                        self._connections[dialled[name]].start()
+                dialled = self._dial_new(wanted, present)
                 self._await(list(dialled.values()), deadline)
                 links = {name: dialled.get(name) or present[name] for name in sorted(wanted)}
                 _check_distinct(links.values())
                 self.check_open()
                 self._commit(present, links, wanted, deadline)
             finally:
-                self._disconnect([link for link in self._connections if link not in self.links], "was not needed")
+                self._drop_unused()
+
+    def _dial_new(self, wanted: dict[Name, Member], present: dict[Name, Link]) -> dict[Name, Link]:
+        dialled: dict[Name, Link] = {}
+        for name, member in wanted.items():
+            if name not in present or present[name].address != member.address:
+                dialled[name] = self._make_link(member)
+                self._connections[dialled[name]].start()
+        return dialled
+
+    def _drop_unused(self) -> None:
+        self._disconnect([link for link in self._connections if link not in self.links], "was not needed")
 
     def _commit(
         self, present: dict[Name, Link], links: dict[Name, Link], wanted: dict[Name, Member], deadline: Deadline

@@ -275,7 +275,8 @@ def _issue_together(
     pipeline.admit(total)
     peers, frame = [lane.queue for lane in lanes] if linked else [], user_frame()
     peers_key = b"".join([peer.key for peer in peers])
-    with pipeline.lock:
+
+    def append_all(total: int) -> list[Any]:
         if not all(map(pipeline.accepts, lanes)):
             raise _Retry
         plans = [plan_for(lane, call, inputs, peers, peers_key) for call, lane, inputs, _ in prepared]
@@ -297,6 +298,10 @@ def _issue_together(
             lanes[0].loads += ((op_id, total),)
             pipeline.load += total
         deque(everything, 0)  # one C call, which no signal handler can split
+        return outputs
+
+    with pipeline.lock:  # its loops are in a function; see `waiting`
+        outputs = append_all(total)
     for lane in lanes:
         if lane.link.idle:
             lane.link.ring()

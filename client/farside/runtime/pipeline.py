@@ -275,9 +275,12 @@ class Pipeline:
             cause.seen = True
             self._fail(failure.op_id, cause)
             self._halt_all(0, cause)
-            links = {lane.link for lane in self.lanes.values() if lane.busy}
+            links = self._busy_links()
         self.signal.notify()
-        return list(links)
+        return links
+
+    def _busy_links(self) -> list[Link]:
+        return list({lane.link for lane in self.lanes.values() if lane.busy})
 
     def unseen(self) -> Incident | None:
         incident = self.incident

@@ -2,6 +2,9 @@
 
 `threading.Condition` and `Event` are written in Python, and a KeyboardInterrupt between two of their lines can leave a
 lock held. Everything that a user's thread blocks on is therefore built on `SimpleQueue`, whose methods are atomic.
+
+On Python 3.13.0, an interrupt at the jump that repeats a `while` loop, or a loop that ends in an `if`, skips the
+`with` and `finally` of its own frame. So where a user's thread holds a lock, such a loop goes in a function.
 """
 
 from __future__ import annotations
@@ -66,11 +69,15 @@ class Signal:
     def wait_until(self, ready: Callable[[], object], deadline: Deadline, what: str) -> None:
         waiter: SimpleQueue[None] = SimpleQueue()
         began = time.perf_counter()
-        try:
-            self._waiters.add(waiter)
+
+        def wait() -> None:
             while not ready():
                 with contextlib.suppress(Empty):
                     waiter.get(timeout=deadline.next_sleep(what))
+
+        try:
+            self._waiters.add(waiter)
+            wait()
         finally:
             self._waiters.discard(waiter)
             _report(what, began)
