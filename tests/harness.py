@@ -192,6 +192,9 @@ class Proxy:
         for end in (source, sink):
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            while source.recv(1 << 18):
+                pass  # a sender that faces a full window would not learn of the cut
 
     def swallow(self):
         """Drop all that the present connections carry, without closing them. New ones work."""

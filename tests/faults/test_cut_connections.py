@@ -15,7 +15,10 @@ from harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
+from farside.core.traffic import TrafficMeter
 from farside.transport import bulk
+from farside.transport.bulk import Transfer
+from farside.transport.channels import Broken, Fault
 
 
 def test_increments_are_exact_though_the_connection_is_cut_again_and_again(fleet):
@@ -56,6 +59,18 @@ def test_large_transfers_resume_where_they_were_cut(fleet):
     assert np.array_equal(result, array)
     assert proxies[0].cuts >= 4
     assert proxies[1].cuts >= 8
+
+
+def test_a_transfer_goes_on_while_more_arrives_though_no_more_is_sent():
+    transfer = Transfer(lambda: None, TrafficMeter(), patience=1e-9)
+
+    def attempt(channel):
+        transfer.sent, transfer.moved = 100, min(transfer.moved + 10, 50)
+        raise Broken(Fault.OTHER, "cut")
+
+    with pytest.raises(Broken):
+        transfer._persist(attempt)
+    assert transfer.moved == 50
 
 
 def test_a_connection_that_swallows_everything_is_replaced(fleet):

@@ -185,7 +185,7 @@ class Transfer:
         return receipt
 
     def _persist(self, attempt: Callable[[TransferChannel], None], nbytes: int = 0) -> None:
-        furthest, stalled_since = -1, 0.0
+        moved, sent, stalled_since = -1, -1, 0.0
         while True:
             channel, crowded = self._open_channel(), False
             try:
@@ -206,8 +206,9 @@ class Transfer:
                 if call is not None:
                     call.cancel()
             now = time.monotonic()
-            if crowded or self.furthest > furthest:
-                furthest, stalled_since = max(furthest, self.furthest), now
+            # Each counts by itself, since what one try left in buffers may be more than the next few deliver.
+            if crowded or self.moved > moved or self.sent > sent:
+                moved, sent, stalled_since = self.moved, max(sent, self.sent), now
                 if broken.fault is Fault.SILENT:  # it has been patient already, so one more try is enough
                     stalled_since -= self._patience * 0.75
             patience = min(self._patience, _REFUSED_PATIENCE) if broken.fault is Fault.REFUSED else self._patience
