@@ -20,8 +20,8 @@ help: ## List these targets
 demo: $(VENV)/.installed ## Compute on two local workers, fail an op and recover
 	@$(BIN)/python -m farside_server demo
 
-test: $(VENV)/.installed-test ## Run the tests; pass options with ARGS="-k name"
-	$(BIN)/python -m pytest $(ARGS)
+test: $(VENV)/.installed-test ## Run the tests in two processes; pass options with ARGS="-k name", or ARGS=-n0 for one
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-integration: $(INTEGRATION_VENV)/.installed ## As root, test with real sshd, Slurm, Ray and more; see .ci/install-programs
 	tests/integration/sealed $(INTEGRATION_VENV)/bin/python -m pytest --timeout 180 tests/integration $(ARGS)

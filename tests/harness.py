@@ -49,12 +49,28 @@ class in_thread:
         return self._future.result(0)
 
 
+def reserve(host, port):
+    """A socket that refuses connections. A server may still ask for its port, but one that asks for any gets another.
+
+    Tests run side by side, and another's worker must not turn up at an address that should be silent.
+    """
+    holder = socket.socket()
+    try:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, int(port)))
+    except OSError:
+        holder.close()
+        raise
+    return holder
+
+
 class WorkerProcess:
     """A `farside worker` that also has the ops of `gated_ops`."""
 
     def __init__(self, arguments, log, env):
         self.arguments, self.log, self.env = list(arguments), log, env
         self.address = "127.0.0.1:0"
+        self._reserved = contextlib.ExitStack()
         self.spawn()
 
     def spawn(self):
@@ -87,6 +103,12 @@ class WorkerProcess:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        with contextlib.suppress(OSError):  # the test may have put another server there
+            self._reserved.enter_context(reserve(*self.address.rsplit(":", 1)))
+
+    def close(self):
+        with self._reserved:
+            self.kill()
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -111,11 +133,15 @@ class Fleet:
         for _ in range(count):
             self._count += 1
             started.append(WorkerProcess(map(str, arguments), self.folder / f"worker{self._count}.log", env))
-            self._cleanup.callback(started[-1].kill)
+            self._cleanup.callback(started[-1].close)
         return [worker.ready() for worker in started]
 
     def worker(self, *arguments, **env):
         return self.workers(1, *arguments, **env)[0]
+
+    def free_address(self):
+        """Where nothing listens until this test starts something."""
+        return "{}:{}".format(*self._cleanup.enter_context(reserve("127.0.0.1", 0)).getsockname())
 
     def proxy(self, target, same_port=False):
         proxy = Proxy(target.address, same_port)

@@ -16,11 +16,6 @@ from farside.core import protocol
 from farside_server import Server
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 def test_importing_starts_no_thread_and_no_grpc():
     program = (
         "import sys, threading, farside as f; f.ones(2) + 1; print(threading.active_count(), 'grpc' in sys.modules)"
@@ -29,14 +24,14 @@ def test_importing_starts_no_thread_and_no_grpc():
 
 
 def test_connect_waits_for_a_late_worker(fleet):
-    address = free_address()
+    address = fleet.free_address()
     connecting = in_thread(lambda: far.connect(address))
     with Server(listen=address), connecting.result():
         assert float(far.ones((), device=W0)) == 1
 
 
 def test_connect_names_each_missing_task_and_leaves_nothing(fleet):
-    first, second = free_address(), free_address()
+    first, second = fleet.free_address(), fleet.free_address()
     with Server(listen="127.0.0.1:0") as server:
         with pytest.raises(errors.UnavailableError) as caught:
             far.connect({"worker": [server.target, first], "ps": [second]}, timeout=1)
@@ -70,7 +65,7 @@ def test_a_job_may_be_called_localhost(fleet):
 
 
 def test_the_options_of_a_server_def_are_honoured(fleet, gate):
-    cluster = {"worker": [free_address(), free_address()]}
+    cluster = {"worker": [fleet.free_address(), fleet.free_address()]}
     config = {"deviceCount": {"CPU": 2}, "allowSoftPlacement": True, "logDevicePlacement": True}
     definition = {
         "cluster": {"job": [{"name": "worker", "tasks": dict(enumerate(cluster["worker"]))}]},
@@ -105,7 +100,7 @@ def test_update_adds_removes_and_moves_tasks(fleet, gate):
     doomed.wait()
 
     with pytest.raises(errors.UnavailableError):
-        context.update([first.address, free_address(), third.address], timeout=0.3)
+        context.update([first.address, fleet.free_address(), third.address], timeout=0.3)
     assert len(context.devices()) == 2
     assert doomed.tolist() == [1, 1]
 
@@ -125,7 +120,7 @@ def test_update_adds_removes_and_moves_tasks(fleet, gate):
 
 
 def test_twenty_starts_and_stops_leave_no_thread_or_descriptor(fleet):
-    address = free_address()
+    address = fleet.free_address()
 
     def cycle():
         server = Server(listen=address).start()
