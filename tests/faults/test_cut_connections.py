@@ -17,7 +17,6 @@ import farside as far
 from farside import errors
 from farside.core.traffic import TrafficMeter
 from farside.transport import bulk
-from farside.transport.bulk import Transfer
 from farside.transport.channels import Broken, Fault
 
 
@@ -62,7 +61,7 @@ def test_large_transfers_resume_where_they_were_cut(fleet):
 
 
 def test_a_transfer_goes_on_while_more_arrives_though_no_more_is_sent():
-    transfer = Transfer(lambda: None, TrafficMeter(), patience=1e-9)
+    transfer = bulk.Transfer(lambda: None, TrafficMeter(), patience=1e-9)
 
     def attempt(channel):
         transfer.sent, transfer.moved = 100, min(transfer.moved + 10, 50)

@@ -8,7 +8,6 @@ import pty
 import re
 import select
 import signal
-import socket
 import subprocess
 import sys
 
@@ -87,10 +86,8 @@ def test_dead_and_frozen_tasks_are_down_and_a_busy_one_is_not(status, fleet, clu
     context = fleet.connect(busy)
     far.execute("test.hold_gil", far.ones(1, device=W0), seconds=30)
     eventually(lambda: not context.check_alive(W0, timeout=0.1), "the kernel to take the GIL")
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        addresses = [f"127.0.0.1:{unused.getsockname()[1]}", frozen.address, busy.address, cluster.cluster["ps"][0]]
-        code, tasks = status({"worker": addresses}, "--json")
+    addresses = [fleet.free_address(), frozen.address, busy.address, cluster.cluster["ps"][0]]
+    code, tasks = status({"worker": addresses}, "--json")
     busy.kill()
     far.clear_error()
     assert (code, [task["state"] for task in tasks]) == (1, ["down", "down", "busy", "up"])
