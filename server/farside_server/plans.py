@@ -15,7 +15,7 @@ from farside.core.errors import FarsideError, InvalidArgumentError, translate
 from farside.core.protocol import WORD, padded
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.state import RECEIVE
-from farside.ops.table import Kernel, Op, infer_outputs, lookup
+from farside.ops.table import Kernel, Op, infer_outputs, lookup, workspace_bytes
 from farside_protos import worker_pb2 as pb
 from farside_server.backends import NUMPY, Backend
 from farside_server.memory import TENSOR_OVERHEAD
@@ -103,12 +103,14 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     output_bytes = sum(spec.nbytes or 0 for spec in plan.outputs)
     small = output_bytes <= SMALL_BYTES
     plan.charge = TENSOR_OVERHEAD * len(plan.outputs) + (output_bytes if op.allocates or small else inline_bytes)
+    workspace = workspace_bytes(op, specs, plan.attrs)
+    plan.charge += workspace
     plan.unsized = any(spec.nbytes is None for spec in plan.outputs) or not (op.allocates or small)
     plan.demand = op.demand if plan.unsized and backend is NUMPY else None
     moved = output_bytes + sum(spec.nbytes or 0 for spec in specs)
     open_ended = op.stateful or op.version or plan.unsized or plan.attrs
     plan.quick = moved <= _QUICK_BYTES and backend is NUMPY and not open_ended
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
-    if plain and small and len(specs) in (1, 2):
+    if plain and small and workspace <= SMALL_BYTES and len(specs) in (1, 2):
         plan.route = int(Route(len(specs)))
         plan.first_shape, plan.second_shape = plan.inputs[0].shape, plan.inputs[-1].shape

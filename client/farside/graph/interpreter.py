@@ -14,7 +14,7 @@ from farside.graph.program import Node, Program, infer
 from farside.ops.binding import bind, is_exclusive
 from farside.ops.environment import Environment, census
 from farside.ops.state import TO_DEVICE
-from farside.ops.table import Kernel, infer_outputs
+from farside.ops.table import Kernel, infer_outputs, workspace_bytes
 from farside.ops.variables import READ
 
 # Less memory than this is not worth asking the worker for, nor a smaller buffer worth reusing.
@@ -224,7 +224,8 @@ def _by_shape(node: Node) -> _Apply:
             kernel = _uniform(env.bind(node.op, specs, node.attrs, outputs, multiple), node.op.stateful, multiple)
             if len(known) >= _MAX_SHAPES:
                 known.clear()
-            entry = known[specs] = kernel, sum(spec.nbytes or 0 for spec in outputs) * node.op.allocates
+            nbytes = sum(spec.nbytes or 0 for spec in outputs) * node.op.allocates
+            entry = known[specs] = kernel, nbytes + workspace_bytes(node.op, specs, node.attrs)
         if entry[1] > _NOTABLE_BYTES:
             env.reserve(entry[1])
         return entry[0](env, arrays)
@@ -242,6 +243,6 @@ def _peak(program: Program, specs: dict[int, TensorSpec], last_uses: list[list[i
             live += held[value]
         if not node.op.allocates and node.outputs:  # a view keeps alive what it was taken from
             held[node.outputs[0]] = sum(held.pop(value, 0) for value in dying if value in node.inputs)
-        peak = max(peak, live)
+        peak = max(peak, live + workspace_bytes(node.op, [specs[value] for value in node.inputs], node.attrs))
         live -= sum(held.pop(value, 0) for value in dying)
     return peak

@@ -60,6 +60,9 @@ class Op:
     allocates: bool = True
     # `demand(*arrays, **attrs)` gives the bytes that the kernel will allocate, where the rule alone cannot say.
     demand: Callable[..., int] | None = None
+    # `workspace(*specs, **attrs)` gives the bytes of the temporaries that the kernel holds beside its outputs, such as
+    # converted copies of its inputs. Every dimension is known by then.
+    workspace: Callable[..., int] | None = None
     # The op runs where its first input lives, whatever the scope says.
     pinned: bool = False
     # Empty for a built-in op. An op with a version comes from a plug-in: a worker must have the same version, and its
@@ -100,3 +103,10 @@ def infer_outputs(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> tuple[tu
         error.op = error.op or op.name
         raise error from None
     return ((result,), False) if isinstance(result, TensorSpec) else (tuple(result), True)
+
+
+def workspace_bytes(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> int:
+    """What a kernel needs while it runs, beside its outputs. Nothing is known until the inputs' shapes are."""
+    if op.workspace is None or any(spec.nbytes is None for spec in specs):
+        return 0
+    return op.workspace(*specs, **attrs)
