@@ -233,3 +233,17 @@ def test_a_view_is_readable_in_the_error_state(context):
     assert view.tolist() == [6, 4, 2]
     assert "[6, 4, 2]" in repr(view)
     far.clear_error()
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_write_goes_through_any_number_of_chained_views(anywhere, traced):
+    def last_of_the_positive(x):
+        view = positive = x[x > 0]
+        for _ in range(2000):
+            view = view[1:]
+        view += 10
+        view *= 2
+        return positive, view
+
+    positive, view = (far.function(last_of_the_positive) if traced else last_of_the_positive)(far.arange(2003))
+    assert (positive[-3:].tolist(), view.tolist()) == ([2000, 4022, 4024], [4022, 4024])

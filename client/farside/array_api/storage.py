@@ -1,8 +1,12 @@
 """How a mutable array with NumPy's views is kept up on top of immutable handles.
 
-An array that owns its value holds a handle in `_h`, and a write binds `_h` to a new one. A view holds its base and a
-key. A write through it becomes a write to the base, and its `_h` is only a cache: the base sets it to ABSENT before
-each write, and `_handle()` takes it afresh.
+An array that owns its value, a root, holds a handle in `_h`, and a write binds `_h` to a new one. A view holds its base
+and a key. A write through it becomes a write to the root, and its `_h` is only a cache: the root sets it to ABSENT
+before each write, and `_handle()` takes it afresh.
+
+A root and its views share one lock. It makes one step of reading a handle, issuing an op and binding the result, both
+for a write and for filling a view's cache. Other reads need no lock. A write takes its operands' handles before its
+lock, so that two arrays which are written from each other cannot deadlock.
 
 Arrays are made with `object.__new__` and only `_h` set, so the other attributes have defaults on the class.
 """
@@ -11,6 +15,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import weakref
 from typing import Any, NamedTuple, Self
 
@@ -35,6 +40,7 @@ class _Origin(NamedTuple):
     base: Storage  # A view itself only where unknown dimensions kept two keys from being composed.
     key: Key
     spec: TensorSpec
+    root: Storage
 
 
 class Storage(Operand):
@@ -44,16 +50,39 @@ class Storage(Operand):
     """
 
     _origin: _Origin | None = None
-    _views: dict[int, weakref.ref[Storage]] | None = None  # those that hold a cached handle, by id
+    # Of a root: its views that hold a cached handle, by id, and its lock. Each is made when it is first needed.
+    _views: dict[int, weakref.ref[Storage]] | None = None
+    _mutex: threading.RLock | None = None
+
+    def _root(self) -> Storage:
+        return self if self._origin is None else self._origin.root
+
+    def _lock(self) -> threading.RLock:
+        root = self if self._origin is None else self._origin.root
+        return root._mutex or vars(root).setdefault("_mutex", threading.RLock())
 
     def _handle(self) -> Handle:
         handle = self._h
         if handle is ABSENT and self._origin is not None:
-            base, key, _ = self._origin
-            (handle,) = apply(_GETITEM, (base, *key.operands), {"index": key.template})
-            if getattr(handle, "trace", None) is getattr(base._h, "trace", None):  # or the view would outlive it
-                base._lend(self, handle)
+            with self._lock():
+                return self._refresh()[-1]
         return handle
+
+    def _refresh(self, *, whole: bool = False) -> list[Handle]:
+        """The handles of the chain of bases that ends in this array: from the nearest at hand, or else the root's."""
+        chain, array = [], self
+        while array._origin is not None and (whole or array._h is ABSENT):
+            chain.append((array, array._origin.key))
+            array = array._origin.base
+        handles = [array._h]
+        for view, key in reversed(chain):
+            handle = view._h
+            if handle is ABSENT:
+                (handle,) = apply(_GETITEM, (handles[-1], *key.operands), {"index": key.template})
+                if getattr(handle, "trace", None) is getattr(array._h, "trace", None):  # or the view would outlive it
+                    self._root()._lend(view, handle)
+            handles.append(handle)
+        return handles
 
     def _spec(self) -> TensorSpec:
         """The shape and dtype as far as they are known without waiting."""
@@ -64,35 +93,44 @@ class Storage(Operand):
         return spec.shape if spec.nbytes is not None else self._handle().known_spec().shape
 
     def _device(self) -> Device:
-        return self._h.device if self._origin is None else self._origin.base._device()
+        return self._root()._h.device
 
     def _select(self, key: Key, view: Storage) -> None:
         """Make `view`, a blank array, into `self[key]`."""
-        (handle,) = apply(_GETITEM if key.basic else _GATHER, (self, *key.operands), {"index": key.template})
-        view._h = handle
-        if key.view:
+        if not key.view:
+            (view._h,) = apply(_GETITEM if key.basic else _GATHER, (self, *key.operands), {"index": key.template})
+            return
+        with self._lock():
+            (view._h,) = apply(_GETITEM, (self, *key.operands), {"index": key.template})
             view._attach(*self._rooted(key))
 
     def _attach(self, base: Storage, key: Key) -> None:
-        """Turn this array, which has just been read as `base[key]`, into a view."""
-        handle, self._h = self._h, ABSENT
-        self._origin = _Origin(base, key, handle.spec)
-        base._lend(self, handle)
+        """Turn this array, which has been read as `base[key]` under the lock that is still held, into a view."""
+        handle, self._h, root = self._h, ABSENT, base._root()
+        self._origin = _Origin(base, key, handle.spec, root)
+        root._lend(self, handle)
 
     def _write(self, op: Op, operands: tuple[Any, ...], attrs: Attrs) -> None:
         """Replace the value by `op(self, *operands)`. Every write comes through here."""
-        if self._origin is None:
-            if self._views is not None:
-                # An operand may be one of the views, and must not take a handle to keep once they are recalled.
-                operands = tuple([x._handle() if isinstance(x, Storage) and x._origin else x for x in operands])
-                self._recall()
-            update(op, self, operands, attrs)
-        else:
-            base, key, _ = self._origin
-            scratch = object.__new__(Storage)
-            scratch._h = self._handle()
+        operands = tuple([x._handle() if isinstance(x, Storage) and x._origin else x for x in operands])
+        with self._lock():
+            if self._origin is not None:
+                op, operands, attrs = self._as_write_to_root(op, operands, attrs)
+            root = self._root()
+            if root._views:
+                root._recall()
+            update(op, root, operands, attrs)
+
+    def _as_write_to_root(self, op: Op, operands: tuple[Any, ...], attrs: Attrs) -> tuple[Op, tuple[Any, ...], Attrs]:
+        """Work out this view's new value, then that of each base in turn, up to the write that the root needs."""
+        handles, view = self._refresh(whole=True), self
+        while view._origin is not None:
+            scratch = Operand()
+            scratch._h = handles.pop()
             update(op, scratch, operands, attrs)
-            base._write(_SETITEM, (scratch, *key.operands), {"index": key.template})
+            view, key, *_ = view._origin
+            op, operands, attrs = _SETITEM, (scratch._h, *key.operands), {"index": key.template}
+        return op, operands, attrs
 
     def _assign(self, key: Key, value: Any) -> None:
         """`self[key] = value`."""
@@ -128,13 +166,12 @@ class Storage(Operand):
             return NotImplemented  # type: ignore[no-any-return]
         except DTypeError:
             pass  # The result may only need narrowing, as in float32 += float64. Any other fault is met again below.
-        (result,) = apply(op, (self, other), {}, self._device())
-        ours, theirs = self._spec(), result.spec
-        if not np.can_cast(theirs.dtype, ours.dtype, "same_kind"):
-            raise DTypeError(f"a result of dtype {theirs.dtype} cannot be stored in place as {ours.dtype}", op=op.name)
-        if theirs.ndim != ours.ndim:
-            raise InvalidArgumentError(f"a result of shape {theirs.shape} does not fit {ours.shape}", op=op.name)
-        self._write(_SETITEM, (result,), {"index": (ELLIPSIS,)})
+        if isinstance(other, Storage) and other._origin:
+            other = other._handle()
+        with self._lock():
+            (result,) = apply(op, (self, other), {}, self._device())
+            _check_narrowing(op, result.spec, self._spec())
+            self._write(_SETITEM, (result,), {"index": (ELLIPSIS,)})
         return self
 
     def _read(self, timeout: float | None = None) -> Array:
@@ -144,19 +181,19 @@ class Storage(Operand):
             # No op can be issued while the executor is in its error state, but a view of a good base is readable.
             if self._origin is None or self._origin.key.selection is None:
                 raise
-            base, key, _ = self._origin
+            base, key, *_ = self._origin
             return peek(_GETITEM, base._handle(), {"index": keys.without_operands(key.selection or ())}, timeout)
         return handle.read(timeout)
 
     def _export(self) -> Array:
         """The memory of an array on the client, which from now on others may read and write."""
         if self._origin is not None:
-            base, key, _ = self._origin
+            base, key, *_ = self._origin
             index = numpy_key(key.template, [np.asarray(operand) for operand in key.operands])
             return base._export()[index if ... in index else (*index, ...)]
-        if self._views:
+        with self._lock():
             self._recall()
-        return self._handle().share()
+            return self._handle().share()
 
     def _rooted(self, key: Key) -> tuple[Storage, Key]:
         """The array that owns what `key` selects from this one, and the key that selects it there."""
@@ -175,11 +212,15 @@ class Storage(Operand):
             view._h = handle
 
     def _recall(self) -> None:
-        while self._views:
-            try:
-                view = self._views.popitem()[1]()
-            except KeyError:  # The last one has just died.
-                return
-            if view is not None:
+        """Take back the views' handles. They are forgotten last, so that an interrupt leaves none unlisted."""
+        for reference in list(self._views.values()) if self._views else ():
+            if (view := reference()) is not None:
                 view._h = ABSENT
-                view._recall()
+        self._views = None
+
+
+def _check_narrowing(op: Op, result: TensorSpec, target: TensorSpec) -> None:
+    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise DTypeError(f"a result of dtype {result.dtype} cannot be stored in place as {target.dtype}", op=op.name)
+    if result.ndim != target.ndim:
+        raise InvalidArgumentError(f"a result of shape {result.shape} does not fit {target.shape}", op=op.name)

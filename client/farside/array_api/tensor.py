@@ -191,8 +191,10 @@ class Tensor(operators.Operators):
             # A loop over the rows of a remote tensor goes the way of an operator, which is about five times as fast.
             spec: Any = self._h.spec
             if spec.nbytes and (shape := spec.shape) and -shape[0] <= key < shape[0]:
-                result = binary(_GETITEM, self, key)
-                if len(shape) > 1:
+                if len(shape) == 1:
+                    return binary(_GETITEM, self, key)
+                with self._lock():
+                    result = binary(_GETITEM, self, key)
                     result._attach(self, keys.row(key, shape))
                 return result
         result = object.__new__(Tensor)

@@ -46,15 +46,14 @@ class GradientTape:
         self._ops: list[RecordedOp] = []
 
     def __enter__(self) -> Self:
-        interceptors = scopes.SCOPE.get().interceptors
-        if self in interceptors:
+        if self in scopes.SCOPE.get().interceptors:
             raise FailedPreconditionError("this tape is recording already; for a second derivative nest two tapes")
         self._check_unused()
-        scopes.push(interceptors=(self, *interceptors))
+        scopes.enter(self, interceptors=(self,))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        scopes.pop()
+        scopes.leave(self)
 
     def watch(self, tensors: Any) -> None:
         """Follow a tensor, or nested lists and dicts of them, from the value that it has now."""

@@ -82,11 +82,11 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         VIRTUAL[self.name] = VIRTUAL[str(spec)] = self
 
     def __enter__(self) -> Self:
-        scopes.device(self).__enter__()
+        scopes.enter(self, spec=DeviceSpec(), device=self, by_name=False)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        scopes.pop()
+        scopes.leave(self)
 
     def pack(self, tensors: Iterable[TensorLike]) -> Tensor:
         """One tensor from one for each component, which is copied there if need be. They must share dtype and rank."""

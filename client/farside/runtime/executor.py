@@ -43,11 +43,11 @@ class Executor:
     def __enter__(self) -> Self:
         if self._pipeline is not None:
             self._pipeline.cluster.check_open()
-        scopes.push(executors=(self, *scopes.SCOPE.get().executors))
+        scopes.enter(self, executors=(self,))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        scopes.pop()
+        scopes.leave(self)
 
     @property
     def error(self) -> FarsideError | None:

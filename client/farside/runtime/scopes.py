@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import InvalidArgumentError
@@ -16,14 +18,17 @@ if TYPE_CHECKING:
     from farside.runtime.call import Interceptor
     from farside.runtime.executor import Executor
 
+T = TypeVar("T")
+
+_SUSPENDS = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 POLICIES = ("silent", "warn", "explicit", "silent_for_int32")
 _ANYWHERE = DeviceSpec()
 
 
 class Scope:
-    """All scopes in force, as one immutable value."""
+    """All scopes in force, as one value. It changes only if a block that it lies in is left out of turn."""
 
-    __slots__ = ("_outer", "by_name", "device", "executors", "interceptors", "parent", "policy", "spec", "token")
+    __slots__ = ("_outer", "by_name", "device", "executors", "interceptors", "policy", "spec", "token")
 
     def __init__(self) -> None:
         self.spec = _ANYWHERE
@@ -32,7 +37,6 @@ class Scope:
         self.policy: str | None = None
         self.executors: tuple[Executor, ...] = ()  # innermost first
         self.interceptors: tuple[Interceptor, ...] = ()  # innermost first
-        self.parent: Scope | None = None
         self.token = object()  # stands for this scope without keeping what it holds alive
         self._outer: Scope | None = None
 
@@ -55,7 +59,7 @@ class Scope:
         return self.replace(spec=_ANYWHERE, device=None, interceptors=())
 
 
-SCOPE: ContextVar[Scope] = ContextVar("farside.scope", default=Scope())  # noqa: B039 (a Scope is immutable)
+SCOPE: ContextVar[Scope] = ContextVar("farside.scope", default=Scope())  # noqa: B039 (this one never changes)
 
 
 class _Thread(threading.local):
@@ -66,16 +70,100 @@ class _Thread(threading.local):
 THREAD = _Thread()
 
 
-def push(**changes: Any) -> None:
-    """Enter a scope that `pop` leaves. The way back is kept in the scope, so threads can enter one object at once."""
-    scope = SCOPE.get()
-    SCOPE.set(scope.replace(parent=scope, **changes))
+class _Block(Scope):
+    """The scope inside one `with` block: that of its parent, with some changes.
+
+    A generator keeps its blocks open while it is suspended, so they need not end innermost first, nor on the thread
+    that began them. One that ends out of turn is emptied of its changes, for every thread that has it in force.
+    """
+
+    __slots__ = ("changes", "generator", "inner", "parent")
+
+    def __init__(self, parent: Scope, changes: dict[str, Any], generator: int) -> None:
+        self.changes: dict[str, Any] | None = changes  # None once it has ended out of turn
+        self.generator = generator
+        self.inner: dict[_Block, None] = {}  # the blocks that lie directly in this one
+        self._move_into(parent)
+
+    def _move_into(self, parent: Scope) -> None:
+        while isinstance(parent, _Block) and parent.changes is None:
+            parent._detach()
+            parent = parent.parent
+        self.parent: Scope = parent
+        self._derive()
+        if isinstance(parent, _Block):
+            parent.inner[self] = None
+
+    def _detach(self) -> None:
+        if isinstance(self.parent, _Block):
+            self.parent.inner.pop(self, None)
+
+    def _derive(self) -> None:
+        parent, changes = self.parent, self.changes or {}
+        for name in ("spec", "device", "by_name", "policy"):
+            setattr(self, name, changes.get(name, getattr(parent, name)))
+        self.executors = changes.get("executors", ()) + parent.executors
+        self.interceptors = changes.get("interceptors", ()) + parent.interceptors
+        self.token, self._outer = object(), None
+        for block in list(self.inner):
+            block._derive()
+
+    def end(self) -> None:
+        if SCOPE.get() is self:
+            SCOPE.set(self.parent)
+            self._detach()
+            return
+        self.changes, inner, self.inner = None, self.inner, {}
+        self._derive()
+        for block in list(inner):
+            block._move_into(self)
 
 
-def pop() -> None:
-    parent = SCOPE.get().parent
-    if parent is not None:
-        SCOPE.set(parent)
+def _generator() -> int:
+    """What tells apart the generators that enter one object: the id of the frame of the `with`, if it can suspend."""
+    frame = sys._getframe(3)
+    return id(frame) if frame.f_code.co_flags & _SUSPENDS else 0
+
+
+def enter(owner: object, **changes: Any) -> None:
+    """For `__enter__`. `executors` and `interceptors` go before those in force. Threads may share the owner."""
+    block = _Block(SCOPE.get(), changes, _generator())
+    vars(owner).setdefault("_blocks", []).append(block)
+    try:
+        SCOPE.set(block)
+    except BaseException:  # an interrupt, after which `__exit__` will not be called
+        SCOPE.set(block.parent)
+        raise
+
+
+def leave(owner: object) -> None:
+    """For `__exit__`: end the block that `enter` began, whichever others have begun or ended since."""
+    blocks: list[_Block] = vars(owner).get("_blocks", [])
+    generator, scope = _generator(), SCOPE.get()
+    if isinstance(scope, _Block) and scope.generator == generator and scope in blocks:
+        block = scope
+    elif blocks:
+        in_force = set()
+        while isinstance(scope, _Block):
+            in_force.add(scope)
+            scope = scope.parent
+        block = max(
+            blocks[::-1], key=lambda b: (b.generator == generator != 0, b in in_force, b.generator == generator)
+        )
+    else:
+        return
+    block.end()
+    blocks.remove(block)
+
+
+def run_in(scope: Scope, work: Callable[..., T], *arguments: Any) -> T:
+    """Call a function in a scope. Unlike with a context manager, no interrupt can leave that scope in force."""
+    previous = SCOPE.get()
+    try:
+        SCOPE.set(scope)
+        return work(*arguments)
+    finally:
+        SCOPE.set(previous)
 
 
 @contextlib.contextmanager
@@ -90,7 +178,7 @@ def within(scope: Scope) -> Iterator[None]:
 
 class _Entered(contextlib.ContextDecorator):
     def __exit__(self, *exc_info: object) -> None:
-        pop()
+        leave(self)
 
 
 class device(_Entered):
@@ -109,7 +197,8 @@ class device(_Entered):
         if isinstance(name, Device):
             spec, found = name.spec, name
         elif name == _ANYWHERE:
-            spec, found = scope.spec, scope.device
+            enter(self)
+            return scope.device
         elif name is None:
             spec, found = _ANYWHERE, None
         elif VIRTUAL and (found := VIRTUAL.get(str(name))):
@@ -119,7 +208,7 @@ class device(_Entered):
             found = resolve_device(spec)
         if isinstance(found, VirtualDevice):
             spec = _ANYWHERE
-        push(spec=spec, device=found, by_name=not isinstance(name, Device))
+        enter(self, spec=spec, device=found, by_name=not isinstance(name, Device))
         return found
 
 
@@ -139,4 +228,4 @@ class placement_policy(_Entered):
         self._name = check_policy(name)
 
     def __enter__(self) -> None:
-        push(policy=self._name)
+        enter(self, policy=self._name)
