@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -120,6 +121,10 @@ class WorkerProcess:
     def resident(self):
         return psutil.Process(self.process.pid).memory_info().rss
 
+    def peak(self):
+        """The largest that its resident size has been."""
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) << 10
+
 
 class Fleet:
     def __init__(self, folder):
@@ -212,9 +217,9 @@ class Proxy:
                     sink.sendall(data[: max(0, limit - carried)])
                     self.cuts += 1
                     break
-                sink.sendall(data)
                 carried += len(data)
-                self.carried += len(data)
+                self.carried += len(data)  # first, so that whoever has the bytes finds them counted
+                sink.sendall(data)
         for end in (source, sink):
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)

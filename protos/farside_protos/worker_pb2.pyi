@@ -93,12 +93,14 @@ class Endpoint(_message.Message):
 class Signature(_message.Message):
     __slots__ = ("op", "inputs", "attrs", "reuse", "peers")
     class Input(_message.Message):
-        __slots__ = ("spec", "inline")
+        __slots__ = ("spec", "inline", "nbytes")
         SPEC_FIELD_NUMBER: _ClassVar[int]
         INLINE_FIELD_NUMBER: _ClassVar[int]
+        NBYTES_FIELD_NUMBER: _ClassVar[int]
         spec: Spec
         inline: bool
-        def __init__(self, spec: _Optional[_Union[Spec, _Mapping]] = ..., inline: bool = ...) -> None: ...
+        nbytes: int
+        def __init__(self, spec: _Optional[_Union[Spec, _Mapping]] = ..., inline: bool = ..., nbytes: _Optional[int] = ...) -> None: ...
     class AttrsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -200,21 +202,36 @@ class PeerLost(_message.Message):
     reason: str
     def __init__(self, queue: _Optional[int] = ..., task: _Optional[str] = ..., through: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
+class GiveUp(_message.Message):
+    __slots__ = ("copies",)
+    class Copy(_message.Message):
+        __slots__ = ("queue", "tensor")
+        QUEUE_FIELD_NUMBER: _ClassVar[int]
+        TENSOR_FIELD_NUMBER: _ClassVar[int]
+        queue: int
+        tensor: int
+        def __init__(self, queue: _Optional[int] = ..., tensor: _Optional[int] = ...) -> None: ...
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    copies: _containers.RepeatedCompositeFieldContainer[GiveUp.Copy]
+    def __init__(self, copies: _Optional[_Iterable[_Union[GiveUp.Copy, _Mapping]]] = ...) -> None: ...
+
 class Control(_message.Message):
-    __slots__ = ("fetch", "send", "delivery", "adopt", "halt", "peer_lost")
+    __slots__ = ("fetch", "send", "delivery", "adopt", "halt", "peer_lost", "give_up")
     FETCH_FIELD_NUMBER: _ClassVar[int]
     SEND_FIELD_NUMBER: _ClassVar[int]
     DELIVERY_FIELD_NUMBER: _ClassVar[int]
     ADOPT_FIELD_NUMBER: _ClassVar[int]
     HALT_FIELD_NUMBER: _ClassVar[int]
     PEER_LOST_FIELD_NUMBER: _ClassVar[int]
+    GIVE_UP_FIELD_NUMBER: _ClassVar[int]
     fetch: Fetch
     send: Send
     delivery: Delivery
     adopt: Adopt
     halt: Halt
     peer_lost: PeerLost
-    def __init__(self, fetch: _Optional[_Union[Fetch, _Mapping]] = ..., send: _Optional[_Union[Send, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., adopt: _Optional[_Union[Adopt, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., peer_lost: _Optional[_Union[PeerLost, _Mapping]] = ...) -> None: ...
+    give_up: GiveUp
+    def __init__(self, fetch: _Optional[_Union[Fetch, _Mapping]] = ..., send: _Optional[_Union[Send, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., adopt: _Optional[_Union[Adopt, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., peer_lost: _Optional[_Union[PeerLost, _Mapping]] = ..., give_up: _Optional[_Union[GiveUp, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("request", "kind", "payload")
@@ -303,7 +320,7 @@ class Welcome(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ..., memory_limit: _Optional[int] = ..., shortcut: _Optional[bytes] = ...) -> None: ...
 
 class ClientMessage(_message.Message):
-    __slots__ = ("hello", "number", "received", "controls", "segments", "queries", "close", "shortcut")
+    __slots__ = ("hello", "number", "received", "controls", "segments", "queries", "close", "shortcut", "keeps")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
@@ -312,6 +329,7 @@ class ClientMessage(_message.Message):
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     SHORTCUT_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     number: int
     received: int
@@ -320,7 +338,8 @@ class ClientMessage(_message.Message):
     queries: _containers.RepeatedCompositeFieldContainer[Query]
     close: bool
     shortcut: bool
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., controls: _Optional[_Iterable[_Union[Control, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., close: bool = ..., shortcut: bool = ...) -> None: ...
+    keeps: bool
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., controls: _Optional[_Iterable[_Union[Control, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., close: bool = ..., shortcut: bool = ..., keeps: bool = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("queue", "epoch", "done", "halted", "good", "failed", "failure")
@@ -377,7 +396,7 @@ class Undelivered(_message.Message):
     def __init__(self, to: _Optional[_Union[Endpoint, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("welcome", "number", "received", "progress", "replies", "undelivered", "draining", "farewell")
+    __slots__ = ("welcome", "number", "received", "progress", "replies", "undelivered", "draining", "farewell", "wanted")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
@@ -386,6 +405,7 @@ class WorkerMessage(_message.Message):
     UNDELIVERED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     FAREWELL_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     number: int
     received: int
@@ -394,15 +414,18 @@ class WorkerMessage(_message.Message):
     undelivered: _containers.RepeatedCompositeFieldContainer[Undelivered]
     draining: bool
     farewell: Failure
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., undelivered: _Optional[_Iterable[_Union[Undelivered, _Mapping]]] = ..., draining: bool = ..., farewell: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    wanted: int
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., undelivered: _Optional[_Iterable[_Union[Undelivered, _Mapping]]] = ..., draining: bool = ..., farewell: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ...) -> None: ...
 
 class Parcel(_message.Message):
-    __slots__ = ("session", "deliveries")
+    __slots__ = ("session", "deliveries", "task")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     deliveries: _containers.RepeatedCompositeFieldContainer[Delivery]
-    def __init__(self, session: _Optional[bytes] = ..., deliveries: _Optional[_Iterable[_Union[Delivery, _Mapping]]] = ...) -> None: ...
+    task: str
+    def __init__(self, session: _Optional[bytes] = ..., deliveries: _Optional[_Iterable[_Union[Delivery, _Mapping]]] = ..., task: _Optional[str] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("held", "refusal", "ring")
@@ -437,7 +460,7 @@ class Filled(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., slot: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class PutHeader(_message.Message):
-    __slots__ = ("session", "spec", "ticket", "queue", "op_id", "slot", "locality")
+    __slots__ = ("session", "spec", "ticket", "queue", "op_id", "slot", "locality", "task")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
@@ -445,6 +468,7 @@ class PutHeader(_message.Message):
     OP_ID_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     LOCALITY_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     spec: Spec
     ticket: int
@@ -452,7 +476,8 @@ class PutHeader(_message.Message):
     op_id: int
     slot: int
     locality: bytes
-    def __init__(self, session: _Optional[bytes] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., ticket: _Optional[int] = ..., queue: _Optional[int] = ..., op_id: _Optional[int] = ..., slot: _Optional[int] = ..., locality: _Optional[bytes] = ...) -> None: ...
+    task: str
+    def __init__(self, session: _Optional[bytes] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., ticket: _Optional[int] = ..., queue: _Optional[int] = ..., op_id: _Optional[int] = ..., slot: _Optional[int] = ..., locality: _Optional[bytes] = ..., task: _Optional[str] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("offset", "data", "header", "refusal", "ring", "shared")

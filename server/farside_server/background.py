@@ -31,16 +31,18 @@ class Background(Generic[T]):
     def busy(self) -> bool:
         return bool(self._items) or self._working
 
-    def add(self, item: T) -> None:
+    def add(self, item: T) -> bool:
+        """Says whether the item was taken, as it is until `close`."""
         with self._lock:
             if self._closed:
-                return
+                return False
             self._items.append(item)
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name=self._name, daemon=True)
                 thread.start()
                 self._thread = thread
         self._doorbell.put(None)
+        return True
 
     def close(self) -> threading.Thread | None:
         """Take no more items. Gives the thread if there is one; it ends when `work` has dealt with what is left."""

@@ -6,7 +6,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from farside.core.codec import encode_failure, encode_value
 from farside.core.dtypes import Array
@@ -17,18 +16,7 @@ from farside.transport.bulk import Transfer, TransferChannel
 from farside.transport.channels import Broken, Dialer
 from farside_protos import worker_pb2 as pb
 from farside_server.background import Background
-
-
-@dataclass(slots=True)
-class Item:
-    queue: int
-    op_id: int
-    slot: int
-    value: Array | None
-    failure: pb.Failure | None
-
-    def delivery(self, value: pb.Value) -> pb.Delivery:
-        return pb.Delivery(queue=self.queue, op_id=self.op_id, slot=self.slot, value=value)
+from farside_server.outflow import Item, Outflow
 
 
 class Courier:
@@ -43,6 +31,7 @@ class Courier:
         to: pb.Endpoint,
         dialer: Dialer,
         traffic: TrafficMeter,
+        outflow: Outflow,
         report: Callable[[pb.Undelivered], None],
         record: Callable[[str, str, int, int, float, Array], None],
     ) -> None:
@@ -50,6 +39,7 @@ class Courier:
         self._to = pb.Endpoint(task=to.task, address=to.address, session=to.session)
         self._dialer = dialer
         self._traffic = traffic
+        self._outflow = outflow
         self._report = report
         self._record = record
         self._lock = threading.Lock()
@@ -68,7 +58,9 @@ class Courier:
 
     def add(self, item: Item) -> None:
         large = item.value is not None and item.value.nbytes > MAX_INLINE_VALUE_BYTES
-        (self._large if large else self._small).add(item)
+        self._outflow.add(item)
+        if not (self._large if large else self._small).add(item):
+            self._outflow.done([item])
 
     def close(self) -> list[threading.Thread | None]:
         with self._lock:
@@ -90,7 +82,7 @@ class Courier:
 
     def _send_parcels(self, items: deque[Item]) -> None:
         while items:
-            parcel, taken, size = pb.Parcel(session=self._to.session), [], 0
+            parcel, taken, size = pb.Parcel(session=self._to.session, task=self._to.task), [], 0
             began = time.perf_counter()
             try:
                 while items and size < BATCH_BYTES:
@@ -110,9 +102,8 @@ class Courier:
             try:
                 assert item.value is not None
                 spec = encode_value(item.value, with_data=False).spec
-                header = pb.PutHeader(
-                    session=self._to.session, spec=spec, queue=item.queue, op_id=item.op_id, slot=item.slot
-                )
+                header = pb.PutHeader(session=self._to.session, task=self._to.task, spec=spec)
+                header.queue, header.op_id, header.slot = item.queue, item.op_id, item.slot
                 self._transfer(True).put(header, item.value)
                 self._sent([item], began)
             except Exception as error:
@@ -122,6 +113,7 @@ class Courier:
         for item in items:
             if item.value is not None:
                 self._record("send", self._to.task, item.queue, item.op_id, began, item.value)
+        self._outflow.done(items)
 
     def _give_up(self, failed: list[Item], waiting: deque[Item], error: Exception) -> None:
         route = f"{self._sender} cannot send to {self._to.task} at {self._to.address}"
@@ -131,6 +123,7 @@ class Courier:
             reason = error.reason if isinstance(error, Broken) else repr(error)
             failure = encode_failure(UnavailableError(f"{route} ({reason}); workers must be able to reach each other"))
             failed += [waiting.popleft() for _ in range(len(waiting))]  # or each would wait as long again
+        self._outflow.done(failed)
         for item in failed:
             value = pb.Value(failure=item.failure or failure)
             self._report(pb.Undelivered(to=self._to, delivery=item.delivery(value)))

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from farside.core.codec import decode_layout
-from farside.core.errors import InvalidArgumentError, translate
+from farside.core.dtypes import Array, DType
+from farside.core.errors import InvalidArgumentError
 from farside.transport.chunks import write_at
 from farside_protos import worker_pb2 as pb
-from farside_server.memory import TENSOR_OVERHEAD, MemoryBudget
 
 
 class Arrival:
@@ -26,20 +24,14 @@ class Arrival:
         self._writer: object = None
         self._lock = threading.Lock()
 
-    def open(self, spec: pb.Spec, writer: object, budget: MemoryBudget, session: object) -> int:
+    def open(self, spec: pb.Spec, writer: object, allocate: Callable[[tuple[int, ...], DType], Array]) -> int:
         """Make `writer` the one call that may fill this, and give the offset at which it starts."""
         shape, dtype, nbytes = decode_layout(spec)
         with self._lock:
             if self.complete:
                 return nbytes
             if self.value is None:
-                budget.reserve(nbytes + TENSOR_OVERHEAD, session)
-                try:
-                    self.value = np.empty(shape, dtype)
-                except (MemoryError, ValueError) as error:
-                    raise translate(error) from None
-                finally:
-                    budget.settle(nbytes + TENSOR_OVERHEAD)
+                self.value = allocate(shape, dtype)
             elif (self.value.shape, self.value.dtype) != (shape, dtype):
                 raise InvalidArgumentError("a transfer was resumed with another shape or dtype")
             self._writer = writer

@@ -2,84 +2,159 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import functools
-import os
+import random
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
 
 from farside.core.errors import ResourceExhaustedError
+from farside.core.protocol import MIB
 from farside.core.units import format_bytes
+from farside_server.ledger import Ledger
+from farside_server.machine import Machine, return_free_memory
+from farside_server.outflow import Outflow
+from farside_server.queue import Queue
 
 TENSOR_OVERHEAD = 200  # an array object and its entry in a store, so that empty tensors are not free
-_DEFAULT_SHARE = 0.75  # the rest is for kernels' temporaries, buffers and the system
+
+Check: TypeAlias = Callable[[], None]  # raises if the op that is waiting for memory should stop
+
+# A smaller allocation may take most of the machine's margin, so that a client can still read and reduce what it has.
+_LARGE_BYTES = MIB
+# The machine is asked again once this share of what it had to spare is taken, or half its margin if that is less. For
+# a large allocation, it is also asked if the last answer is this old.
+_LOOK_SHARE = 16
+_LOOK_SECONDS = 0.1
+_CONTESTS = 3
+_EXTRA_ROUNDS = 1000  # an op waits for this many later sends at most, or a busy sender could keep it for ever
 
 
-def _cgroup_limits() -> Iterator[int]:
-    root = Path("/sys/fs/cgroup")
-    with contextlib.suppress(OSError, ValueError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers in ("", "memory"):
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
-                for group in (Path(path), *Path(path).parents):
-                    with contextlib.suppress(OSError, ValueError):
-                        yield int((root / controllers / group.relative_to("/") / name).read_text())
-
-
-def default_limit() -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return int(min([physical, *_cgroup_limits()]) * _DEFAULT_SHARE)
-
-
-@functools.cache
-def _malloc_trim() -> Callable[[int], int] | None:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None)
-
-
-def return_free_memory() -> None:
-    """Give the system what glibc has kept of freed tensors."""
-    if trim := _malloc_trim():
-        trim(0)
+class _Shortage(NamedTuple):
+    nbytes: int
+    reason: str
+    contested: bool = False  # other workers' claims explain it
 
 
 class MemoryBudget:
-    """Refuses an allocation that would take the worker past its limit.
+    """Refuses an allocation that would take the worker past its limit, or that the machine cannot give.
 
-    Frees are not tracked, which would cost every op something. The budget adds up allocations until they seem to pass
-    the limit, and only then counts what is really held.
+    Noting each result and each free would cost every op something. So the budget adds up allocations until they seem
+    not to fit, and only then shows its ledger the tensors that have been stored since it last did so. A value that is
+    kept anywhere but in a store has to be shown to `hold`.
     """
 
-    def __init__(self, limit: int, held: Callable[[], int], make_room: Callable[[object], bool]) -> None:
+    def __init__(
+        self,
+        limit: int,
+        queues: Callable[[], Iterable[Queue]],
+        *,
+        recall_copies: Callable[[int, Check | None], bool],
+        evict_client: Callable[[object], bool],
+        on_host: bool,
+    ) -> None:
+        """The two functions free what they can, and say whether they did. `on_host`: no tensor is on a GPU."""
         self.limit = limit
-        self._held = held
-        self._make_room = make_room  # frees what it can of other sessions, and says whether to look again
+        self.ledger = Ledger()
+        self.outflow = Outflow()
+        self._queues = queues
+        self._recall_copies = recall_copies
+        self._evict_client = evict_client
+        self._on_host = on_host
+        self._machine = Machine()
         self._lock = threading.Lock()
         self._at_most = 0
-        self._promised = 0  # reserved, and not yet where `held` would find it
+        self._promised = 0  # reserved, and not yet where a count would find it
+        self._leeway = 0  # what may be reserved without asking the machine
+        self._looked_at = 0.0
+
+    def live_bytes(self) -> int:
+        with self._lock:
+            return self._count()
+
+    def _count(self) -> int:
+        stored = 0
+        for queue in self._queues():
+            if queue.store:
+                stored += len(queue.store)
+                for value in queue.newly_stored():
+                    self.ledger.add(value)
+        buffers, nbytes = self.ledger.read()
+        self._at_most = nbytes + max(stored, buffers) * TENSOR_OVERHEAD + self._promised
+        return nbytes
+
+    def _take(self, nbytes: int) -> _Shortage | None:
+        with self._lock:
+            look = nbytes > self._leeway or (
+                nbytes >= _LARGE_BYTES and time.monotonic() > self._looked_at + _LOOK_SECONDS
+            )
+            if look or self._at_most + nbytes > self.limit:
+                self._count()
+            if self._at_most + nbytes > self.limit:
+                return _Shortage(
+                    self._at_most + nbytes - self.limit,
+                    f"its memory limit is {format_bytes(self.limit)}; drop some tensors, or raise --memory-limit",
+                )
+            if look and (shortage := self._ask_machine(nbytes)):
+                return shortage
+            self._leeway -= nbytes
+            self._at_most += nbytes
+            self._promised += nbytes
+            return None
+
+    def _ask_machine(self, nbytes: int) -> _Shortage | None:
+        for last in (False, True):
+            room, self._looked_at = self._machine.claim(self._at_most * self._on_host, nbytes), time.monotonic()
+            if room is None:
+                self._leeway = self.limit
+                return None
+            spare = room.spare + (room.pool.margin * 3 // 4 if nbytes < _LARGE_BYTES else 0)
+            if spare >= 0:
+                self._leeway = nbytes + min(spare // _LOOK_SHARE, room.pool.margin // 2)
+                return None
+            if not last:
+                return_free_memory()
+        self._leeway = 0
+        self._machine.claim(self._at_most * self._on_host)
+        assert room is not None
+        reason = (
+            f"{room.pool.name} has only {format_bytes(max(0, spare + nbytes))} to spare, of "
+            f"{format_bytes(room.pool.size)} that it shares with other processes; drop some tensors, free memory "
+            "there, or give each worker its share with --memory-limit"
+        )
+        return _Shortage(-spare, reason, room.contested >= -spare)
 
     def offers(self, nbytes: int) -> bool:
         """Reserve memory if it is free. Call `settle` with the same number once it is in a store, or is not needed."""
-        with self._lock:
-            if self._at_most + nbytes > self.limit:
-                self._at_most = self._held() + self._promised
-            if self._at_most + nbytes > self.limit:
-                return False
-            self._at_most += nbytes
-            self._promised += nbytes
-            return True
+        return self._take(nbytes) is None
 
-    def reserve(self, nbytes: int, session: object) -> None:
-        """As `offers`, but make room if need be, and raise if that is not enough."""
-        while not self.offers(nbytes):
-            if nbytes > self.limit or not self._make_room(session):
-                what = format_bytes(nbytes) if nbytes else "the result"
-                raise ResourceExhaustedError(
-                    f"cannot allocate {what}: the worker holds {format_bytes(self._at_most)} and its memory limit is "
-                    f"{format_bytes(self.limit)}; drop some tensors, or raise --memory-limit"
-                )
+    def reserve(self, nbytes: int, session: object, check: Check | None = None) -> None:
+        """As `offers`, but make room if need be, and raise if that is not enough.
+
+        An op, which gives `check`, waits for sends. An arriving tensor does not: two workers would wait for each other.
+        """
+        outflow, contests = self.outflow, 0
+        seen = outflow.rounds
+        last_round = seen + len(outflow) + _EXTRA_ROUNDS
+        while shortage := self._take(nbytes):
+            helped = False
+            if shortage.contested and contests < _CONTESTS:  # they may be backing off too, so not all at one time
+                contests, helped = contests + 1, True
+                time.sleep(random.uniform(0.1, 0.4))
+            elif shortage.nbytes <= self._at_most:
+                leaving = outflow.nbytes >= shortage.nbytes or outflow.rounds != seen
+                if check is not None and leaving and seen < last_round:
+                    outflow.wait_until(lambda seen=seen: outflow.rounds != seen, check)  # type: ignore[misc]
+                    seen, helped = outflow.rounds, True
+                else:
+                    helped = self._recall_copies(shortage.nbytes, check) or self._evict_client(session)
+            if not helped:
+                if shortage := self._take(nbytes):  # asking the clients took time, and brought their releases
+                    what = format_bytes(nbytes) if nbytes else "the result"
+                    raise ResourceExhaustedError(
+                        f"cannot allocate {what}: the worker holds {format_bytes(self._at_most)} and {shortage.reason}"
+                    )
+                return
 
     def settle(self, nbytes: int) -> None:
         with self._lock:
@@ -89,3 +164,17 @@ class MemoryBudget:
         """Count memory that may have been allocated without asking."""
         with self._lock:
             self._at_most += nbytes
+            self._leeway -= nbytes
+
+    def hold(self, value: Any) -> None:
+        """Count a value from now until it is freed, wherever it goes."""
+        if added := self.ledger.add(value):
+            with self._lock:
+                self._at_most += added
+
+    def tidy(self, *, stopping: bool = False) -> None:
+        """Bring the claim that other workers see up to date, since the kernel knows by now of what was touched."""
+        with self._lock:
+            if self._machine.claiming:
+                self._count()
+                self._machine.claim(0 if stopping else self._at_most * self._on_host)

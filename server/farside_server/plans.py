@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -66,18 +67,31 @@ class Plan:
 def compile_plan(encoded: bytes, backend: Backend) -> Plan:
     """Raises only if the instruction's layout cannot be known. Any other fault fails each op that uses the plan."""
     signature = pb.Signature.FromString(encoded)
-    inputs, width, inline_bytes = [], 2, 0
-    for item in signature.inputs:
-        shape, dtype, nbytes = decode_layout(item.spec)
-        inputs.append(Input(width, shape, dtype, item.inline))
-        width += padded(nbytes) // WORD if item.inline else 1
-        inline_bytes += nbytes * item.inline
-    plan = Plan(signature.op[:200], tuple(inputs), width, _raiser(InvalidArgumentError()))
+    starts = list(itertools.accumulate(map(_words, signature.inputs), initial=2))
+    name, width = signature.op[:200], starts.pop()
     try:
+        inputs, inline_bytes = [], 0
+        for start, item in zip(starts, signature.inputs, strict=True):
+            shape, dtype, nbytes = decode_layout(item.spec)
+            inputs.append(Input(start, shape, dtype, item.inline))
+            inline_bytes += nbytes * item.inline
+        plan = Plan(name, tuple(inputs), width, _raiser(InvalidArgumentError()))
         _resolve(plan, signature, inline_bytes, backend)
     except Exception as error:
-        return Plan(plan.name, plan.inputs, width, _raiser(translate(error)))
+        return Plan(name, (), width, _raiser(translate(error)))
     return plan
+
+
+def _words(item: pb.Signature.Input) -> int:
+    """How much of an instruction an input takes."""
+    if not item.inline:
+        return 1
+    try:
+        return padded(decode_layout(item.spec)[2]) // WORD
+    except FarsideError:
+        if not item.HasField("nbytes"):
+            raise
+        return padded(item.nbytes) // WORD
 
 
 def _raiser(error: FarsideError) -> Kernel:

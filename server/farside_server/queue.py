@@ -63,10 +63,20 @@ class Queue:
         self._halts: dict[int, pb.Halt] = {}  # by epoch
         self._lost_peers: dict[str, pb.PeerLost] = {}
         self._last_failure: pb.Failure | None = None
+        self._counted = 0  # the last id that `newly_stored` gave
 
     def values(self) -> Iterator[Any]:
         yield from list(self.store.values())
         yield from self._inbox.values()
+
+    def newly_stored(self) -> list[Any]:
+        """What has been stored since the last call, and is still there. For the budget, under its lock."""
+        # Ids rise, so these are at the end. The iterator is made and used up in one call, which no thread can split.
+        latest = itertools.chain.from_iterable(map(reversed, [self.store]))
+        tensors: list[Any] = list(itertools.takewhile(self._counted.__lt__, latest))
+        if tensors:
+            self._counted = tensors[0]
+        return [value for value in map(self.store.get, tensors) if value is not None]
 
     def progress(self) -> pb.Progress:
         done, state = self.done, self.state

@@ -15,6 +15,7 @@ from farside.core.protocol import BATCH_BYTES
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:
+    from farside_server.queue import Queue
     from farside_server.session import Session
 
 _TICK = 0.02  # how often a long segment's progress is reported
@@ -37,6 +38,9 @@ class Replies:
     def ask_status(self, request: int) -> None:
         self._statuses.append((time.monotonic() + _STATUS_PATIENCE, request))
 
+    def owes_news_of(self, queue: Queue) -> bool:
+        return self._reported.get(queue.id) != (queue.done, queue.state)
+
     def collect(self) -> None:
         """Move what there is to say into the outbox. Progress is read last and sent first, to cover each reply."""
         session = self._session
@@ -44,15 +48,15 @@ class Replies:
             while self._statuses and (not session.busy or self._statuses[0][0] < time.monotonic()):
                 self.ready.append(pb.Reply(request=self._statuses.popleft()[1], status=session.worker.status()))
             items = [self.ready.popleft() for _ in range(len(self.ready))]
-            message = pb.WorkerMessage()
-            for runner in list(session.runners.values()):
+            message, wanted = pb.WorkerMessage(), session.recall.take()
+            for runner in session.active:
                 queue = runner.queue
                 now = (queue.done, queue.state)
                 if self._reported.get(queue.id) != now:
                     self._reported[queue.id] = now
                     message.progress.append(queue.progress())
             announce = session.worker.draining and self.drain_notice is None
-            if not (items or message.progress or announce):
+            if not (items or message.progress or announce or wanted):
                 return
             size = 0
             for item in items:
@@ -64,7 +68,7 @@ class Replies:
                 else:
                     message.undelivered.append(item)
                 size += item.ByteSize()
-            message.draining = announce
+            message.draining, message.wanted = announce, wanted
             self._post(message)
             if announce:
                 self.drain_notice = self.outbox.last

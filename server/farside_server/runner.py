@@ -20,7 +20,7 @@ from farside_protos import worker_pb2 as pb
 from farside_server.accounts import Event, Totals
 from farside_server.backends import Device
 from farside_server.background import Background
-from farside_server.memory import return_free_memory
+from farside_server.machine import return_free_memory
 from farside_server.plans import SMALL_BYTES, Plan, Route, compile_plan
 from farside_server.queue import Inherited, Queue, Stopped
 from farside_server.reassembly import Reassembly, directive_width
@@ -146,7 +146,7 @@ class Runner:
                 elif (route := plan.route) and unobserved:
                     self._credit -= plan.charge
                     if self._credit < 0:
-                        self._refill(plan.charge)
+                        self._refill(op_id, plan.charge)
                     first = store.get(words[position + 2])
                     second = store.get(words[position + 1 + route])
                     if first is None or second is None:
@@ -189,12 +189,12 @@ class Runner:
                 self._forget([slot])
             self._plans[slot] = compile_plan(code[start : start + size], self.backend)
 
-    def _refill(self, charge: int) -> None:
-        self._credit = 0
+    def _refill(self, op_id: int, charge: int) -> None:
+        self._credit, self._surroundings.op_id = 0, op_id
         amount = charge + _CREDIT_BYTES
         if not self._budget.offers(amount):
             amount = charge
-            self._budget.reserve(amount, self._session)
+            self._budget.reserve(amount, self._session, self._surroundings.check_cancelled)
         self._budget.settle(amount)
         self._credit = amount - charge
 
@@ -243,17 +243,18 @@ class Runner:
 
     def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
         env = self._surroundings
+        env.op_id = op_id
         if plan.charge > SMALL_BYTES:
             env.reserve(plan.charge)
         else:
             self._credit -= plan.charge
             if self._credit < 0:
-                self._refill(plan.charge)
+                self._refill(op_id, plan.charge)
         if plan.demand is not None:
             env.reserve(plan.demand(*arrays, **plan.attrs))
         stateful = plan.op is not None and plan.op.stateful
         if stateful:
-            env.enter(op_id, plan)
+            env.enter(plan)
             result = plan.kernel(env, *arrays)
         else:
             result = plan.kernel(*arrays)
@@ -270,8 +271,8 @@ class Runner:
     def _keep_or_drop(self, plan: Plan, op_id: int) -> None:
         """Fail an op whose outputs, sized only now, have taken the worker past its limit."""
         try:
-            self._budget.reserve(0, self._session)
-        except ResourceExhaustedError:
+            self._surroundings.reserve(0)
+        except (ResourceExhaustedError, Stopped):
             for tensor in range(op_id - len(plan.outputs) + 1, op_id + 1):
                 self.queue.store.pop(tensor, None)
             raise

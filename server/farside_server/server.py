@@ -23,7 +23,7 @@ from farside.core.errors import (
 from farside.core.server_def import MAX_DEVICES, ServerDef, as_server_def
 from farside.transport.channels import Dialer
 from farside.transport.credentials import TLS, default_token, token_bytes
-from farside_server.memory import default_limit
+from farside_server.machine import default_limit
 from farside_server.servicer import Servicer
 from farside_server.worker import Config, Worker
 

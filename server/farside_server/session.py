@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -19,14 +20,17 @@ import numpy as np
 from farside.core import protocol
 from farside.core.addresses import split_address
 from farside.core.codec import decode_value, detached, encode_failure, encode_value
+from farside.core.dtypes import Array, DType
 from farside.core.errors import FarsideError, InvalidArgumentError, ResourceExhaustedError, translate
 from farside.ops.environment import Resource
 from farside_protos import worker_pb2 as pb
 from farside_server.accounts import Event
-from farside_server.courier import Courier, Item
+from farside_server.courier import Courier
 from farside_server.inbox import Arrival
 from farside_server.memory import TENSOR_OVERHEAD
+from farside_server.outflow import Item
 from farside_server.queue import Queue
+from farside_server.recall import Recall
 from farside_server.replies import Replies, Stream
 from farside_server.runner import Runner
 
@@ -39,6 +43,7 @@ MAX_PEERS = 4096
 MAX_UPLOADS = 4096
 _MAX_UNCONFIRMED_BYTES = 512 * protocol.MIB
 _GET_SECONDS = 0.5  # how long a worker that is stopping waits for a client to start a download that it has asked for
+_FEW_RUNNERS = 2  # cheaper to go on looking at than to drop and add again
 _IMMOVABLE = "a variable cannot leave its device; read its value first"
 
 
@@ -51,7 +56,10 @@ class Session:
         self.keep_alive = hello.keep_alive
         self.received = 0
         self.runners: dict[int, Runner] = {}
+        # Those that have work or news, so that idle ones cost nothing. Replaced, never changed, by the reader.
+        self.active: tuple[Runner, ...] = ()
         self.replies = Replies(self)
+        self.recall = Recall(self.ring)
         self.stream: Stream | None = None
         self.detached_at: float | None = time.monotonic()
         self.announced: deque[float] = deque(maxlen=64)  # by when each `Get` that a reply has invited should start
@@ -67,7 +75,7 @@ class Session:
 
     @property
     def busy(self) -> bool:
-        return any(runner.busy for runner in list(self.runners.values()))
+        return any(runner.busy for runner in self.active)
 
     @property
     def sending(self) -> bool:
@@ -131,8 +139,15 @@ class Session:
         self.received = message.number
         for control in message.controls:
             self._control(control)
+        if message.keeps:
+            self.recall.possible = True
+        if len(self.active) > _FEW_RUNNERS:
+            self.active = tuple([one for one in self.active if one.busy or self.replies.owes_news_of(one.queue)])
         for segment in message.segments:
-            self.runner(segment.queue).submit(segment)
+            runner = self.runner(segment.queue)
+            if runner not in self.active:
+                self.active += (runner,)
+            runner.submit(segment)
         for query in message.queries:
             if query.kind == pb.Query.STATUS:
                 self.replies.ask_status(query.request)
@@ -155,7 +170,7 @@ class Session:
             case "send":
                 send, queue = control.send, self.runner(control.send.queue).queue
                 to = detached(send.to)
-                queue.watch(send.tensor, functools.partial(self.send, queue, to, send.op_id, 0))
+                queue.watch(send.tensor, functools.partial(self._send_stored, queue, to, send.op_id))
             case "delivery":
                 self.deliver(control.delivery)
             case "adopt":
@@ -164,6 +179,10 @@ class Session:
                 self.runner(control.halt.queue).queue.halt(control.halt)
             case "peer_lost":
                 self.runner(control.peer_lost.queue).queue.lose_peer(control.peer_lost)
+            case "give_up":
+                for copy in control.give_up.copies:
+                    self.runner(copy.queue).queue.store.pop(copy.tensor, None)
+                self.recall.answered(len(control.give_up.copies))
             case _:
                 raise InvalidArgumentError("a control is of a kind that this worker does not know")
 
@@ -195,18 +214,28 @@ class Session:
 
     # ---- Transfers ----
 
+    def _send_stored(self, queue: Queue, to: pb.Endpoint, op_id: int, value: Any, failure: pb.Failure | None) -> None:
+        if value is not None:
+            self.worker.budget.hold(value)
+        self.send(queue, to, op_id, 0, value, failure)
+
     def send(
         self, queue: Queue, to: pb.Endpoint, op_id: int, slot: int, value: Any, failure: pb.Failure | None
-    ) -> None:
+    ) -> Item | None:
+        """Gives the item if it has yet to be delivered."""
         near = self.runner(to.queue).queue if to.session == self.id else None
         if isinstance(value, Resource) and (near is None or near.device_name != queue.device_name):
             value, failure = None, encode_failure(InvalidArgumentError(_IMMOVABLE))
         if near is not None:
             if value is not None and self.runner(to.queue).backend is not self.runner(queue.id).backend:
                 value = np.asarray(value)
+            if value is not None:
+                self.worker.budget.hold(value)
             near.deliver(op_id, slot, Arrival(value, failure))
         elif courier := self._courier(to):
-            courier.add(Item(to.queue, op_id, slot, value, failure))
+            courier.add(item := Item(to.queue, op_id, slot, value, failure))
+            return item
+        return None
 
     def _courier(self, to: pb.Endpoint) -> Courier | None:
         key = (to.address, to.session)
@@ -220,7 +249,13 @@ class Session:
                 if len(self._couriers) >= MAX_PEERS:
                     raise ResourceExhaustedError(f"a client may have a worker send to {MAX_PEERS} others")
                 self._couriers[key] = Courier(
-                    self.task, to, self._dialer, self.worker.peer_traffic, self._say, self.record
+                    self.task,
+                    to,
+                    self._dialer,
+                    self.worker.peer_traffic,
+                    self.worker.budget.outflow,
+                    self._say,
+                    self.record,
                 )
             return self._couriers.get(key)
 
@@ -234,9 +269,23 @@ class Session:
                 budget.reserve(charge, self)
                 budget.settle(charge)
                 arrival = Arrival(decode_value(value))
+                budget.hold(arrival.value)
         except (FarsideError, ValueError) as error:
             arrival = Arrival(failure=encode_failure(translate(error)))
         queue.deliver(delivery.op_id, delivery.slot, arrival)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """A buffer for a tensor that is about to arrive."""
+        budget, charge = self.worker.budget, math.prod(shape) * dtype.itemsize + TENSOR_OVERHEAD
+        budget.reserve(charge, self)
+        try:
+            array = np.empty(shape, dtype)
+            budget.ledger.add(array)
+            return array
+        except (MemoryError, ValueError) as error:
+            raise translate(error) from None
+        finally:
+            budget.settle(charge)
 
     def expect(self, header: pb.PutHeader) -> Arrival | None:
         """The arrival that a `Put` fills, or None if nothing wants it any more."""
@@ -265,6 +314,7 @@ class Session:
         with self._lock:
             self.farewell = farewell
             self._uploads.clear()
+        self.recall.possible = False
         threads = [thread for courier in self._couriers.values() for thread in courier.close()]
         for runner in self.runners.values():
             runner.queue.close()

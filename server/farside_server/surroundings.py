@@ -10,11 +10,16 @@ from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError
 from farside_protos import worker_pb2 as pb
 from farside_server.backends import Device
+from farside_server.ledger import Ledger
 from farside_server.plans import Plan
 from farside_server.queue import Queue, Stopped
 
 if TYPE_CHECKING:
     from farside_server.session import Session
+
+# What a running op has made is covered by its reservation only until it drops it. So a value that it sends must either
+# be counted a second time, which it may do for this share of the limit, or be delivered before the op goes on.
+_SENDING_SHARE = 16
 
 
 class Surroundings:
@@ -25,18 +30,20 @@ class Surroundings:
         self._queue = queue
         self._device = device
         self._budget = session.worker.budget
-        self._running: tuple[int, Plan] | None = None
+        self.op_id = 0  # of the last op to ask for memory
+        self._plan: Plan | None = None
+        self._sent: Ledger | None = None
         self._joins = 0
         self._reserved = 0
         self.waited = 0.0  # seconds spent waiting for peers
         self.bind = device.backend.bind
 
-    def enter(self, op_id: int, plan: Plan) -> None:
-        self._running, self._joins = (op_id, plan), 0
+    def enter(self, plan: Plan) -> None:
+        self._plan, self._joins = plan, 0
 
     def leave(self) -> None:
         """What the op reserved is now in the store, or freed."""
-        self._running = None
+        self._plan = self._sent = None
         if self._reserved:
             self._budget.settle(self._reserved)
             self._reserved = 0
@@ -53,16 +60,16 @@ class Surroundings:
     def data_dir(self) -> str | None:
         return self._session.worker.config.data_dir
 
-    def _peer(self, peer: int) -> tuple[int, pb.Endpoint]:
-        assert self._running is not None
-        op_id, plan = self._running
+    def _peer(self, peer: int) -> pb.Endpoint:
+        plan = self._plan
+        assert plan is not None
         if not 0 <= peer < len(plan.peers):
             raise InvalidArgumentError(f"{plan.name} was issued with {len(plan.peers)} peers, so it has no peer {peer}")
-        return op_id, plan.peers[peer]
+        return plan.peers[peer]
 
     def join(self) -> tuple[int, int, int]:
-        assert self._running is not None
-        peers = self._running[1].peers
+        assert self._plan is not None
+        peers = self._plan.peers
         for index, peer in enumerate(peers):
             if peer.queue == self._queue.id and peer.session == self._session.id:
                 self._joins += 1
@@ -70,21 +77,37 @@ class Surroundings:
         raise InvalidArgumentError("this op works only when it is issued to several devices together")
 
     def send(self, peer: int, slot: int, value: Array) -> None:
-        op_id, endpoint = self._peer(peer)
-        self._session.send(self._queue, endpoint, op_id, slot, value, None)
-
-    def receive(self, peer: int, slot: int) -> Any:
-        op_id, endpoint = self._peer(peer)
+        budget, item = self._budget, self._session.send(self._queue, self._peer(peer), self.op_id, slot, value, None)
+        if item is None or not (nbytes := budget.ledger.lacks(value)):
+            return
+        self._sent = self._sent or Ledger()
+        if self._sent.read()[1] + nbytes <= budget.limit // _SENDING_SHARE:
+            self._sent.add(value)
+            budget.hold(value)
+            return
         began = time.perf_counter()
         try:
-            return self._queue.receive(op_id, slot, endpoint.task)
+            budget.outflow.wait_until(lambda: item.value is None, self.check_cancelled)
+        except Stopped:
+            budget.hold(value)
+            raise
+        finally:
+            self.waited += time.perf_counter() - began
+
+    def receive(self, peer: int, slot: int) -> Any:
+        source, began = self._peer(peer).task, time.perf_counter()
+        try:
+            return self._queue.receive(self.op_id, slot, source)
         finally:
             self.waited += time.perf_counter() - began
 
     def reserve(self, nbytes: int) -> None:
-        self._budget.reserve(nbytes, self._session)
+        self._budget.reserve(nbytes, self._session, self.check_cancelled)
         self._reserved += nbytes
 
+    def hold(self, value: Array) -> None:
+        self._budget.hold(value)
+
     def check_cancelled(self) -> None:
-        if self._running is not None and self._running[0] >= self._queue.limit:
+        if self.op_id >= self._queue.limit:
             raise Stopped

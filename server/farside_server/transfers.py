@@ -25,7 +25,7 @@ def _refusal(error: Exception) -> pb.Failure:
 def deliver(worker: Worker, data: bytes) -> bytes:
     try:
         parcel = pb.Parcel.FromString(data)
-        session = worker.session(parcel.session)
+        session = worker.session(parcel.session, parcel.task)
         for delivery in parcel.deliveries:
             session.deliver(delivery)
     except (FarsideError, DecodeError) as error:
@@ -46,12 +46,12 @@ def _fill(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Ite
     if not isinstance(first, pb.Chunk) or not first.HasField("header"):
         raise InvalidArgumentError("a transfer starts with a header")
     header, writer = first.header, object()
-    session = worker.session(header.session)
+    session = worker.session(header.session, header.task)
     nbytes = decode_layout(header.spec)[2]
     if nbytes >> 63:
         raise InvalidArgumentError("the tensor is too large to exist")
     arrival = session.expect(header)
-    held = nbytes if arrival is None else arrival.open(header.spec, writer, worker.budget, session)
+    held = nbytes if arrival is None else arrival.open(header.spec, writer, session.allocate)
 
     def store(offset: int, data: memoryview) -> bool:
         nonlocal held
@@ -94,6 +94,7 @@ def _pour(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Ite
     array = session.runner(request.queue).queue.store.get(request.tensor)
     if array is None or isinstance(array, Resource):
         raise InvalidArgumentError(f"there is no tensor with id {request.tensor}")
+    worker.budget.hold(array)  # a client that gives up may release it before this call has ended
     passage = None
     with worker.rings.lend(request.locality, lambda: passage is None or not passage.unread) as loan:
         if loan is not None:

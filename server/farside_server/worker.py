@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import logging
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import farside
 from farside.core import protocol
@@ -22,14 +22,15 @@ from farside.core.errors import (
     UnavailableError,
 )
 from farside.core.traffic import TrafficMeter
-from farside.ops.environment import census
 from farside.ops.table import OPS
 from farside.transport.channels import Dialer
 from farside.transport.ring import RingPool
 from farside_protos import worker_pb2 as pb
 from farside_server.accounts import Totals
 from farside_server.backends import make_devices
-from farside_server.memory import TENSOR_OVERHEAD, MemoryBudget, return_free_memory
+from farside_server.machine import return_free_memory
+from farside_server.memory import Check, MemoryBudget
+from farside_server.queue import Queue
 from farside_server.replies import Stream
 from farside_server.session import Session
 
@@ -62,10 +63,16 @@ class Worker:
         self.config = config
         self.dialer = dialer
         self.devices = make_devices(config.devices, config.backend)
-        self.budget = MemoryBudget(config.memory_limit, self._held_bytes, self._evict)
         self.peer_traffic = TrafficMeter()  # what this worker sends to others
         self.served_traffic = TrafficMeter()  # the calls that it answers
         self.rings = RingPool()
+        self.budget = MemoryBudget(
+            config.memory_limit,
+            self._queues,
+            recall_copies=self._recall_copies,
+            evict_client=self._evict,
+            on_host=all(device.kind == "CPU" for device in self.devices),
+        )
         self.draining = False
         self._incarnation = secrets.token_bytes(16)
         self._lock = threading.Lock()
@@ -78,11 +85,25 @@ class Worker:
     def sessions(self) -> list[Session]:
         return list(self._sessions.values())
 
-    def session(self, session_id: bytes) -> Session:
-        session = self._sessions.get(session_id)
-        if session is None:
+    def session(self, session_id: bytes, task: str = "") -> Session:
+        """`task` is the one that another worker meant to call."""
+        if session := self._sessions.get(session_id):
+            return session
+        config, names = self.config, {session.task for session in self.sessions()}
+        if config.job is not None:
+            names = {protocol.task_name(config.job, config.task, config.replica)}
+        if not task or task in names:
             raise UnavailableError("the worker no longer has this client's session")
-        return session
+        here = f"on host {socket.gethostname()}"
+        raise UnavailableError(
+            (
+                f"from the sender, that address leads to another worker, {min(names)} {here}"
+                if names
+                else f"the worker that answers, {here}, has no client, so it was restarted or is another worker"
+            )
+            + ". Workers dial the addresses in the client's cluster, so each must mean the same on every machine, "
+            "which a loopback address or a tunnel does not"
+        )
 
     # ---- Coming and going ----
 
@@ -188,9 +209,14 @@ class Worker:
             if silence > session.keep_alive or rank < surplus:
                 self.end_session(session, "its lease expired", only_detached=True)
         self.rings.trim()
+        self.budget.tidy()
         if self._untrimmed:
             self._untrimmed = False
             return_free_memory()
+
+    def _recall_copies(self, nbytes: int, check: Check | None) -> bool:
+        asked = [(s, s.recall.ask(nbytes)) for s in self.sessions() if s.recall.possible and s.stream is not None]
+        return any([session.recall.wait(request, check) for session, request in asked])  # noqa: C419 (wait for all)
 
     def _evict(self, needy: object) -> bool:
         for silence, session in self._detached():
@@ -205,13 +231,9 @@ class Worker:
 
     # ---- Accounts ----
 
-    def _values(self) -> Iterator[Any]:
+    def _queues(self) -> Iterator[Queue]:
         for session in self.sessions():
-            yield from session.values()
-
-    def _held_bytes(self) -> int:
-        count, nbytes = census(self._values())
-        return nbytes + count * TENSOR_OVERHEAD
+            yield from [runner.queue for runner in list(session.runners.values())]
 
     def totals(self) -> Totals:
         """Over all sessions, past and present."""
@@ -224,10 +246,9 @@ class Worker:
         return totals
 
     def status(self) -> pb.Status:
-        count, nbytes = census(self._values())
         return pb.Status(
-            live_tensors=count,
-            live_bytes=nbytes,
+            live_tensors=len({id(value) for session in self.sessions() for value in session.values()}),
+            live_bytes=self.budget.live_bytes(),
             ops_executed=self.totals().ops.total(),
             memory_limit=self.budget.limit,
             clients=sum(session.stream is not None for session in self.sessions()),
@@ -252,3 +273,4 @@ class Worker:
         for thread in self._winding_down:
             thread.join(max(0.0, until - time.monotonic()))
         self.rings.trim(0)
+        self.budget.tidy(stopping=True)

@@ -153,6 +153,8 @@ def test_garbage_affects_only_its_sender(worker, seed):
         (define(9, "nothing") + words(9, 2), "no op named"),
         (define(9, "negative", (PAIR, False), junk=1) + words(9, 2, 1), "junk"),
         (define(9, "negative", (pb.Spec(dtype="int64", shape=[1]), False)) + words(9, 2, 1), "not what its signature"),
+        (define(9, "negative", (pb.Spec(dtype="bfloat99", shape=[2]), False)) + words(9, 2, 1), "upgrade"),
+        (define(9, "negative", (pb.Spec(dtype="int64", shape=[-2]), False)) + words(9, 2, 1), "negative or too large"),
     ],
 )
 def test_a_senseless_op_fails_like_any_other(worker, code, complaint):

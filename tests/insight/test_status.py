@@ -200,6 +200,7 @@ def test_a_slow_transfer_draws_a_bar_on_a_terminal_and_erases_it(fleet, monkeypa
             proxy.stall_at = proxy.carried + (12 << 20)
             moving = in_thread(x.numpy if way == "download" else lambda: far.asarray(np.ones(4 << 20), device=W0))
             try:
+                eventually(lambda: not proxy.flowing.is_set(), "the stall, which must not come after its release")
                 read_until(rf"{way} \[#+ +\] \d+/32 MiB")
             finally:
                 proxy.flowing.set()

@@ -131,7 +131,7 @@ def test_blocks_of_every_kind_may_end_in_any_order(context, seed):
                 ]
             )
             open_blocks.append((holding(manager), kind, value))
-        expected = {kind: () for kind in ("device", "policy", "executor", "tape")}
+        expected = dict.fromkeys(("device", "policy", "executor", "tape"), ())
         for _, kind, value in open_blocks:
             expected[kind] = (value, *expected[kind])
         assert where() == (*expected["device"], CLIENT)[0]

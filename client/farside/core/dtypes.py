@@ -40,5 +40,5 @@ def named_dtype(name: str) -> DType:
     """The dtype with exactly this name. For text from outside, which NumPy's dtype parser should never see."""
     dtype = BY_NAME.get(name)
     if dtype is None:
-        raise DTypeError(f"{name[:40]!r} is not the name of a dtype")
+        raise DTypeError(f"{name[:40]!r} is not a dtype in this release; if a newer Farside has it, upgrade this one")
     return dtype

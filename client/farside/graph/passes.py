@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from farside.graph.ops import CUSTOM_GRADIENT, RECEIVE, SEND
+from farside.graph.exchange import by_device
+from farside.graph.ops import CUSTOM_GRADIENT
 from farside.graph.program import Node, Program
 from farside.ops.variables import READS
 
@@ -49,11 +50,11 @@ def without_gradients(program: Program) -> Program:
     )
 
 
-def split(program: Program, is_client: Callable[[Any], bool]) -> list[dict[Any, Program]]:
+def split(program: Program, is_client: Callable[[Any], bool], window: int) -> list[dict[Any, Program]]:
     """Stages to issue one after the other, each a program for each of its devices. Values keep their numbers.
 
-    The programs of a stage exchange values while they run. Each keeps the order of the whole and sends a value as soon
-    as it has it, so no two can wait for each other. The client cannot take part in that, so it has stages of its own.
+    The programs of a stage exchange values while they run, as `by_device` says. The client cannot take part in that, so
+    it has stages of its own.
     """
     stage_of: dict[int, int] = {}
     last_stateful = [0, 1]  # the client's stages are even
@@ -69,36 +70,4 @@ def split(program: Program, is_client: Callable[[Any], bool]) -> list[dict[Any, 
     exported = set(program.outputs)
     for stage, nodes in stages.items():
         exported.update(value for node in nodes for value in node.inputs if stage_of.get(value, stage) != stage)
-    return [_by_device(program, stages[stage], exported) for stage in sorted(stages)]
-
-
-def _by_device(program: Program, nodes: list[Node], exported: set[int]) -> dict[Any, Program]:
-    peers = {device: peer for peer, device in enumerate(dict.fromkeys(node.device for node in nodes))}
-    home = {value: node.device for node in nodes for value in node.outputs}
-    transfers: dict[int, dict[Any, int]] = {}  # for each value, the slot in which each other device receives it
-    slot = 0
-    for node in nodes:
-        for value in node.inputs:
-            if home.get(value, node.device) is not node.device and node.device not in transfers.setdefault(value, {}):
-                transfers[value][node.device] = slot = slot + 1
-
-    parts: dict[Any, list[Node]] = {device: [] for device in peers}
-    for node in nodes:
-        part = parts[node.device]
-        for value in node.inputs:
-            if slot := transfers.get(value, {}).pop(node.device, 0):
-                spec = program.specs[value]
-                attrs = {"peer": peers[home[value]], "slot": slot, "shape": spec.shape, "dtype": spec.dtype}
-                part.append(Node(RECEIVE, (), attrs, (value,), node.call_site))
-        part.append(node)
-        for value in node.outputs:
-            for device, slot in transfers.get(value, {}).items():
-                part.append(Node(SEND, (value,), {"peer": peers[device], "slot": slot}, (), node.call_site))
-
-    def whole(device: Any) -> Program:
-        used = dict.fromkeys(value for node in parts[device] for value in node.inputs)
-        inputs = [value for value in used if value not in home and value not in program.constants]
-        outputs = [value for value, where in home.items() if where is device and value in exported]
-        return program.replace(inputs=inputs, nodes=parts[device], outputs=outputs)
-
-    return {device: whole(device) for device in peers}
+    return [by_device(program, stages[stage], exported, window) for stage in sorted(stages)]

@@ -176,6 +176,22 @@ def _all_reduce_rule(*specs: TensorSpec, reduction: Any = "sum", verify: Any = F
     return [TensorSpec(x.shape, reduction_dtypes(x.dtype, reduction)[1]) for x in specs]
 
 
+def _wider_total(spec: TensorSpec) -> int:
+    """The bytes of the float32 total in which `_combine` works out a float16 result."""
+    return 2 * (spec.nbytes or 0) * (spec.dtype == np.float16)
+
+
+def _all_reduce_workspace(*specs: TensorSpec, **attrs: Any) -> int:
+    joined = sum(nbytes for spec in specs if (nbytes := spec.nbytes or 0) < _BUCKET_BYTES) if len(specs) > 1 else 0
+    return joined + max(map(_wider_total, specs), default=0)
+
+
+def _flat(env: Environment, array: Array) -> Array:
+    if not array.flags.c_contiguous:
+        env.reserve(array.nbytes)
+    return array.reshape(-1)
+
+
 def _all_reduce(env: Environment, *values: Any, reduction: str = "sum", verify: bool = False) -> list[Array]:
     group, arrays = _Group(env), [np.asarray(value) for value in values]
     for array in arrays if verify else ():
@@ -184,7 +200,7 @@ def _all_reduce(env: Environment, *values: Any, reduction: str = "sum", verify: 
     results: list[list[Array]] = [[] for _ in buckets]
     steps = []
     for bucket, result in zip(buckets, results, strict=True):
-        flat = arrays[bucket[0]].reshape(-1) if len(bucket) == 1 else np.concatenate([arrays[n] for n in bucket], None)
+        flat = _flat(env, arrays[bucket[0]]) if len(bucket) == 1 else np.concatenate([arrays[n] for n in bucket], None)
         dtype = reduction_dtypes(flat.dtype, reduction)[1]
         steps.append(_algorithm(group.size, flat.nbytes, reduction)(group, flat, reduction, dtype, result))
     for _ in range(3):  # no algorithm waits more than twice
@@ -232,7 +248,7 @@ def _broadcast(env: Environment, x: Any, /, *, source: int, shape: Any) -> Array
         return own
     # The source sends each byte once, and whoever gets it passes it on.
     takers = [peer for peer in range(group.size) if peer != source]
-    flat = own.reshape(-1) if group.rank == source else np.empty(math.prod(shape), own.dtype)
+    flat = _flat(env, own) if group.rank == source else np.empty(math.prod(shape), own.dtype)
     rounds = [dict(zip(takers, pieces, strict=True)) for pieces in _rounds(flat, len(takers))]
     if group.rank == source:
         for pieces in rounds:
@@ -252,6 +268,10 @@ def _broadcast(env: Environment, x: Any, /, *, source: int, shape: Any) -> Array
 
 def _adjoint_rule(x: TensorSpec, like: TensorSpec, /, **attrs: Any) -> TensorSpec:
     return TensorSpec(like.shape, x.dtype)
+
+
+def _sum_workspace(x: TensorSpec, like: TensorSpec, /, **attrs: Any) -> int:
+    return _wider_total(_adjoint_rule(x, like))
 
 
 def _reduce_scatter(env: Environment, x: Any, like: Any, /, *, axis: int) -> Array:
@@ -289,17 +309,21 @@ def _component_index(env: Environment) -> Array:
 
 
 COMPONENT_INDEX = define("component_index", lambda: TensorSpec((), INDEX), _component_index, stateful=True)
-# The ops whose kernels need to know their peers.
-COLLECTIVES = frozenset(
+ALL_REDUCE = define("all_reduce", _all_reduce_rule, _all_reduce, stateful=True, workspace=_all_reduce_workspace)
+# A component can finish these before the others have begun, and so could run any distance ahead of them.
+ONE_WAY = frozenset(
     {
-        define("all_reduce", _all_reduce_rule, _all_reduce, stateful=True),
-        define("all_gather", _all_gather_rule, _all_gather, stateful=True),
         define("broadcast", _broadcast_rule, _broadcast, stateful=True),
-        define("reduce_scatter", _adjoint_rule, _reduce_scatter, stateful=True),
-        define("reduce_to", _adjoint_rule, _reduce_to, stateful=True),
-        COMPONENT_INDEX,
+        define("reduce_to", _adjoint_rule, _reduce_to, stateful=True, workspace=_sum_workspace),
     }
 )
+# The ops whose kernels need to know their peers.
+COLLECTIVES = ONE_WAY | {
+    ALL_REDUCE,
+    define("all_gather", _all_gather_rule, _all_gather, stateful=True),
+    define("reduce_scatter", _adjoint_rule, _reduce_scatter, stateful=True, workspace=_sum_workspace),
+    COMPONENT_INDEX,
+}
 
 
 def common_spec(*specs: TensorSpec) -> TensorSpec:

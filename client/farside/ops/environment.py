@@ -29,15 +29,18 @@ class Resource:
         return self.array.dtype  # type: ignore[no-any-return]
 
 
+def buffer_of(value: Any) -> Any:
+    """The object that owns the memory which a value keeps allocated."""
+    array = value.array if isinstance(value, Resource) else value
+    while isinstance(getattr(array, "base", None), np.ndarray):
+        array = array.base
+    return array
+
+
 def census(values: Iterable[Any]) -> tuple[int, int]:
     """How many distinct tensors these are, and how many bytes they keep allocated."""
     tensors = {id(value): value for value in values}
-    buffers = {}
-    for value in tensors.values():
-        array = value.array if isinstance(value, Resource) else value
-        while isinstance(getattr(array, "base", None), np.ndarray):
-            array = array.base
-        buffers[id(array)] = array.nbytes
+    buffers = {id(buffer): buffer.nbytes for buffer in map(buffer_of, tensors.values())}
     return len(tensors), sum(buffers.values())
 
 
@@ -63,13 +66,19 @@ class Environment(Protocol):
         """This op's own index among its peers, their number, and how many times it has called this before."""
 
     def send(self, peer: int, slot: int, value: Array) -> None:
-        """Start a value on its way to the same op on a peer. Never blocks. The value must not change afterwards."""
+        """Start a value on its way to the same op on a peer. The value must not change afterwards.
+
+        It may wait for the network, but never for the peer's op.
+        """
 
     def receive(self, peer: int, slot: int) -> Any:
         """Wait for what a peer sent to this slot. Each slot is used once, whichever peer fills it."""
 
     def reserve(self, nbytes: int) -> None:
         """Raise ResourceExhaustedError unless this much more memory may be allocated."""
+
+    def hold(self, value: Array) -> None:
+        """Count a value that outlives the op without being its output, as one that a variable is given does."""
 
     def check_cancelled(self) -> None:
         """Raise if the op should stop. A loop calls this between iterations."""

@@ -148,6 +148,7 @@ def _updater(*specs: TensorSpec, op: str, **attrs: Any) -> Kernel:
                     env.reserve(nbytes)
                 value = compute(env, variable.array, *operands)
                 variable.array = value if narrow is None else narrow(env, value)
+                env.hold(variable.array)
         return ()
 
     def binary(env: Environment, variable: Any, operand: Array, /) -> tuple[()]:
@@ -183,6 +184,7 @@ def _assign(env: Environment, variable: Any, value: Array, /) -> tuple[()]:
         raise InvalidArgumentError("the value of a variable must be a tensor")
     with _cell(variable).lock:
         variable.array = value
+    env.hold(value)
     return ()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from farside.array_api.tensor import Tensor, wrap
 from farside.core.errors import InvalidArgumentError, UnimplementedError
-from farside.ops.collectives import COLLECTIVES, COMPONENT_INDEX, check_equal_shapes
+from farside.ops.collectives import COLLECTIVES, COMPONENT_INDEX, ONE_WAY, check_equal_shapes
 from farside.ops.shapes import one_axis
 from farside.ops.table import Attrs
 from farside.parallel.by_copies import BY_COPIES
@@ -79,7 +79,7 @@ class Operation:
                 f"not {[len(parts) for parts in inputs]}",
                 op=call.op.name,
             )
-        merged = {**call.attrs, **attrs} if attrs else call.attrs
+        merged, traffic = {**call.attrs, **attrs} if attrs else call.attrs, call.traffic
         if call.op in COLLECTIVES or merged.get("linked"):  # a traced program that holds one says so
             members = [resolve_device(wanted) for wanted in devices]
             direct = len({device for device in members if isinstance(device, RemoteDevice)}) == len(members)
@@ -87,6 +87,8 @@ class Operation:
                 merged = {**merged, **_from_all_shapes(self.name, merged, [[x.shape for x in row] for row in inputs])}
                 if not direct or call.op is COMPONENT_INDEX:
                     return BY_COPIES[self.name](members, *inputs, **merged)
+                if call.op in ONE_WAY:
+                    traffic = sum(part.size * part.dtype.itemsize for part in inputs[0])
             elif not direct and not (len(members) == 1 and isinstance(members[0], VirtualDevice)):
                 raise UnimplementedError(
                     f"{self.name} can hold a collective only if every component is a device of a worker; "
@@ -97,7 +99,7 @@ class Operation:
         together: dict[RemoteDevice, int] = {}
         for position, wanted in enumerate(devices):
             device = resolve_device(wanted)
-            part = Call(call.op, () if rows is None else next(rows), merged, device)
+            part = Call(call.op, () if rows is None else next(rows), merged, device, traffic=traffic)
             if call.writes:
                 part.writes = call.writes if len(devices) == 1 else tuple([_replica(v, device) for v in call.writes])
             for handle in part.inputs:

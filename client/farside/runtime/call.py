@@ -22,6 +22,8 @@ class Call:
     # For an in-place op: the operand to bind to the output, and whether nothing else holds its present value.
     target: Operand | None = None
     reuse: bool = False
+    # For an op whose parts send to each other: the bytes that may wait for this part, or in it. None if not known.
+    traffic: int | None = 0
 
 
 class Interceptor(Protocol):

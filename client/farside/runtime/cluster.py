@@ -36,6 +36,7 @@ Name: TypeAlias = tuple[str, int]  # a job and a task
 
 _ADOPTION_TRIES = 32
 _MAX_CAUSES = 1024
+_TIDY_SECONDS = 1.0  # seldom enough that short-lived threads go on finding their signatures in place
 _FAREWELL_SECONDS = 1.0  # how long workers get to confirm that a session is closed
 
 
@@ -75,6 +76,7 @@ class Cluster:
         self._keep_alive = keep_alive
         self._lock = threading.RLock()  # for replacing the above
         self._probes = itertools.count()
+        self._tidy_at = 0.0
         self._updating = threading.Lock()
         self._connections: dict[Link, Connection] = {}
         self._devices_by_name: dict[str, RemoteDevice] = {}
@@ -106,6 +108,13 @@ class Cluster:
             pipeline.adopt(owner, asynchronous)
             self.pipelines = (*self.pipelines, pipeline)
         return pipeline
+
+    def tidy(self) -> None:
+        """Called by the links' threads, a few times a second."""
+        if time.monotonic() >= self._tidy_at:
+            self._tidy_at = time.monotonic() + _TIDY_SECONDS
+            for pipeline in self.pipelines:
+                pipeline.reclaim()
 
     def cause_of(self, failure: pb.Failure, call_site: str | None = None) -> Cause:
         """The one `Cause` for a failure, by whichever route news of it comes."""

@@ -65,6 +65,7 @@ class _Sender:
                 messages = [acknowledgement]
             while messages:
                 yield messages.pop(0)
+            self._link.cluster.tidy()
             self._await_work(session)
         self._link.doorbell.put(None)  # in case this collected something after its successor last looked
 

@@ -64,7 +64,7 @@ def _run_on_client(call: Call, scope: Scope) -> tuple[Handle, ...]:
 
 def _download(handle: RemoteHandle, *, keep: bool) -> Handle:
     handle.check()
-    copy = handle.copies.get(LOCAL) if handle.copies else None
+    copy: Handle | None = handle.copies.get(LOCAL) if handle.copies else None
     if copy is None:
         copy = LocalHandle(handle.read())
         if keep:

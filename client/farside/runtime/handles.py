@@ -27,7 +27,8 @@ class Handle:
     __slots__ = ("copies", "spec")
 
     spec: TensorSpec
-    copies: dict[Any, Handle] | None  # by where they are; they die with this handle
+    # They die with this handle. The client's copy is a handle under LOCAL, and a worker's is a `Kept` under its queue.
+    copies: dict[Any, Any] | None
     lane: Lane | None = None  # None for every kind of handle that the fast path must not take
     # A Python scalar or NumPy array given as an operand. It has no say in placement, and no policy applies to it.
     literal = False

@@ -23,7 +23,9 @@ from farside.runtime.call_site import current_site, user_frame
 from farside.runtime.devices import RemoteDevice
 from farside.runtime.executor import pipeline_for
 from farside.runtime.handles import Handle, LocalHandle
+from farside.runtime.kept import Kept, is_spare
 from farside.runtime.lane import Lane
+from farside.runtime.link import Link
 from farside.runtime.local import check_in_place
 from farside.runtime.pipeline import MAX_BYTES_IN_FLIGHT, Pipeline
 from farside.runtime.placement import check_copy, check_visible
@@ -74,6 +76,12 @@ def _words(inputs: Sequence[Any]) -> list[Any]:
     return [handle.id if handle.lane else handle.array.tobytes() for handle in inputs]
 
 
+def _note_uses(inputs: Sequence[Any], op_id: int) -> None:
+    for handle in inputs:
+        if handle.lane is not None:
+            handle.last_use = op_id
+
+
 def _outputs(lane: Lane, op_id: int, specs: Sequence[TensorSpec]) -> tuple[RemoteHandle, ...]:
     if len(specs) == 1:
         return (RemoteHandle.make(lane, op_id, specs[0]),)
@@ -104,6 +112,7 @@ def _append(
         op_id = pipeline.last_id = pipeline.last_id + (len(plan.outputs) or 1)
         outputs = _outputs(lane, op_id, plan.outputs)
         instruction = plan.pack(plan.slot, op_id, *words)
+        _note_uses(inputs, op_id)
         order = None if control is None else control(op_id)
         # No call from here to the end of the block. Python runs signal handlers only at calls and loops, so Ctrl-C
         # finds the op wholly issued or not at all.
@@ -112,7 +121,7 @@ def _append(
         lane.log += (op_id, plan, frame.f_code, frame.f_lasti)
         lane.code += instruction
         if load:
-            lane.loads += ((op_id, load),)
+            lane.loads += ((op_id, [load]),)
             pipeline.load += load
         if call.writes:
             lane.writes += ((op_id, call.writes),)
@@ -125,10 +134,14 @@ def _append(
     return outputs
 
 
-def _load(nbytes: int, lane: Lane, allowance: int) -> int:
-    """A tensor's share of the bound on bytes in flight. It waits for its op in the worker, which it must not fill."""
-    room = max(1, min(allowance, lane.link.welcome.memory_limit // 4))
-    return min(nbytes, room) * MAX_BYTES_IN_FLIGHT // room
+def copy_window(*links: Link, most: int = _MAX_COPY_BYTES) -> int:
+    """The bytes that may be in flight to or from these workers, where they wait and must not fill the memory."""
+    return max(1, min([most, *[link.welcome.memory_limit // 4 for link in links]]))
+
+
+def _load(nbytes: int | None, window: int) -> int:
+    """A tensor's share of the bound on bytes in flight. One of unknown size takes it all."""
+    return MAX_BYTES_IN_FLIGHT if nbytes is None else min(nbytes, window) * MAX_BYTES_IN_FLIGHT // window
 
 
 def _receive(spec: TensorSpec) -> Call:
@@ -142,7 +155,7 @@ def _transfer(handle: RemoteHandle, lane: Lane) -> RemoteHandle:
     def send(op_id: int) -> pb.Control:
         return pb.Control(send=pb.Send(queue=source.id, tensor=handle.id, to=lane.queue.endpoint, op_id=op_id))
 
-    load = 0 if source.link is lane.link else _load(spec.nbytes or 0, lane, _MAX_COPY_BYTES)
+    load = _load(spec.nbytes, copy_window(source.link, lane.link))
     return _append(lane, _receive(spec), (), load, source, send)[0]
 
 
@@ -156,7 +169,7 @@ def _upload(handle: LocalHandle, lane: Lane) -> RemoteHandle:
     def adopt(op_id: int) -> pb.Control:
         return pb.Control(adopt=pb.Adopt(ticket=ticket, queue=queue.id, op_id=op_id))
 
-    load = _load(nbytes, lane, MAX_BYTES_IN_FLIGHT)
+    load = _load(nbytes, copy_window(link, most=MAX_BYTES_IN_FLIGHT))
     lane.pipeline.admit(load)
     began = time.perf_counter()
     try:
@@ -181,18 +194,20 @@ def _usable_in(handle: RemoteHandle, lane: Lane) -> bool:
 
 def _nearest(handle: Handle, lane: Lane) -> Handle:
     """The handle, or a good copy of it on the lane's worker."""
-    copies = handle.copies or {}
+    copies = {place: kept.get() for place, kept in (handle.copies or {}).items() if isinstance(kept, Kept)}
     own = copies.get(lane.queue)
-    if isinstance(own, RemoteHandle) and _usable_in(own, lane):
+    if own is not None and _usable_in(own, lane):
         return own
     for copy in copies.values():
-        if isinstance(copy, RemoteHandle) and copy.lane.link is lane.link and copy.lane.state_of(copy.id) == "ready":
+        if copy is not None and copy.lane.link is lane.link and copy.lane.state_of(copy.id) == "ready":
             return copy
     return handle
 
 
 def _copy(handle: Handle, lane: Lane, *, keep: bool) -> RemoteHandle:
     source = _nearest(handle, lane)
+    if keep:
+        lane.queue.session.keeps = True
     if isinstance(source, LocalHandle):
         copy = _upload(source, lane)
     else:
@@ -201,12 +216,12 @@ def _copy(handle: Handle, lane: Lane, *, keep: bool) -> RemoteHandle:
             return source
         copy = _transfer(source, lane)
     if keep and not handle.shared:
-        handle.copies = {**(handle.copies or {}), lane.queue: copy}
+        handle.copies = {**(handle.copies or {}), lane.queue: Kept(copy)}
     return copy
 
 
 def _bring(call: Call, lane: Lane, scope: Scope) -> tuple[list[Handle], int]:
-    """The op's inputs as tensors of the lane or values to send inline, and the bytes of the latter."""
+    """The op's inputs as tensors of the lane or values to send inline, and the op's load."""
     inputs = list(call.inputs)
     strangers = []
     for position, handle in enumerate(inputs):
@@ -218,7 +233,7 @@ def _bring(call: Call, lane: Lane, scope: Scope) -> tuple[list[Handle], int]:
             if not handle.literal and handle.device is not lane.device:
                 check_copy(call, handle, lane.device, scope, lane.device.cluster)
             strangers.append(position)
-    load = 0
+    load = pinned = 0
     explicit = call.op is TO_DEVICE
     for position in strangers:
         handle = inputs[position]
@@ -227,9 +242,11 @@ def _bring(call: Call, lane: Lane, scope: Scope) -> tuple[list[Handle], int]:
         if handle.lane is None and once and load + nbytes <= protocol.MAX_INLINE_UPLOAD_BYTES:
             load += nbytes
         else:
-            inputs[position] = _copy(handle, lane, keep=not explicit)
+            copy = inputs[position] = _copy(handle, lane, keep=not explicit)
+            if copy.id in lane.queue.kept and is_spare(copy, lane):
+                pinned += nbytes  # the worker cannot have this memory back until the op has run, as for a new copy
     size = load + protocol.WORD * len(inputs)
-    return inputs, size if size > _LIGHT else 0
+    return inputs, (size if size > _LIGHT else 0) + (pinned and _load(pinned, copy_window(lane.link)))
 
 
 def _issue(call: Call, device: RemoteDevice, pipeline: Pipeline, scope: Scope) -> tuple[Handle, ...]:
@@ -271,7 +288,10 @@ def _issue_together(
 ) -> list[Any]:
     lanes = [pipeline.lane_for(device) for _, device in parts]
     prepared = [(call, lane, *_bring(call, lane, scope)) for (call, _), lane in zip(parts, lanes, strict=True)]
-    total = min(sum(load for *_, load in prepared), MAX_BYTES_IN_FLIGHT)
+    total = sum(load for *_, load in prepared)
+    if linked:
+        total += max(_load(call.traffic, copy_window(lane.link)) for call, lane, *_ in prepared)
+    total = min(total, MAX_BYTES_IN_FLIGHT)
     pipeline.admit(total)
     peers, frame = [lane.queue for lane in lanes] if linked else [], user_frame()
     peers_key = b"".join([peer.key for peer in peers])
@@ -288,15 +308,17 @@ def _issue_together(
         op_id = pipeline.last_id = pipeline.last_id + max(1, *[len(plan.outputs) for plan in plans])
         outputs = [_outputs(lane, op_id, plan.outputs) for lane, plan in zip(lanes, plans, strict=True)]
         steps: list[tuple[Callable[[Any], None], Any]] = []
+        shares = [total] + [0] * (len(lanes) - 1)
         for (call, lane, inputs, _), plan in zip(prepared, plans, strict=True):
+            _note_uses(inputs, op_id)
             steps.append((lane.log.extend, (op_id, plan, frame.f_code, frame.f_lasti)))
             steps.append((lane.append, plan.pack(plan.slot, op_id, *_words(inputs))))
             if call.writes:
                 steps.append((lane.writes.append, (op_id, call.writes)))
+            if total:
+                steps.append((lane.loads.append, (op_id, shares)))
         everything = map(invoke, *zip(*steps, strict=True))
-        if total:
-            lanes[0].loads += ((op_id, total),)
-            pipeline.load += total
+        pipeline.load += total
         deque(everything, 0)  # one C call, which no signal handler can split
         return outputs
 

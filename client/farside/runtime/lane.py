@@ -43,7 +43,9 @@ class Lane:
         # Ops not yet known to have run. The log is flat so that issuing leaves no object for the collector to track.
         self.log: list[Any] = []
         self.writes: deque[tuple[int, tuple[Any, ...]]] = deque()  # op id, variables
-        self.loads: deque[tuple[int, int]] = deque()  # op id, its share of the bound on bytes in flight
+        # Op id, and its share of the bound on bytes in flight. Each of an op's lanes pops one number off the list when
+        # it is done, and only the last gets more than 0.
+        self.loads: deque[tuple[int, list[int]]] = deque()
 
         self.told_to_halt = False
         self.good = NEVER
@@ -87,7 +89,7 @@ class Lane:
             self.writes.popleft()
         relief = 0
         while self.loads and self.loads[0][0] <= self.done:
-            relief += self.loads.popleft()[1]
+            relief += self.loads.popleft()[1].pop()
         return relief
 
     def forget(self, end: int) -> None:

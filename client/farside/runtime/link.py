@@ -123,8 +123,10 @@ class Link:
         if message.draining:
             self.draining = self.describe("is shutting down")
             self.cluster.revoke_permits()
+        if message.wanted:
+            session.give_up_copies(message.wanted)
         session.received = message.number
-        if message.draining:
+        if message.draining or message.wanted:
             self.hurry()
 
     def on_down(self, reason: str) -> None:

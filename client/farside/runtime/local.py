@@ -50,6 +50,9 @@ class LocalEnvironment:
     def reserve(self, nbytes: int) -> None:
         pass
 
+    def hold(self, value: Array) -> None:
+        pass
+
     def check_cancelled(self) -> None:
         pass
 

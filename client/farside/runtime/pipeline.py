@@ -84,8 +84,8 @@ class Pipeline:
                         "executor in use at a time; let threads share an Executor"
                     )
                 lane = Lane(self, Queue(self.index, device))
+                lane.queue.session.attach(lane)  # first, or an interrupt would leave a lane that nothing sends for
                 self.lanes = {**self.lanes, device: lane}
-                lane.queue.session.attach(lane)
             return lane
 
     def accepts(self, lane: Lane) -> bool:
@@ -285,6 +285,15 @@ class Pipeline:
     def unseen(self) -> Incident | None:
         incident = self.incident
         return incident if incident is not None and incident.unseen() else None
+
+    def reclaim(self) -> None:
+        """Once the executor is gone and its work is done, free its signatures, which may hold whole programs."""
+        if (self.owner is None or self.owner() is None) and any(lane.queue.plans for lane in self.lanes.values()):
+            with self.lock:
+                for lane in self.lanes.values():
+                    if not lane.busy:
+                        lane.revoke()
+                        lane.queue.forget()
 
     def adopt(self, owner: object, asynchronous: bool) -> bool:
         """Give an idle pipeline whose executor is gone a new one, so that short-lived threads do not pile up queues."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from farside.core import protocol
 from farside.core.attrs import encode_attr
@@ -15,6 +16,9 @@ from farside.ops.state import RECEIVE
 from farside.ops.table import Attrs, Op, infer_outputs
 from farside.runtime.devices import RemoteDevice
 from farside_protos import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from farside.runtime.remote_handle import RemoteHandle
 
 _LIGHT_SIGNATURE = 1024  # smaller ones are held in check by the bound on ops alone
 
@@ -32,7 +36,7 @@ class Signature:
         return pb.Signature(
             op=self.op.name,
             inputs=[
-                pb.Signature.Input(spec=encode_spec(spec), inline=inline)
+                pb.Signature.Input(spec=encode_spec(spec), inline=inline, nbytes=spec.nbytes if inline else None)
                 for spec, inline in zip(self.specs, self.inline, strict=True)
             ],
             attrs={name: encode_attr(value) for name, value in self.attrs.items()},
@@ -68,6 +72,7 @@ class Queue:
         self.code = bytearray()
         self.forgotten = 0  # ops that have left the logs of its lanes
         self.plans: dict[Hashable, Plan] = {}
+        self.kept: dict[int, RemoteHandle] = {}  # the implicit copies that it holds, by id
         self.unbilled = 0  # bytes of signatures that no op has yet counted as in flight
         self._signature_bytes = 0
         self._name = self.session.id + protocol.pack_word(self.id)

@@ -21,10 +21,11 @@ from farside_protos import worker_pb2 as pb
 class RemoteHandle(Handle):
     # The finaliser is a slot, filled with a C callable that appends a release to the queue. A finaliser written in
     # Python would swallow any KeyboardInterrupt that arrived while it ran, and skip the release.
-    __slots__ = ("__del__", "id", "lane")
+    __slots__ = ("__del__", "id", "lane", "last_use")
 
     id: int
     lane: Lane
+    last_use: int  # of a kept copy: the id of the last op that was given it
     __del__: Callable[[], None]
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import secrets
 import threading
 from collections import deque
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from farside.core.outbox import Outbox
 from farside.core.protocol import BATCH_BYTES
+from farside.runtime.kept import give_up
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CONTROLS_PER_MESSAGE = 1024
+_MAX_GIVEN_UP = 10_000  # in one answer; the worker asks again if it needs more
 
 
 def _drain(items: deque[T]) -> list[T]:
@@ -36,15 +39,32 @@ class Session:
         self.controls: deque[pb.Control] = deque()
         self.queries: deque[pb.Query] = deque()
         self.halts: dict[int, list[pb.Halt]] = {}  # by queue, for the Hello of a stream that follows a break
+        self.keeps = False  # implicit copies, so the worker may ask for them back
         self.closing = False
         self.outbox = Outbox()
         self.received = 0
         self._acknowledged = 0
         self._close_sent = False
+        # Every queue's code, and its queue's id by its own. A thousand idle queues are passed over in microseconds.
+        self._codes: list[bytearray] = []
+        self._owners: dict[int, int] = {}
         self._collecting = threading.Lock()  # the senders of an old stream and a new one can overlap
 
     def attach(self, lane: Lane) -> None:
         self.queues[lane.queue.id] = (lane.queue, lane.pipeline)
+        self._owners[id(lane.code)] = lane.queue.id
+        self._codes.append(lane.code)
+
+    def give_up_copies(self, wanted: int) -> None:
+        """Answer a worker that is short of memory."""
+        answer = pb.GiveUp()
+        lanes = [pipeline.lanes[queue.device] for queue, pipeline in list(self.queues.values()) if queue.kept]
+        for copy in itertools.chain.from_iterable(map(give_up, lanes)):
+            answer.copies.add(queue=copy.lane.queue.id, tensor=copy.id)
+            wanted -= copy.spec.nbytes or 0
+            if wanted <= 0 or len(answer.copies) >= _MAX_GIVEN_UP:
+                break
+        self.controls.append(pb.Control(give_up=answer))
 
     def halt(self, halt: pb.Halt) -> None:
         # Not only the latest: a worker that was cut off may be some epochs behind.
@@ -54,7 +74,7 @@ class Session:
     def has_work(self) -> bool:
         if self.controls or self.queries or self.closing != self._close_sent:
             return True
-        return any(queue.code for queue, _ in list(self.queues.values()))
+        return any(self._codes)
 
     def collect(self) -> None:
         """Move all that is waiting into the outbox.
@@ -66,12 +86,12 @@ class Session:
             close = self.closing and not self._close_sent
             queries = _drain(self.queries)
             codes = []
-            for queue, pipeline in list(self.queues.values()):
-                if queue.code:
-                    issued = queue.forgotten + pipeline.lanes[queue.device].in_flight
-                    code = bytes(queue.code)
-                    del queue.code[: len(code)]
-                    codes.append((queue.id, code, issued))
+            for waiting in filter(None, self._codes):
+                queue, pipeline = self.queues[self._owners[id(waiting)]]
+                issued = queue.forgotten + pipeline.lanes[queue.device].in_flight
+                code = bytes(waiting)
+                del waiting[: len(code)]
+                codes.append((queue.id, code, issued))
             controls = _drain(self.controls)
             if not (close or queries or codes or controls):
                 return
@@ -96,6 +116,7 @@ class Session:
 
     def _post(self, message: pb.ClientMessage) -> pb.ClientMessage:
         message.received = self._acknowledged = self.received
+        message.keeps = self.keeps
         self.outbox.add(message)
         return pb.ClientMessage()
 

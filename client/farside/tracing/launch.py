@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.array_api.variable import Variable
+from farside.graph.exchange import traffic
 from farside.graph.ops import FUNCTION, ops_in
 from farside.graph.passes import split, without_gradients
 from farside.graph.program import Program, encode
@@ -16,9 +17,9 @@ from farside.runtime.devices import Device, RemoteDevice, VirtualDevice
 from farside.runtime.dispatch import dispatch
 from farside.runtime.executor import pipeline_for
 from farside.runtime.handles import Handle
-from farside.runtime.issue import run_together
+from farside.runtime.issue import copy_window, run_together
 from farside.runtime.placement import cluster_of, mixed_contexts
-from farside.runtime.scopes import SCOPE, within
+from farside.runtime.scopes import SCOPE, run_in
 from farside.tracing.replay import replay
 
 
@@ -28,6 +29,11 @@ class _Part(NamedTuple):
     inputs: list[int]  # places in the list of the call's inputs, to which each part's outputs are appended
     writes: list[int]  # positions among the call's inputs
     plugins: set[Op]
+    traffic: int | None
+
+    def call(self, values: list[Handle], variables: Mapping[int, Variable]) -> Call:
+        inputs, writes = tuple([values[n] for n in self.inputs]), tuple([variables[n] for n in self.writes])
+        return Call(FUNCTION, inputs, self.attrs, self.device, writes, traffic=self.traffic)
 
 
 class Launcher:
@@ -40,19 +46,20 @@ class Launcher:
         self._cluster = clusters[0] if clusters else None
         self._stages: list[list[_Part]] | None = None
         if not crosses and _runs_whole(program, devices):
-            self._divide(program)
+            self._divide(program, _window(devices))
 
-    def _divide(self, program: Program) -> None:
+    def _divide(self, program: Program, window: int) -> None:
         places = {value: place for place, value in enumerate(program.inputs)}
         self._stages = []
-        for stage in split(program, lambda device: device.is_local):
+        for stage in split(program, lambda device: device.is_local, window):
             self._stages.append([])
             for device, part in stage.items():
                 ops = set(ops_in(part))
                 attrs = {"program": encode(part), "linked": True} if ops & COLLECTIVES else {"program": encode(part)}
                 writes = list(dict.fromkeys(places[value] for node in part.nodes for value in node.writes))
                 plugins = {op for op in ops if op.version}
-                self._stages[-1].append(_Part(device, attrs, [places[value] for value in part.inputs], writes, plugins))
+                inputs = [places[value] for value in part.inputs]
+                self._stages[-1].append(_Part(device, attrs, inputs, writes, plugins, traffic(part)))
                 places.update({value: place for place, value in enumerate(part.outputs, len(places))})
         self._outputs = [places[value] for value in program.outputs]
         self._with_plugins = [part for stage in self._stages for part in stage if part.plugins]
@@ -62,24 +69,27 @@ class Launcher:
         scope = SCOPE.get()
         policy = scope.policy or (self._cluster.placement if self._cluster else "silent")
         if scope.interceptors or policy != "silent":  # The policy was applied to each op as it was traced.
-            with within(scope.replace(interceptors=(), policy="silent")):
-                return self.launch(inputs, variables)
+            return run_in(scope.replace(interceptors=(), policy="silent"), self.launch, inputs, variables)
         if self._stages is None:
             return replay(self._program, inputs, variables)
         for part in self._with_plugins:
             check_plugins(part.plugins, part.device)
         values = list(inputs)
         for stage in self._stages:
-            calls = [
-                Call(FUNCTION, tuple([values[n] for n in places]), attrs, device, tuple([variables[n] for n in writes]))
-                for device, attrs, places, writes, _ in stage
-            ]
+            calls = [part.call(values, variables) for part in stage]
             if len(calls) == 1:
                 values += dispatch(calls[0])
             else:
                 for outputs in _together(calls):
                     values += outputs
         return [values[place] for place in self._outputs]
+
+
+def _window(devices: set[Device]) -> int:
+    """The bytes that one device may send ahead to another, so that all together stay within what copies may."""
+    members = [member for device in devices for member in getattr(device, "devices", (device,))]
+    links = [member.link for member in members if isinstance(member, RemoteDevice)]
+    return copy_window(*links) // max(1, len(links) - 1)
 
 
 def _runs_whole(program: Program, devices: set[Device]) -> bool:

@@ -112,8 +112,8 @@ class Transfer:
             source.clear()
 
     def _chunks(self, source: list[Array], offset: int) -> Iterator[bytes]:
-        for array in source[:]:
-            for chunk in encode_chunks(array, offset):
+        for chunks in [encode_chunks(array, offset) for array in source[:]]:
+            for chunk in chunks:
                 self._count(len(chunk))
                 yield chunk
 

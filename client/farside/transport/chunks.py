@@ -6,6 +6,7 @@ A chunk's two fields are written and read here directly, since protobuf's own co
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
 from collections.abc import Iterator
 
@@ -67,9 +68,10 @@ def _prefix(offset: int, size: int) -> bytes:
 
 
 def encode_chunks(array: Array, offset: int) -> Iterator[bytes]:
+    """Each is made one ahead, so that the array is let go before the last is, however long gRPC keeps the iterator."""
     _keep_freed_buffers()
-    for position, data in pieces(np.asarray(array), offset):
-        yield b"".join((_prefix(position, len(data)), data))
+    chunks = (b"".join((_prefix(at, len(data)), data)) for at, data in pieces(np.asarray(array), offset))
+    return (chunk for chunk, _ in itertools.pairwise(itertools.chain(chunks, [b""])))
 
 
 def decode_chunk(message: bytes) -> tuple[int, memoryview] | pb.Chunk:

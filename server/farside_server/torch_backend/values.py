@@ -23,7 +23,7 @@ _UNSTAGED_BYTES = 64 << 10
 class Value:
     """A tensor that never changes, with what the worker needs to know of it."""
 
-    __slots__ = ("dtype", "nbytes", "shape", "tensor")
+    __slots__ = ("__weakref__", "dtype", "nbytes", "shape", "tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
