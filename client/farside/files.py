@@ -10,41 +10,46 @@ from farside.ops.files import kernels
 from farside.ops.table import Op
 from farside.runtime.call_site import current_site
 from farside.runtime.devices import DeviceLike
+from farside.runtime.waiting import bounded
 from farside.storage.errand import Errand, PathLike, encode_path, file_device
 
 __all__ = ["exists", "listdir", "makedirs", "rmtree"]
 
 
-def _ask(op: Op, path: PathLike, device: DeviceLike | None, timeout: float | None, **attrs: Any) -> Any:
+def _ask(op: Op, path: PathLike, device: DeviceLike | None, **attrs: Any) -> Any:
     place = file_device(device)
-    with Errand(place, timeout) as errand:
+    with Errand(place) as errand:
         return errand.ask(op, place, path=encode_path(path), **attrs)
 
 
+@bounded
 def exists(path: PathLike, *, device: DeviceLike | None = None, timeout: float | None = None) -> bool:
     """Whether there is a file or a folder at `path`."""
-    return bool(_ask(kernels.exists, path, device, timeout))
+    return bool(_ask(kernels.exists, path, device))
 
 
+@bounded
 def listdir(path: PathLike = ".", *, device: DeviceLike | None = None, timeout: float | None = None) -> list[str]:
     """The names in a folder, sorted."""
-    return list(_ask(kernels.listdir, path, device, timeout))
+    return list(_ask(kernels.listdir, path, device))
 
 
+@bounded
 def makedirs(
     path: PathLike, *, exist_ok: bool = True, device: DeviceLike | None = None, timeout: float | None = None
 ) -> None:
     """Make a folder, and any that are missing above it."""
-    _ask(kernels.makedirs, path, device, timeout, exist_ok=bool(exist_ok))
+    _ask(kernels.makedirs, path, device, exist_ok=bool(exist_ok))
 
 
+@bounded
 def rmtree(path: PathLike, *, device: DeviceLike | None = None, timeout: float | None = None) -> None:
     """Delete a folder with all that it holds, or one file. A link is deleted, and not followed.
 
     It goes on past what it cannot delete, and then raises a `PermissionDeniedError` whose `undeleted_files` and
     `undeleted_folders` say how much remains.
     """
-    files, folders, reason = _ask(kernels.rmtree, path, device, timeout)
+    files, folders, reason = _ask(kernels.rmtree, path, device)
     if files or folders:
         error = PermissionDeniedError(
             f"cannot remove all of {os.fsdecode(path)!r}: {files} file{'s' * (files != 1)} and "

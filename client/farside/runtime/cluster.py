@@ -88,7 +88,7 @@ class Cluster:
 
     def deadline(self, timeout: float | None) -> Deadline:
         self.check_open()
-        return Deadline(self.operation_timeout if timeout is None else timeout)
+        return Deadline.inherited(self.operation_timeout) if timeout is None else Deadline(timeout)
 
     def flush(self, but: Link | None = None) -> None:
         """Send at once every batch that is waiting for more ops."""

@@ -11,16 +11,19 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import functools
 import math
 import numbers
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from queue import Empty, SimpleQueue
-from typing import Generic, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from farside.core.errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # A signal that lands on another thread does not wake this one, so no single sleep is longer than this.
@@ -48,12 +51,35 @@ class Deadline:
         self.timeout = timeout
         self._end = math.inf if timeout is None else time.monotonic() + check_seconds("timeout", timeout, zero=True)
 
+    @staticmethod
+    def inherited(default: float | None) -> Deadline:
+        """That of the enclosing `bounded` call, or if there is none, one after `default` seconds."""
+        return _ENCLOSING.get() or Deadline(default)
+
     def next_sleep(self, what: str) -> float:
         """How long to sleep before looking again. Raises once the time is up."""
         left = self._end - time.monotonic()
         if left <= 0:
             raise DeadlineExceededError(f"gave up waiting for {what} after {self.timeout:g} s; the work goes on")
         return min(left, _SLICE)
+
+
+_ENCLOSING: ContextVar[Deadline | None] = ContextVar("farside.deadline", default=None)
+
+
+def bounded(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a function's keyword `timeout` the deadline of every wait inside it that has no timeout of its own."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        timeout: Any = kwargs.get("timeout")
+        if timeout is None:
+            return function(*args, **kwargs)
+        context = copy_context()  # so there is nothing to restore, which Ctrl-C could prevent
+        context.run(_ENCLOSING.set, Deadline(timeout))
+        return context.run(function, *args, **kwargs)
+
+    return call
 
 
 class Signal:

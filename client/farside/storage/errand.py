@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import time
 from collections.abc import Sequence
 from typing import Any, Self, TypeAlias
 
-from farside.core.errors import DTypeError, FarsideError, InvalidArgumentError, NotFoundError
+from farside.core.errors import DeadlineExceededError, DTypeError, FarsideError, InvalidArgumentError, NotFoundError
 from farside.ops.table import Op
 from farside.runtime.call import Call
 from farside.runtime.cluster import Cluster
@@ -20,7 +19,6 @@ from farside.runtime.handles import Handle
 from farside.runtime.placement import default_device
 from farside.runtime.registry import current_cluster
 from farside.runtime.scopes import Scope, within
-from farside.runtime.waiting import check_seconds
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -42,20 +40,11 @@ def file_device(device: DeviceLike | None) -> Device:
     return found
 
 
-def end_after(timeout: float | None) -> float | None:
-    return None if timeout is None else time.monotonic() + check_seconds("timeout", timeout, zero=True)
-
-
-def seconds_until(end: float | None) -> float | None:
-    return None if end is None else max(0.0, end - time.monotonic())
-
-
 class Errand:
-    """The file ops of one call, which share its timeout. Leaving the scope early cancels the unfinished ones."""
+    """The file ops of one call. Leaving the scope early cancels the unfinished ones."""
 
-    def __init__(self, device: Device, timeout: float | None) -> None:
+    def __init__(self, device: Device) -> None:
         self.cluster: Cluster | None = device.cluster if isinstance(device, RemoteDevice) else None
-        self._end = end_after(timeout)
         self._unsettled = False
         self._scope = Scope().replace(policy="silent")
         if cluster := self.cluster or current_cluster():
@@ -68,7 +57,7 @@ class Errand:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._unsettled:
             with contextlib.suppress(FarsideError):
-                self._scope.executors[0].cancel()
+                self._scope.executors[0].cancel(0.0 if isinstance(error, DeadlineExceededError) else 1.0)
         if isinstance(error, NotFoundError) and self.cluster is None and self._scope.executors:
             error.add_note("This looked in the client's current folder. For a worker's files, pass device=.")
 
@@ -81,7 +70,7 @@ class Errand:
                 outputs = [dispatch(call) for call in calls]
         except FarsideError as error:
             refusal = error
-        report = self._scope.executors[0].clear_error(seconds_until(self._end)) if self._unsettled else None
+        report = self._scope.executors[0].clear_error() if self._unsettled else None
         self._unsettled = False
         if report is not None:
             raise report.error
@@ -92,4 +81,4 @@ class Errand:
     def ask(self, op: Op, device: Device, *inputs: Handle, **attrs: Any) -> Any:
         """Run one op that answers in JSON."""
         ((answer,),) = self.run([Call(op, inputs, attrs, device)])
-        return json.loads(answer.read(seconds_until(self._end)).tobytes())
+        return json.loads(answer.read().tobytes())

@@ -24,6 +24,7 @@ from farside.runtime.dispatch import copy_to
 from farside.runtime.executor import pipeline_for
 from farside.runtime.handles import Handle
 from farside.runtime.scopes import SCOPE, within
+from farside.runtime.waiting import bounded
 from farside.storage.errand import Errand, PathLike, encode_path, file_device
 
 __all__ = ["load"]
@@ -31,6 +32,7 @@ __all__ = ["load"]
 _ATTEMPTS = 20  # a save may replace the file between the description and the read
 
 
+@bounded
 def load(
     path: PathLike, *, device: DeviceLike | Mapping[str, DeviceLike] | None = None, timeout: float | None = None
 ) -> Any:
@@ -50,7 +52,7 @@ def load(
     scope = SCOPE.get().bare()
     if isinstance(reader, RemoteDevice):
         pipeline_for(reader.cluster, scope).check_healthy()
-    with Errand(reader, timeout) as errand:
+    with Errand(reader) as errand:
         loader = _Loader(errand, encoded, reader)
         loaded = loader.load(targets)
         # The copy within a worker passes a reference, and makes each tensor one of the caller's executor.

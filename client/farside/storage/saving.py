@@ -29,11 +29,13 @@ from farside.runtime.handles import Handle, LocalHandle
 from farside.runtime.operands import to_handles
 from farside.runtime.placement import cluster_of
 from farside.runtime.remote_handle import RemoteHandle
-from farside.storage.errand import Errand, PathLike, encode_path, end_after, file_device, seconds_until
+from farside.runtime.waiting import bounded
+from farside.storage.errand import Errand, PathLike, encode_path, file_device
 
 __all__ = ["save"]
 
 
+@bounded
 def save(path: PathLike, tensors: Mapping[str, TensorLike], *, timeout: float | None = None) -> None:
     """Write tensors and variables as safetensors, each on the worker that holds it, and return once they are durable.
 
@@ -42,14 +44,13 @@ def save(path: PathLike, tensors: Mapping[str, TensorLike], *, timeout: float | 
     target = encode_path(path)
     if target.lower().endswith((b".npy", b".npz")):
         raise InvalidArgumentError(f"save writes safetensors, so {path!s:.200} would mislead; end it in .safetensors")
-    end = end_after(timeout)
     handles = _handles(tensors)
     for handle in handles.values():
         if handle.spec.nbytes is None:
-            handle.known_spec(seconds_until(end))
+            handle.known_spec()
     shares = _shares(handles)
     first = next(iter(shares))
-    with Errand(first, seconds_until(end)) as errand:
+    with Errand(first) as errand:
         if len(shares) == 1:
             errand.run([_write(first, target, handles)])
         else:
