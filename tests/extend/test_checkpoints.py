@@ -215,7 +215,8 @@ def test_a_kill_in_the_middle_of_a_save_leaves_the_old_checkpoint(fleet, tmp_pat
     for save in saves:
         with pytest.raises(errors.UnavailableError):
             save.result()
-    assert files_in(folder) == before
+    assert [name for name in files_in(folder) if not (name.endswith(".claim") and (folder / name).is_dir())] == before
+    assert far.files.listdir(device=W0) == ["one", "parts", "parts.parts"]
     assert values(far.load("one", device=W0)) == {"t0": [1] * 4}
     assert values(far.load("parts", device=W0)) == {"t0": [1] * 4, "t1": [1] * 4}
 

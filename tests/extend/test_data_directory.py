@@ -137,5 +137,5 @@ def test_a_data_directory_is_checked_at_the_start(tmp_path, monkeypatch):
     with pytest.raises(errors.InvalidArgumentError, match="nonsense://"):
         check_data_dir("nonsense://x")
     monkeypatch.setitem(sys.modules, "fsspec", None)
-    with pytest.raises(errors.FailedPreconditionError, match=r"pip install 'farside\[s3\]'"):
+    with pytest.raises(errors.FailedPreconditionError, match="pip install s3fs"):
         check_data_dir("s3://bucket")

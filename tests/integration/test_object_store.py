@@ -1,10 +1,7 @@
 """A data directory on S3, served by moto on loopback."""
 
+import gc
 import io
-import os
-import socket
-import subprocess
-import sys
 import uuid
 
 import boto3
@@ -12,42 +9,20 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from extend.folder_contract import check_folders
-from harness import W0, W1, eventually
+from harness import W0, W1
+from store_servers import S3
 
 import farside as far
 from farside import errors
 from farside.ops.files.url_store import UrlStore
 
 
-def _answers(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
 @pytest.fixture(scope="module")
 def s3(sealed):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    settings = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "NO_PROXY": "127.0.0.1",
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in settings.items():
+    with S3().serving() as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.settings().items():
             patch.setenv(name, value)
-        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-            try:
-                eventually(lambda: _answers(port), "moto to listen", timeout=60)
-                yield boto3.resource("s3", endpoint_url=settings["AWS_ENDPOINT_URL"])
-            finally:
-                server.kill()
+        yield boto3.resource("s3", endpoint_url=server.url)
 
 
 @pytest.fixture
@@ -105,9 +80,12 @@ def test_a_checkpoint_of_two_workers_is_replaced_and_restores_on_one(bucket):
 @pytest.mark.parametrize("size", [100, 60 << 20])
 def test_a_write_that_breaks_off_leaves_the_old_object_and_no_upload(bucket, size):
     bucket.put_object(Key="x", Body=b"old")
-    with pytest.raises(ZeroDivisionError), UrlStore(f"s3://{bucket.name}").replace(("x",)) as stream:
+    store = UrlStore(f"s3://{bucket.name}")
+    with pytest.raises(errors.CancelledError), store.replace(("x",), store.claim(("x",))) as stream:
         stream.write(bytes(size))
-        raise ZeroDivisionError
+        raise errors.CancelledError("stopped")
+    del stream
+    gc.collect()
     assert bucket.Object("x").get()["Body"].read() == b"old"
     assert not list(bucket.multipart_uploads.all())
 

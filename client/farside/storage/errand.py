@@ -27,7 +27,7 @@ def encode_path(path: PathLike) -> bytes:
     if not isinstance(path, str | bytes | os.PathLike):
         raise DTypeError(f"a path is a string or a pathlib.Path, not {type(path).__name__}")
     try:
-        return os.fsdecode(path).encode(errors="surrogateescape")
+        return os.fsdecode(path).replace(os.sep, "/").encode(errors="surrogateescape")
     except UnicodeError:
         raise InvalidArgumentError(f"the path {path!r:.200} is not valid text") from None
 
@@ -80,5 +80,7 @@ class Errand:
 
     def ask(self, op: Op, device: Device, *inputs: Handle, **attrs: Any) -> Any:
         """Run one op that answers in JSON."""
-        ((answer,),) = self.run([Call(op, inputs, attrs, device)])
-        return json.loads(answer.read().tobytes())
+        return self.ask_all([Call(op, inputs, attrs, device)])[0]
+
+    def ask_all(self, calls: Sequence[Call]) -> list[Any]:
+        return [json.loads(answer.read().tobytes()) for (answer,) in self.run(calls)]

@@ -3,6 +3,10 @@
 The tensors of one worker go into one file, which replaces the old one at a stroke. With several workers, each first
 writes a part under a name never used before. Then an index that names the parts replaces the file, which is the one
 step that changes what a reader sees, and only after it are the old parts deleted.
+
+That step takes two ops. The first claims the path, and the second, which replaces the file unless a later claim has
+been used, is issued only when the first has answered. So whatever a save that raised has left under way, its claim is
+older than that of any save that follows. Only a caller who is still waiting claims again.
 """
 
 from __future__ import annotations
@@ -17,6 +21,7 @@ from farside.core.errors import (
     AlreadyExistsError,
     DeadlineExceededError,
     DTypeError,
+    FailedPreconditionError,
     FarsideError,
     InvalidArgumentError,
 )
@@ -34,6 +39,8 @@ from farside.storage.errand import Errand, PathLike, encode_path, file_device
 
 __all__ = ["save"]
 
+_ATTEMPTS = 64  # each but the last loses to another save to the same path
+
 
 @bounded
 def save(path: PathLike, tensors: Mapping[str, TensorLike], *, timeout: float | None = None) -> None:
@@ -46,15 +53,23 @@ def save(path: PathLike, tensors: Mapping[str, TensorLike], *, timeout: float | 
         raise InvalidArgumentError(f"save writes safetensors, so {path!s:.200} would mislead; end it in .safetensors")
     handles = _handles(tensors)
     for handle in handles.values():
-        if handle.spec.nbytes is None:
-            handle.known_spec()
+        handle.wait()
+        handle.known_spec()
     shares = _shares(handles)
     first = next(iter(shares))
+    lost: list[dict[Device, bytes]] = []
     with Errand(first) as errand:
-        if len(shares) == 1:
-            errand.run([_write(first, target, handles)])
-        else:
-            _save_in_parts(errand, target, tuple(handles), shares)
+        for _ in range(_ATTEMPTS):
+            if len(shares) == 1:
+                if _publish(errand, [_write(first, target, handles)]):
+                    return
+            elif parts := _save_in_parts(errand, target, tuple(handles), shares):
+                lost.append(parts)
+            else:
+                for parts in lost:  # not sooner, since one of several copies of their index may have been written
+                    _discard(errand, parts)
+                return
+    raise FailedPreconditionError(f"cannot save {path!s:.200}: other saves keep replacing it first; use another path")
 
 
 def _handles(tensors: Mapping[str, Any]) -> dict[str, Handle]:
@@ -102,9 +117,24 @@ def _write(device: Device, path: bytes, handles: dict[str, Handle]) -> Call:
     return Call(kernels.write, tuple(handles.values()), {"path": path, "names": tuple(handles)}, device)
 
 
+def _publish(errand: Errand, writes: list[Call]) -> bool:
+    """Claim the path of each write, and then run them. False if another save came in between."""
+    for write in writes:
+        assert isinstance(write.device, Device)
+        try:
+            claim = errand.ask(kernels.claim, write.device, path=write.attrs["path"])
+        except InvalidArgumentError as error:
+            if not error.message.startswith(f"there is no op named {kernels.claim.name!r}"):  # an older worker
+                raise
+        else:
+            write.attrs = {**write.attrs, "claim": tuple(claim)}
+    return False not in errand.ask_all(writes)
+
+
 def _save_in_parts(
     errand: Errand, path: bytes, names: tuple[str, ...], shares: dict[Device, dict[str, Handle]]
-) -> None:
+) -> dict[Device, bytes] | None:
+    """Gives the parts if another save kept their index out. They are not used again, as that may have deleted them."""
     token = os.urandom(8).hex()
     files = {device: f"{token}-{number}.safetensors" for number, device in enumerate(shares)}
     folder = errand.ask(kernels.parts_folder, next(iter(shares)), path=path)
@@ -124,7 +154,7 @@ def _save_in_parts(
     index = tuple([(file, device.link.task) for device, file in files.items() if isinstance(device, RemoteDevice)])
     attrs = {"path": path, "names": names, "index": index}
     try:
-        errand.run([Call(kernels.write, (), attrs, keeper) for keeper in keepers])
+        return None if _publish(errand, [Call(kernels.write, (), attrs, keeper) for keeper in keepers]) else paths
     except AlreadyExistsError:
         if len(keepers) == 1:  # after any other failure, an index that needs the parts may have been written
             _discard(errand, paths)

@@ -4,23 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import json
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from farside.core.dtypes import NAMES, Array
-from farside.core.errors import DTypeError, FailedPreconditionError, InvalidArgumentError, PermissionDeniedError
+from farside.core.errors import (
+    DTypeError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    UnavailableError,
+)
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.environment import Environment
-from farside.ops.files import formats, safetensors_format
+from farside.ops.files import claims, formats, safetensors_format
 from farside.ops.files.contents import Contents
-from farside.ops.files.stores import Parts, Store, failure, reporting, split, store_at
+from farside.ops.files.stores import Changed, Claim, Parts, Store, failure, reporting, split, store_at
 from farside.ops.table import Op, define
 
+T = TypeVar("T")
+
+_MAX_CHANGES = 64
+_PAUSES = (0.1, 0.4, 1.6)  # after each time that the store fails, on top of the retries of its driver
 _PART_NAME = re.compile(r"[0-9a-f]{16}-[0-9]+\.safetensors")
 _ABANDONED_SECONDS = 24 * 3600  # a part that no index names may belong to a save that is still running
 
@@ -34,6 +45,23 @@ def _located(env: Environment, action: str, path: bytes) -> Iterator[tuple[Store
         if env.data_dir is None:
             raise PermissionDeniedError("this worker serves no files; start it with --data-dir")
         yield store_at(env.data_dir), split(text)
+
+
+def _persist(env: Environment, action: str, path: bytes, work: Callable[[Store, Parts], T]) -> T:
+    """Do work that is safe to repeat until neither another save nor a passing failure of the store is in its way."""
+    pauses, changes = list(_PAUSES), itertools.count(1)
+    with _located(env, action, path) as (store, parts):
+        while True:
+            try:
+                return work(store, parts)
+            except Changed:
+                if next(changes) == _MAX_CHANGES:
+                    raise FailedPreconditionError("it keeps being replaced by other saves; try again") from None
+            except UnavailableError:
+                if not pauses:
+                    raise
+                time.sleep(pauses.pop(0))
+            env.check_cancelled()
 
 
 def _answering(name: str) -> Callable[[Callable[..., Any]], Op]:
@@ -58,7 +86,7 @@ def exists(env: Environment, *, path: bytes) -> bool:
 @_answering("file.listdir")
 def listdir(env: Environment, *, path: bytes) -> list[str]:
     with _located(env, "list", path) as (store, parts):
-        return sorted(store.listdir(parts))
+        return sorted(name for name in store.listdir(parts) if not claims.is_claim(name))
 
 
 @_answering("file.makedirs")
@@ -93,7 +121,11 @@ def parts_folder(env: Environment, *, path: bytes) -> str:
 
 @_answering("file.describe")
 def describe(env: Environment, *, path: bytes) -> dict[str, Any]:
-    with _located(env, "load", path) as (store, parts), store.read(parts) as file:
+    return _persist(env, "load", path, _describe)
+
+
+def _describe(store: Store, parts: Parts) -> dict[str, Any]:
+    with store.read(parts) as file:
         contents, folder = formats.parse(file), _parts_folder(store, parts)
     return {
         "folder": "/".join(folder),
@@ -115,54 +147,81 @@ def _read_rule(*, path: bytes, tensors: Any, stamp: str | None) -> list[TensorSp
 
 def _read(env: Environment, *, path: bytes, tensors: Any, stamp: str | None) -> list[Array]:
     """`tensors` has a name, a shape and a dtype for each, as `describe` found them."""
-    with _located(env, "load", path) as (store, parts), store.read(parts) as file:
-        entries = formats.parse(file).entries
-        same = all(name in entries and entries[name].spec.accepts(shape, dtype) for name, shape, dtype in tensors)
-        if not same or stamp not in (None, file.stamp):
-            raise FailedPreconditionError("it keeps being replaced while it is read; try again")
-        names = [name for name, _, _ in tensors]
-        in_file_order = sorted(names, key=lambda name: entries[name].offset)
-        arrays = {name: entries[name].read(env.check_cancelled) for name in in_file_order}
-        return [arrays[name] for name in names]
+
+    def attempt(store: Store, parts: Parts) -> list[Array]:
+        with store.read(parts) as file:
+            entries = formats.parse(file).entries
+            same = all(name in entries and entries[name].spec.accepts(shape, dtype) for name, shape, dtype in tensors)
+            if not same or stamp not in (None, file.stamp):
+                raise FailedPreconditionError("it keeps being replaced while it is read; try again")
+            names = [name for name, _, _ in tensors]
+            in_file_order = sorted(names, key=lambda name: entries[name].offset)
+            arrays = {name: entries[name].read(env.check_cancelled) for name in in_file_order}
+            return [arrays[name] for name in names]
+
+    return _persist(env, "load", path, attempt)
 
 
 read = define("file.read", _read_rule, _read, stateful=True)
 
 
+def _claim(store: Store, parts: Parts) -> Claim:
+    _parts_folder(store, parts)  # refuses the data directory itself
+    return store.claim(parts)
+
+
+@_answering("file.claim")
+def claim(env: Environment, *, path: bytes) -> Claim:
+    return _persist(env, "save", path, _claim)
+
+
 @_answering("file.write")
-def write(env: Environment, *arrays: Array, path: bytes, names: Any, index: Any = None) -> None:
-    """Replace a file by these tensors, or by an index: pairs of a part's file name and the task that wrote it."""
-    with _located(env, "save", path) as (store, parts):
+def write(
+    env: Environment, *arrays: Array, path: bytes, names: Any, index: Any = None, claim: Claim | None = None
+) -> bool:
+    """Replace a file by these tensors, or by an index: pairs of a part's file name and the task that wrote it.
+
+    Answers false if the claim is void. Given none, as for a part or by an older client, it makes its own.
+    """
+    tensors = dict(zip(names, arrays, strict=True)) if index is None else {}
+    contents = None if index is None else Contents({}, names=list(names), parts=dict(index))
+
+    def attempt(store: Store, parts: Parts) -> bool:
         folder = _parts_folder(store, parts)
-        tensors = dict(zip(names, arrays, strict=True)) if index is None else {}
-        contents = None if index is None else Contents({}, names=list(names), parts=dict(index))
-        with store.replace(parts) as stream:
-            safetensors_format.write(stream, tensors, env.check_cancelled, contents)
-            replaced = _parts_named_by(store, parts, folder)
-            env.check_cancelled()
-        if replaced is not None:
-            with contextlib.suppress(OSError, ValueError):  # the save itself is done
-                _sweep(store, folder, replaced, set(contents.parts if contents else ()))
+        try:
+            with store.replace(parts, tuple(claim or _claim(store, parts))) as stream:
+                safetensors_format.write(stream, tensors, env.check_cancelled, contents, unique=store.versions_repeat)
+                # Chosen while the claim holds. Afterwards there may be the parts of a newer save among them.
+                obsolete = _obsolete_parts(store, parts, folder)
+                env.check_cancelled()
+        except Changed:
+            if claim is None:
+                raise
+            return False
+        if obsolete is not None:
+            for name in obsolete - set(contents.parts if contents else ()):
+                with contextlib.suppress(OSError, ValueError):  # the save itself is done
+                    store.remove((*folder, name))
+            store.prune(folder)
+        return True
+
+    return _persist(env, "save", path, attempt)
 
 
-def _parts_named_by(store: Store, parts: Parts, folder: Parts) -> set[str] | None:
-    """The parts of the checkpoint that is at a path now, or None if it has no folder of parts."""
+def _obsolete_parts(store: Store, parts: Parts, folder: Parts) -> set[str] | None:
+    """The parts of the checkpoint that is at a path now, and those long abandoned. None if it has no such folder."""
     try:
-        if not store.exists(folder):
-            return None
-        with store.read(parts) as file:
-            return set(formats.parse(file).parts)
-    except (OSError, ValueError, NotImplementedError):
-        return set()
-
-
-def _sweep(store: Store, folder: Parts, replaced: set[str], kept: set[str]) -> None:
-    for name in set(store.listdir(folder)) - kept:
-        part = (*folder, name)
-        with contextlib.suppress(FileNotFoundError):
-            if is_part_name(name) and (name in replaced or store.modified(part) < time.time() - _ABANDONED_SECONDS):
-                store.remove(part)
-    store.prune(folder)
+        names = {name for name in store.listdir(folder) if is_part_name(name) or claims.is_claim(name)}
+    except (OSError, ValueError):
+        return None
+    obsolete: set[str] = set()
+    with contextlib.suppress(OSError, ValueError, NotImplementedError, Changed), store.read(parts) as file:
+        obsolete = names & formats.parse(file).parts.keys()
+    for name in names - obsolete:
+        with contextlib.suppress(OSError, ValueError):
+            if store.modified((*folder, name)) < time.time() - _ABANDONED_SECONDS:
+                obsolete.add(name)
+    return obsolete
 
 
 def is_part_name(name: str) -> bool:

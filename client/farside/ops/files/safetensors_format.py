@@ -7,6 +7,7 @@ is the length of a JSON header as eight bytes, the header, and then the tensors'
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -23,6 +24,7 @@ METADATA = "__metadata__"
 _VERSION = "farside.format"
 _PAIRED = "farside.complex128"  # the names of the tensors that are stored as F64, with a last axis of size 2
 _INDEX = "farside.index"
+_NONCE = "farside.nonce"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _CODES = {BY_NAME["bool"]: "BOOL", BY_NAME["complex64"]: "C64"} | {
@@ -32,8 +34,17 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _FLOAT64, _COMPLEX128 = BY_NAME["float64"], BY_NAME["complex128"]
 
 
-def write(stream: IO[bytes], arrays: Mapping[str, Array], check_cancelled: Poll, index: Contents | None = None) -> None:
+def write(
+    stream: IO[bytes],
+    arrays: Mapping[str, Array],
+    check_cancelled: Poll,
+    index: Contents | None = None,
+    *,
+    unique: bool = False,
+) -> None:
     metadata = {_VERSION: str(FORMAT_VERSION)}
+    if unique:
+        metadata[_NONCE] = os.urandom(8).hex()
     if paired := [name for name, array in arrays.items() if array.dtype == _COMPLEX128]:
         metadata[_PAIRED] = json.dumps(paired)
     if index is not None:

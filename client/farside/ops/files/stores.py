@@ -14,6 +14,7 @@ from typing import IO, Protocol, TypeAlias
 from farside.core import errors
 
 Parts: TypeAlias = tuple[str, ...]  # a path below the data directory, with no "", "." or ".." in it
+Claim: TypeAlias = tuple[str, ...]  # what it says is up to the store that gave it
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._:-]*://")
 _MAX_DEPTH = 128
@@ -26,6 +27,10 @@ _CLASSES: dict[int | None, type[errors.FarsideError]] = {
     errno.EFBIG: errors.ResourceExhaustedError,
     errno.EMFILE: errors.ResourceExhaustedError,
 }
+
+
+class Changed(Exception):
+    """Another save has replaced the file that was being read, or has made a claim void. To start again will do."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,22 @@ class Remains:
 class Store(Protocol):
     """The methods raise OSError, which `reporting` turns into Farside's errors."""
 
+    versions_repeat: bool  # a file with the bytes of an earlier one would bring a void claim back to life
+
     def resolve(self, parts: Parts) -> Parts:
         """The same path without links."""
 
-    def read(self, parts: Parts) -> contextlib.AbstractContextManager[OpenFile]: ...
+    def read(self, parts: Parts) -> contextlib.AbstractContextManager[OpenFile]:
+        """One version of a file, or else `Changed`, at the latest when the block ends."""
 
-    def replace(self, parts: Parts) -> contextlib.AbstractContextManager[IO[bytes]]:
-        """A stream whose bytes become the file, all at once and durably, if the block ends without an exception."""
+    def claim(self, parts: Parts) -> Claim:
+        """The right to replace a file once. It is void once a claim that was made after it has been used."""
+
+    def replace(self, parts: Parts, claim: Claim) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """A stream whose bytes become the file, all at once and durably, if the block ends without an exception.
+
+        Raises `Changed` if the claim is void. It may, too, if the file has been replaced under an earlier claim.
+        """
 
     def exists(self, parts: Parts) -> bool: ...
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import sys
 from collections.abc import Iterator
 from typing import IO, Any
 
 from farside.core.errors import FailedPreconditionError, FarsideError, InvalidArgumentError, UnavailableError
-from farside.ops.files.stores import OpenFile, Parts, Remains, failure
+from farside.ops.files.stores import Changed, Claim, OpenFile, Parts, Remains, failure
+from farside.ops.files.uploads import UPLOADS, Upload
 
 # These have keys and no folders, so an object of this name stands for a folder that `makedirs` made.
 _FLAT = {"s3", "gs", "gcs", "abfs", "az"}
 _MARKER = ".farside-folder"
 _READ_AHEAD = 1 << 20
-_EXTRAS = {"s3": "'farside[s3]'", "s3a": "'farside[s3]'", "gs": "'farside[gcs]'", "gcs": "'farside[gcs]'"}
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "az": "adlfs"}
+# What one driver or another gives in `info` that differs once a file has been replaced.
+_STAMP = ("size", "ETag", "etag", "generation", "mtime", "created", "modificationTime", "modify")
+_PASSING = {errno.EBUSY, errno.EIO, getattr(errno, "EREMOTEIO", errno.EIO)}  # what s3fs makes of 500 and 503
 
 
 @contextlib.contextmanager
@@ -23,24 +28,43 @@ def _driver() -> Iterator[None]:
     """Drivers raise their SDK's exceptions, and give a missing file's full path for a message."""
     try:
         yield
-    except (FarsideError, MemoryError):
+    except (FarsideError, MemoryError, Changed):
         raise
     except FileNotFoundError:
         raise failure(errno.ENOENT) from None
-    except OSError:
-        raise
     except Exception as error:
+        if isinstance(error, OSError) and not isinstance(error, ConnectionError | TimeoutError):
+            if error.errno == errno.ENOSYS:
+                raise FailedPreconditionError(
+                    f"the store lacks a feature, such as conditional writes: {error}"
+                ) from None
+            if error.errno not in _PASSING:
+                raise
         raise UnavailableError(f"the store failed: {type(error).__name__}: {error}") from None
 
 
 class _Stream:
-    """A driver's file, which raises only what `_driver` lets through."""
+    """A driver's file, which raises only what `_driver` lets through, and remembers it."""
 
     def __init__(self, file: Any) -> None:
         self._file = file
+        self.error: Exception | None = None
 
     def __getattr__(self, name: str) -> Any:
-        return _driver()(getattr(self._file, name))
+        method = _driver()(getattr(self._file, name))
+
+        def call(*args: Any) -> Any:
+            try:
+                return method(*args)
+            except (UnavailableError, FileNotFoundError, PermissionError) as error:
+                self.error = error
+                raise
+
+        return call
+
+
+def _stamp(info: Any) -> str:
+    return repr([info.get(key) for key in _STAMP])
 
 
 class UrlStore:
@@ -52,15 +76,20 @@ class UrlStore:
             # Other workers write here too, so no listing may be remembered.
             self._fs, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
         except ImportError as error:
-            remedy = f"pip install {_EXTRAS[scheme]}" if scheme in _EXTRAS else "install fsspec and its driver"
+            remedy = f"pip install {_PACKAGES[scheme]}" if scheme in _PACKAGES else "install fsspec and its driver"
             raise FailedPreconditionError(
                 f"a {scheme}:// data directory needs a package that {sys.executable} lacks ({error}); {remedy}"
             ) from None
         except Exception as error:
             raise InvalidArgumentError(f"cannot use a {scheme}:// data directory: {error}") from None
         self._root = root.rstrip("/")
-        protocols = self._fs.protocol
-        self._flat = bool(_FLAT & ({protocols} if isinstance(protocols, str) else set(protocols)))
+        protocols = {self._fs.protocol} if isinstance(self._fs.protocol, str) else set(self._fs.protocol)
+        self._scheme = scheme
+        self._flat = bool(_FLAT & protocols)
+        self._in_memory = "memory" in protocols
+        self._upload: Upload | None
+        self._version_key, self._upload = next((UPLOADS[name] for name in protocols if name in UPLOADS), ("", None))
+        self.versions_repeat = self._version_key == "ETag"
         if self._flat and not self._root:
             raise InvalidArgumentError(f"the data directory {url} names no bucket; write {scheme}://bucket/prefix")
 
@@ -85,38 +114,62 @@ class UrlStore:
     def resolve(self, parts: Parts) -> Parts:
         return parts
 
-    @contextlib.contextmanager
-    def read(self, parts: Parts) -> Iterator[OpenFile]:
-        with _driver():
-            info = self._fs.info(self._path(parts))
-            if info["type"] == "directory":
-                raise InvalidArgumentError("it is a folder")
-            file = self._fs.open(self._path(parts), "rb", block_size=_READ_AHEAD)
-            info = getattr(file, "details", info)
-        stamp = [info.get(key) for key in ("size", "ETag", "etag", "generation", "mtime", "created")]
-        stream: Any = _Stream(file)
-        with contextlib.closing(file):
-            yield OpenFile(stream, info["size"], repr(stamp))
+    @_driver()
+    def _info(self, parts: Parts) -> Any:
+        """Empty if there is no such file."""
+        self._fs.invalidate_cache(self._path(parts))
+        try:
+            return self._fs.info(self._path(parts))
+        except FileNotFoundError:
+            return {}
 
     @contextlib.contextmanager
-    def replace(self, parts: Parts) -> Iterator[IO[bytes]]:
+    def read(self, parts: Parts) -> Iterator[OpenFile]:
+        # Most drivers fetch each range from whatever the file is by then, so it is looked at again afterwards.
+        if not (info := self._info(parts)):
+            raise failure(errno.ENOENT)
+        if info["type"] == "directory":
+            raise InvalidArgumentError("it is a folder")
         with _driver():
-            if self._kind(parts) == "directory":
-                raise failure(errno.EISDIR, "a folder has that name")
-            self._check_no_file_in(parts[:-1])
-            if not self._flat:
-                self._fs.makedirs(self._path(parts[:-1]), exist_ok=True)
-            # Without this, closing the file would publish it even after an exception.
-            file = self._fs.open(self._path(parts), "wb", autocommit=False)
-        stream: Any = _Stream(file)
+            file = self._fs.open(self._path(parts), "rb", block_size=_READ_AHEAD)
+        stream: Any = _Stream(io.BytesIO(file.getvalue()) if self._in_memory else file)  # all would share a position
         try:
-            yield stream
-            stream.close()
-            stream.commit()
-        except BaseException:
-            for step in (file.close, file.discard):
-                with contextlib.suppress(Exception):
-                    step()
+            with contextlib.closing(file):
+                yield OpenFile(stream, info["size"], _stamp(info))
+        except (OSError, ValueError) as error:
+            if _stamp(self._info(parts)) == _stamp(info):
+                raise stream.error or error from None  # a parser takes the store's failure for bad bytes
+            raise Changed from None
+        if _stamp(self._info(parts)) != _stamp(info):
+            raise Changed
+
+    def _version(self, parts: Parts) -> Claim:
+        return (str(info[self._version_key]) if (info := self._info(parts)) else "",)
+
+    @_driver()
+    def claim(self, parts: Parts) -> Claim:
+        if self._upload is None:
+            raise FailedPreconditionError(
+                f"the driver of {self._scheme}:// cannot replace a file safely, so this data directory is for loading; "
+                "save to a folder, s3:// or gs://, and copy from there"
+            )
+        if self._kind(parts) == "directory":
+            raise failure(errno.EISDIR, "a folder has that name")
+        self._check_no_file_in(parts[:-1])
+        if not self._flat:
+            self._fs.makedirs(self._path(parts[:-1]), exist_ok=True)
+        return self._version(parts)
+
+    @contextlib.contextmanager
+    def replace(self, parts: Parts, claim: Claim) -> Iterator[IO[bytes]]:
+        if self._upload is None:
+            raise InvalidArgumentError("the claim is not one that this store gave")
+        try:
+            with _driver(), self._upload(self._fs, self._path(parts), *claim) as file:
+                yield file
+        except OSError:
+            if self._version(parts) != claim:  # each driver has its own errors for a condition that was not met
+                raise Changed from None
             raise
 
     @_driver()
