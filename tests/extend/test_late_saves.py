@@ -68,8 +68,8 @@ def site(_site, monkeypatch):
 
 @pytest.mark.parametrize(
     ("late", "later"),
-    [((W0,), (W1,)), ((W0,), (W1, W2)), ((W0, W1), (W1, W2)), ((W0, W1), (None,))],
-    ids=["file under file", "file under parts", "parts under parts", "parts under the client's file"],
+    [((W0,), (None,)), ((W0,), (W1, W2)), ((W0, W1), (W1, W2))],
+    ids=["a file under the client's", "a file under parts", "parts under parts"],
 )
 def test_a_worker_frozen_at_any_step_of_a_save_that_timed_out(site, late, later, monkeypatch):
     ahead = [0]

@@ -109,7 +109,7 @@ def test_a_load_during_a_save_gets_one_checkpoint(store):
     reads = itertools.count()
 
     def replace(request):
-        if store.reads(request) and "=0-" not in request.headers["Range"] and next(reads) == 0:
+        if store.reads(request) and request.range.ranges[0][0] > 20_000_000 and next(reads) == 0:
             save(2, W1, W1, size=3_000_000)
 
     save(1, W0, W0, size=3_000_000)

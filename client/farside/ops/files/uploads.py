@@ -7,7 +7,6 @@ the version that the object must still have, or "" if there must be none, and pu
 from __future__ import annotations
 
 import contextlib
-import inspect
 import io
 import threading
 from collections.abc import Callable, Iterator
@@ -33,14 +32,10 @@ def _published_by_closing(file: Any) -> Iterator[Any]:
         raise
 
 
-def _too_old(package: str) -> FailedPreconditionError:
-    return FailedPreconditionError(f"this {package} cannot make a write conditional; pip install --upgrade {package}")
-
-
 def _to_s3(fs: Any, path: str, version: str) -> contextlib.AbstractContextManager[Any]:
     # s3fs drops, without a word, any parameter that its botocore does not know.
     if "IfMatch" not in fs.s3.meta.service_model.operation_model("CompleteMultipartUpload").input_shape.members:
-        raise _too_old("aiobotocore")
+        raise FailedPreconditionError("this botocore has no conditional writes; pip install --upgrade s3fs aiobotocore")
     return _published_by_closing(fs.open(path, "wb", **({"IfMatch": version} if version else {"IfNoneMatch": "*"})))
 
 
@@ -48,9 +43,12 @@ def _to_gcs(fs: Any, path: str, version: str) -> contextlib.AbstractContextManag
     # In a zonal bucket, `fs.open` would give another class, whose bytes show as they are written.
     from gcsfs.core import GCSFile
 
-    if "if_generation_match" not in inspect.signature(GCSFile).parameters:
-        raise _too_old("gcsfs")
-    file = GCSFile(fs, path, "wb", consistency=fs.consistency, if_generation_match=int(version or 0))
+    # Only the newest gcsfs takes a condition, so the upload is begun here, and the file is told to go on with it.
+    bucket, _, name = path.partition("/")
+    url = f"{fs._location}/upload/storage/v1/b/{bucket}/o"
+    headers, _ = fs.call("POST", url, uploadType="resumable", ifGenerationMatch=version or "0", json={"name": name})
+    file = GCSFile(fs, path, "wb", consistency=fs.consistency)
+    file.location, file.offset = headers["Location"], 0
     return _published_by_closing(file)
 
 
