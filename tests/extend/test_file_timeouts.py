@@ -18,6 +18,7 @@ def test_no_call_outwaits_its_timeout_for_a_frozen_worker(fleet, tmp_path):
         lambda: far.load("state", timeout=0.05),
         lambda: far.files.listdir(timeout=0.05),
     ]
+    far.save("state", {"x": 0})
     worker.freeze()
     try:
         for call in calls:
