@@ -1,6 +1,8 @@
 """The memory of a running function: buffers that are used again, and what it reserves."""
 
+import itertools
 import random
+import sys
 import tracemalloc
 
 import numpy as np
@@ -105,3 +107,21 @@ def test_the_gradient_of_a_bias_does_not_copy_a_broadcast():
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["traced and run", "run again"])
+def test_work_is_linear_in_the_number_of_live_mask_results(first):
+    def calls(count):
+        function = far.function(lambda x: sum([far.sum(y) for y in [x[x > n] for n in range(count)]]))
+        x, events = far.arange(4), itertools.count()
+        if not first:
+            function(x)
+        sys.setprofile(lambda *_: next(events))
+        try:
+            total = function(x)
+        finally:
+            sys.setprofile(None)
+        assert int(total) == 6 + 5 + 3
+        return next(events)
+
+    assert calls(200) < 4.2 * calls(50)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from farside.core.codec import cached_spec
 from farside.core.errors import translate
@@ -12,7 +15,7 @@ from farside.core.tensor_spec import TensorSpec
 from farside.graph import scratch
 from farside.graph.program import Node, Program, infer
 from farside.ops.binding import bind, is_exclusive
-from farside.ops.environment import Environment, census
+from farside.ops.environment import Environment, Resource
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import Kernel, infer_outputs, workspace_bytes
 from farside.ops.variables import READ
@@ -45,6 +48,34 @@ class Allowance:
         return getattr(self._env, name)
 
 
+class _Meter(Allowance):
+    """Also counts the bytes that some of a run's values keep allocated. It holds no array, so each can be reused."""
+
+    def __init__(self, env: Environment) -> None:
+        super().__init__(env)
+        self._live = 0
+        self._buffers: dict[int, tuple[int, int]] = {}  # for each value, the id and size of its buffer
+        self._users: Counter[int] = Counter()  # how many values share each buffer
+
+    def recount(self, values: list[Any], died: list[int], born: list[int]) -> None:
+        for value in died:  # first, since a new buffer may have the id of one that has gone
+            buffer, nbytes = self._buffers.pop(value)
+            self._users[buffer] -= 1
+            self._live -= 0 if self._users[buffer] else nbytes
+        for value in born:
+            buffer, nbytes = self._buffers[value] = _buffer(values[value])
+            self._live += 0 if self._users[buffer] else nbytes
+            self._users[buffer] += 1
+        self.used = self._live
+
+
+def _buffer(value: Any) -> tuple[int, int]:
+    array = value.array if isinstance(value, Resource) else value
+    while isinstance(getattr(array, "base", None), np.ndarray):
+        array = array.base
+    return id(array), array.nbytes
+
+
 class Interpreter:
     """A decoded program, for one signature. Threads may share it: a run keeps its values to itself."""
 
@@ -65,7 +96,7 @@ class Interpreter:
         if self._peak > _NOTABLE_BYTES:
             env.reserve(self._peak)
         if self._metered:
-            env = Allowance(env)
+            env = _Meter(env)
         spares = scratch.spare_sets(self._token) if self._layout else [[]]
         try:
             buffers = spares.pop()
@@ -111,7 +142,10 @@ class Interpreter:
         buffer_of, layout = scratch.plan(program, specs, last_uses) if env.bind is bind else ({}, ())
         places = {value: len(specs) + buffer for value, buffer in buffer_of.items()}  # the buffers follow the values
         steps = []
-        unforeseen: set[int] = set()  # the live values that `_peak` leaves out
+        # Of the values that `_peak` leaves out: those that the meter has seen, and what has changed since it looked.
+        counted: set[int] = set()
+        born: set[int] = set()
+        died: list[int] = []
         for node, dying in zip(program.nodes, last_uses, strict=True):
             metered = _is_metered(node, specs)
             dying = [value for value in dying if value not in places]
@@ -124,10 +158,12 @@ class Interpreter:
             except Exception as cause:
                 raise node.blame(translate(cause)) from None
             if metered:
-                step = (_GENERAL, _metering(step[1], list(unforeseen)), *step[2:])
-                unforeseen.update(node.outputs)
+                step = (_GENERAL, _metering(step[1], died, list(born)), *step[2:])
+                counted |= born
+                born, died = set(node.outputs), []
                 self._metered = True
-            unforeseen.difference_update(dying)
+            born.difference_update(dying)
+            died += counted.intersection(dying)
             steps.append(step)
         self._blank = blank + [None] * (len(specs) - len(program.inputs) - len(blank))
         self._peak = _peak(program, specs, last_uses, places)
@@ -142,9 +178,9 @@ def _is_metered(node: Node, specs: dict[int, TensorSpec]) -> bool:
     return holds_program or any(specs[value].nbytes is None for value in (*node.inputs, *node.outputs))
 
 
-def _metering(kernel: Kernel, live: list[int]) -> Kernel:
-    def step(env: Allowance, values: list[Any]) -> None:
-        env.used = census([values[value] for value in live])[1]
+def _metering(kernel: Kernel, died: list[int], born: list[int]) -> Kernel:
+    def step(env: _Meter, values: list[Any]) -> None:
+        env.recount(values, died, born)
         kernel(env, values)
 
     return step
