@@ -28,6 +28,17 @@ def _walk(value: Any, leaves: list[Any]) -> Layout:
     return kind, None, tuple([_walk(item, leaves) for item in value])
 
 
+def keys_in(layout: Layout) -> list[Any]:
+    """The keys of all its dicts."""
+    if layout is None:
+        return []
+    keys = list(layout[1] or ())
+    for child in layout[2]:
+        if child is not None:
+            keys += keys_in(child)
+    return keys
+
+
 def unflatten(layout: Layout, leaves: Iterable[Any]) -> Any:
     return _build(layout, iter(leaves))
 

@@ -12,21 +12,26 @@ from typing import Any
 
 import numpy as np
 
-from farside.array_api.tensor import Tensor
+from farside.array_api.creation import asarray
+from farside.array_api.tensor import Tensor, wrap
 from farside.array_api.variable import Variable
 from farside.core import nest
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.ops import FUNCTION
 from farside.runtime.call_site import warn
+from farside.runtime.devices import Device
 from farside.runtime.handles import Handle
 from farside.runtime.operands import to_handles
 from farside.runtime.registry import current_cluster
 from farside.runtime.scopes import SCOPE
+from farside.tracing.equality import exact
 from farside.tracing.graph import Graph
+from farside.tracing.observer import OBSERVER
 from farside.tracing.routine import Routine
 from farside.tracing.traced import Placeholder, Traced, trace_function
 from farside.tracing.values import ANYWHERE, OPEN, TracedHandle
+from farside.tracing.watches import Watch, first_stale
 
 MAX_TRACES = 64
 # There is one warning, when this many traces fall within twice as many calls.
@@ -37,6 +42,7 @@ _SUSPICIOUS_TRACES = 5
 class _Entry:
     traced: Traced
     routine: Routine
+    watches: Sequence[Watch]  # those that there has been no warning about
     used: int = 0  # the number of the last call
 
 
@@ -53,6 +59,7 @@ class Function:
         self._lock = threading.RLock()
         self._calls = 0
         self._traced_at: list[int] | None = []  # None once there has been a warning
+        self._warned: set[str] = set()
         self._methods: dict[int, Function] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -73,6 +80,8 @@ class Function:
             current_cluster(),
             traces and traces[0].default,
         ]
+        if layout is not None:
+            key += [exact(name) for name in nest.keys_in(layout) if type(name) is not str]
         inputs: list[Handle] = []
         given, variables = [], {}
         for leaf in leaves:
@@ -87,7 +96,7 @@ class Function:
             elif isinstance(leaf, (np.ndarray, np.generic)):
                 (handle,) = to_handles(FUNCTION, (leaf,), keep=bool(scope.interceptors))
             else:
-                key.append((type(leaf), repr(leaf) if isinstance(leaf, (float, complex)) else leaf))
+                key.append(exact(leaf))
                 continue
             spec = handle.spec if handle.spec.nbytes is not None else handle.known_spec()
             key += (spec._key, handle.literal or handle.device)
@@ -110,10 +119,48 @@ class Function:
             return self._call(args, kwargs, {*tied, *also_captured})
         if traces:
             traces[0].mention(traced.mentioned)
+            if observer := OBSERVER.get():  # The enclosing trace will stand in for this one.
+                observer.inherited += entry.watches
+                observer.arrays.update({id(reference()): reference for reference in traced.outside})
         if traced.changed:
             traced.check_changed_once(given)
+            if traced.entangled(given) or traced.changes_a_capture(given):
+                return self._untraced(args, kwargs)
+        while entry.watches and (stale := first_stale(entry.watches)):
+            entry.watches = [watch for watch in entry.watches if watch is not stale]
+            self._warn_once(
+                f"{stale.name} has changed since {self._name} was traced, and calls go on using the value that was "
+                f"read at {stale.site}; pass it as an argument, or make it a Variable and assign to that"
+            )
         inputs += traced.captured()
         return traced.deliver(routine(inputs, traced.written | variables if variables else traced.written), given)
+
+    def _untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the Python itself, on tensors and giving tensors, as a trace would."""
+        leaves, layout = nest.flatten((args, kwargs))
+        args, kwargs = nest.unflatten(
+            layout,
+            [
+                wrap(*to_handles(FUNCTION, (x,), keep=False)) if isinstance(x, np.ndarray | np.generic) else x
+                for x in leaves
+            ],
+        )
+        results, layout = nest.flatten(self._function(*args, **kwargs))
+        return nest.unflatten(layout, [asarray(x) if isinstance(x, np.ndarray | Variable) else x for x in results])
+
+    def _traced(self, layout: nest.Layout, leaves: Sequence[Any], default: Device | None = None) -> Traced:
+        traced = trace_function(self._name, self._function, layout, leaves, default)
+        for name in traced.lost:
+            self._warn_once(
+                f"{self._name} sets or deletes {name}, but its Python runs only to be traced, so calls do not make "
+                "that change; return the new value, write into a tensor argument in place, or assign to a Variable"
+            )
+        return traced
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
 
     def _trace(
         self,
@@ -134,10 +181,10 @@ class Function:
             if isinstance(leaf, Tensor | np.ndarray | np.generic):
                 handle = next(handles)
                 leaves[position] = Placeholder(handle.spec, handle.device, handle.literal, isinstance(leaf, Variable))
-        traced = trace_function(self._name, self._function, layout, leaves)
+        traced = self._traced(layout, leaves)
         if not OPEN.get():
             self._note_trace()
-        entry = _Entry(traced, Routine(self._name, traced.program, traced.crosses))
+        entry = _Entry(traced, Routine(self._name, traced.program, traced.crosses), traced.watches)
         # A traced value ends with its own trace.
         if not any(isinstance(source, TracedHandle) for source in (*traced.captures, *traced.mentioned, *tied)):
             if len(self._traces) >= MAX_TRACES:
@@ -175,7 +222,7 @@ class Function:
                 leaves[position] = Placeholder(leaf._spec(), leaf.device, variable=True)
             elif isinstance(leaf, TensorSpec | Tensor | np.ndarray | np.generic):
                 leaves[position] = Placeholder(TensorSpec(leaf.shape, leaf.dtype), ANYWHERE)
-        return Graph._of(trace_function(self._name, self._function, layout, leaves, ANYWHERE))
+        return Graph._of(self._traced(layout, leaves, ANYWHERE))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, it has traces for each instance, which die with the instance."""

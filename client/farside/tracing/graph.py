@@ -19,6 +19,7 @@ from farside.graph.ops import FUNCTION
 from farside.graph.passes import pruned
 from farside.graph.program import compatible
 from farside.runtime.call import Call
+from farside.runtime.call_site import warn
 from farside.runtime.devices import Device, RemoteDevice
 from farside.runtime.handles import Handle
 from farside.runtime.operands import to_handles
@@ -26,6 +27,7 @@ from farside.runtime.placement import check_copy, place
 from farside.runtime.registry import current_cluster
 from farside.runtime.scopes import SCOPE
 from farside.tracing import saving
+from farside.tracing.equality import exact
 from farside.tracing.replay import replay
 from farside.tracing.routine import Routine, specialized
 from farside.tracing.trace import current_trace
@@ -53,7 +55,7 @@ class Graph:
     def output_specs(self) -> list[TensorSpec]:
         """One for each tensor among the results, in order. A dimension that depends on the call is None."""
         program = self._traced.program
-        return [program.specs[value] for value in program.outputs[: len(program.outputs) - len(self._traced.changed)]]
+        return [program.specs[value] for value in program.outputs[: self._traced.result_count]]
 
     def prune(self, outputs: int | str | Sequence[int | str]) -> Graph:
         """A graph with the same arguments that computes only some of the results, and gives them as a list.
@@ -65,7 +67,7 @@ class Graph:
         chosen = [self._position(output) for output in ([outputs] if single else outputs)]  # type: ignore[union-attr]
         program = pruned(traced.program, [traced.program.outputs[position] for position in chosen])
         results = Nested(None if single else nest.flatten(chosen)[1], [TENSOR] * len(chosen))
-        return self._of(dataclasses.replace(traced, program=program, results=results, changed=()))
+        return self._of(dataclasses.replace(traced, program=program, results=results, changed=(), views={}))
 
     def _position(self, output: Any) -> int:
         results, count = self._traced.results, len(self.output_specs)
@@ -96,7 +98,8 @@ class Graph:
         given = self._tensor_arguments(args, kwargs)
         arguments = [self._handle(position, argument) for position, argument in enumerate(given)]
         variables = {n: argument for n, argument in enumerate(given) if isinstance(argument, Variable)} | traced.written
-        traced.check_changed_once(given)
+        if traced.changed:
+            self._check_separate(given)
         self._check_distinct(arguments)
         call = Call(FUNCTION, tuple(arguments), {})
         inputs = arguments + traced.captured()
@@ -110,6 +113,20 @@ class Graph:
                 self._routines.clear()
             routine = self._routines[key] = specialized(traced.name, traced.program, inputs, here)
         return traced.deliver(routine(inputs, variables), given)
+
+    def _check_separate(self, given: list[Any]) -> None:
+        traced = self._traced
+        traced.check_changed_once(given)
+        if pair := traced.entangled(given):
+            raise InvalidArgumentError(
+                f"the graph of {traced.name} changes tensor {pair[0]} among its arguments in place, and tensor "
+                f"{pair[1]}, which overlaps it, would not see that; give a copy, or call the function itself"
+            )
+        if traced.changes_a_capture(given):
+            warn(
+                f"the graph of {traced.name} changes in place an argument that it has also captured, and the captured "
+                "value stays frozen; give a copy, or call the function itself"
+            )
 
     def _check_distinct(self, arguments: list[Handle]) -> None:
         """A tape or a branch inside took each variable for a different one, and a graph cannot be traced again."""
@@ -144,8 +161,14 @@ class Graph:
             shown = ", ".join([*map(repr, positional), *[f"{key}={item!r}" for key, item in named.items()]])
             raise DTypeError(f"this graph is called as {name}({shown}), or with just its {count} tensors in order")
         for leaf, traced_with in zip(leaves, expected.leaves, strict=True):
-            if traced_with is not TENSOR and (isinstance(leaf, Tensor | np.ndarray) or leaf != traced_with):
-                raise InvalidArgumentError(f"{name} was traced with {traced_with!r}, not {leaf!r}; trace it again")
+            if traced_with is TENSOR or leaf is traced_with:
+                continue
+            is_array = isinstance(leaf, Tensor | np.ndarray)
+            if is_array or exact(leaf) != exact(traced_with):
+                complaint = f"{name} was traced with {traced_with!r}, not {leaf!r}; trace it again"
+                if is_array or leaf != traced_with:
+                    raise InvalidArgumentError(complaint)
+                warn(complaint)
         return [leaf for leaf, traced_with in zip(leaves, expected.leaves, strict=True) if traced_with is TENSOR]
 
     def _handle(self, position: int, argument: Any) -> Handle:

@@ -30,7 +30,7 @@ _Nest = SavedGraph.Nest
 
 
 def to_bytes(traced: Traced) -> bytes:
-    program = traced.program
+    program = traced.program.replace(outputs=traced.program.outputs[: traced.result_count + len(traced.changed)])
     message = SavedGraph(
         name=traced.name,
         program=to_message(program, devices=True),

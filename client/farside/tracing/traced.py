@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,11 @@ from farside.core.tensor_spec import TensorSpec
 from farside.graph.program import Program
 from farside.runtime.devices import Device
 from farside.runtime.handles import Handle
+from farside.tracing import aliases
+from farside.tracing.equality import exact
+from farside.tracing.observer import Observer
 from farside.tracing.trace import Trace, current_trace, draw_number
+from farside.tracing.watches import MISSING, Watch
 
 TENSOR: Any = type("Tensor", (), {"__repr__": lambda self: "<tensor>"})()  # among leaves: the next input or output
 
@@ -46,9 +51,20 @@ class Traced:
     results: Nested
     captures: Sequence[Any]  # a handle or a random stream for each input after the arguments
     written: dict[int, Variable]  # the captured variables that are changed, by position among the inputs
-    changed: Sequence[int]  # the arguments that are changed in place; their new values are the last outputs
+    changed: Sequence[int]  # the arguments that are changed in place; their new values follow the results
     crosses: bool = False
     mentioned: frozenset[Handle] = frozenset()  # the variables from outside that it uses
+    # The results that are another tensor or a view of one: its position among the tensor arguments and then the
+    # outputs, and the way from it. A base that the function does not return is among the last outputs.
+    views: Mapping[int, tuple[int, aliases.Path]] = field(default_factory=dict)
+    outside: Sequence[weakref.ref[Any]] = ()  # the tensors and arrays that it has captured, as far as they are known
+    watches: Sequence[Watch] = ()
+    lost: Sequence[str] = ()  # Python state that the function changes, which calls do not
+    _hazards: dict[tuple[int, int], bool] = field(default_factory=dict, init=False)
+
+    @property
+    def result_count(self) -> int:
+        return sum([leaf is TENSOR for leaf in self.results.leaves])
 
     def captured(self) -> list[Handle]:
         """The inputs after the arguments, for one call."""
@@ -61,6 +77,26 @@ class Traced:
                     f"{self.name} changes an argument in place, and that tensor is given twice; "
                     "give a copy in one place, or make it a Variable"
                 )
+
+    def entangled(self, given: Sequence[Any]) -> tuple[int, int] | None:
+        """An argument that is changed, and another that shares elements with it and would not see that in time."""
+        for pair in aliases.overlapping(given, self.changed):
+            if pair not in self._hazards:
+                inputs, (written, other) = self.program.inputs, pair
+                final = self.program.outputs[self.result_count + self.changed.index(written)]
+                self._hazards[pair] = other in self.changed or aliases.used_after_write(
+                    self.program, inputs[written], final, inputs[other]
+                )
+            if self._hazards[pair]:
+                return pair
+        return None
+
+    def changes_a_capture(self, given: Sequence[Any]) -> bool:
+        if not self.outside:
+            return False
+        count = len(self.changed)
+        arrays = [given[position] for position in self.changed] + [reference() for reference in self.outside]
+        return any(other >= count for _, other in aliases.overlapping(arrays, range(count)))
 
     def deliver(self, outputs: Sequence[Handle], given: Sequence[Any]) -> Any:
         """The results of a call, which had these tensor arguments."""
@@ -75,6 +111,12 @@ class Traced:
                 argument._h = value
             elif isinstance(argument, Tensor | np.ndarray):
                 argument[...] = wrap(value)
+        if self.views:
+            sources = [*given, *map(wrap, outputs)]
+            places = [place for place, leaf in enumerate(self.results.leaves) if leaf is TENSOR]
+            for position, (source, path) in self.views.items():
+                if type(sources[source]) is Tensor:
+                    leaves[places[position]] = aliases.follow(sources[source], path)
         return leaves[0] if self.results.layout is None else nest.unflatten(self.results.layout, leaves)
 
 
@@ -93,21 +135,26 @@ def trace_function(
                 if leaf.variable:
                     trace.variables.add(handle.value)
         args, kwargs = nest.unflatten(layout, stand_ins)
-        results, result_layout = nest.flatten(function(*args, **kwargs))
+        before = _entries(args, kwargs)
+        observer = Observer(function, [leaf for leaf in leaves if not isinstance(leaf, Placeholder)])
+        with observer.observing():
+            results, result_layout = nest.flatten(function(*args, **kwargs))
+        lost = [*_rebound(before, _entries(args, kwargs)), *observer.lost]
         arrays = [isinstance(result, Tensor | np.ndarray) for result in results]
-        outputs = [
-            (x if isinstance(x, Tensor) else asarray(x))._handle()
-            for x, is_array in zip(results, arrays, strict=True)
-            if is_array
+        returned = [
+            asarray(x) if isinstance(x, np.ndarray) else x for x in results if isinstance(x, Tensor | np.ndarray)
         ]
         changed = [position for position, (tensor, before) in enumerate(tensors) if tensor._h is not before]
-        program = trace.finish(outputs + [tensors[position][0]._h for position in changed])
+        outputs = returned + [wrap(tensors[position][0]._h) for position in changed]
+        views = _views(trace, [tensor for tensor, _ in tensors], returned, outputs)
+        program = trace.finish([x._handle() for x in outputs])
     # A capture that turned out to be unused need not be kept alive.
     used = {value for node in program.nodes for value in node.inputs}
     captures = {
         value: source for value, source in trace.captures.items() if value in used or not isinstance(source, Handle)
     }
     program = program.replace(inputs=[*trace.arguments, *captures])
+    frozen = {source for source in captures.values() if isinstance(source, Handle)}
     return Traced(
         name,
         program,
@@ -118,4 +165,64 @@ def trace_function(
         changed,
         trace.crosses,
         frozenset(trace.mentioned),
+        views,
+        [reference for reference in observer.arrays.values() if _may_be_captured(reference(), trace, frozen)],
+        list(_watches(observer.watches, frozen)),
+        lost,
     )
+
+
+def _views(
+    trace: Trace, arguments: list[Tensor], results: list[Tensor], outputs: list[Tensor]
+) -> dict[int, tuple[int, aliases.Path]]:
+    """The results that share elements with an argument or with each other. Their bases are added to `outputs`."""
+    sources = {id(x): position for position, x in reversed([*enumerate(arguments + outputs)])}
+    views = {}
+    for position, result in enumerate(results):
+        base = aliases.root(result)
+        if type(base) is not Tensor or not trace._owns(base._h):
+            continue
+        source = sources.get(id(base))
+        if source is None and next(aliases.overlapping(results, [position]), None):
+            source = sources[id(base)] = len(arguments) + len(outputs)
+            outputs.append(base)
+        if source is not None:
+            views[position] = source, aliases.path(result)
+    shared = {source for position, (source, _) in views.items() if source != len(arguments) + position}
+    return {position: view for position, view in views.items() if view[0] in shared}
+
+
+def _may_be_captured(x: Any, trace: Trace, frozen: set[Handle]) -> bool:
+    if type(x) is not Tensor:
+        return isinstance(x, np.ndarray)
+    return not trace._owns(aliases.root(x)._h) and (x._origin is not None or x._h.shared or x._h in frozen)
+
+
+def _watches(watches: Sequence[Watch], frozen: set[Handle]) -> Iterator[Watch]:
+    """Without those on objects that ended with the trace. A frozen tensor must not be changed in place either."""
+    for watch in watches:
+        if watch.root() is not None:
+            x = watch.read()
+            plain = type(x) is Tensor and x._origin is None and x._h in frozen
+            yield watch._replace(steps=(*watch.steps, (getattr, "_h")), mark=x._h) if plain else watch
+
+
+def _entries(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Everything in the arguments' lists, tuples and dicts, by name."""
+    entries = {f"argument {key!r}": x for key, x in (*enumerate(args), *kwargs.items())}
+    pending = list(entries.items())
+    for name, value in pending:
+        if isinstance(value, tuple | list | dict):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                entries[f"{name}[{key!r}]"] = item
+                pending.append((f"{name}[{key!r}]", item))
+    return entries
+
+
+def _rebound(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """The first entry that differs, if any. One stands for all, since the remedy is the same."""
+    for name in before | after:
+        old, new = before.get(name, MISSING), after.get(name, MISSING)
+        if old is not new and (isinstance(old, Tensor) or type(old) is not type(new) or exact(old) != exact(new)):
+            return [name]
+    return []
