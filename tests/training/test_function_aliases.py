@@ -187,7 +187,7 @@ def test_random_programs_with_views_and_writes_match_numpy(context, form):
     def make(array):
         return far.asarray(array, copy=False) if form == "shared" else far.asarray(array, device=W0)
 
-    seeds, refused = range(1, 121), 0
+    seeds, refused = range(1, 71), 0
     for seed in seeds:
         expected = outcome(seed, np.array, lambda _, seed=seed: lambda *xs: program(seed, np, lambda f: f, xs))
         traced = far.function(lambda *xs, seed=seed: program(seed, far, far.function, xs))

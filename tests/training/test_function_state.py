@@ -119,6 +119,17 @@ def test_fields_decide_the_dtype_and_sign_of_a_result():
     assert [bool(sign(float(text))) for text in ("nan", "-nan", "nan")] == [False, True, False]
 
 
+def test_any_hashable_value_can_be_an_argument():
+    web = [Frozen(n) for n in range(200)]
+    for node in web:
+        vars(node)["neighbours"] = web
+    spec = far.TensorSpec((2,), "int8")
+    values = [web[0], spec, spec.dtype, far.ones(()).device, Frozen, Layer().__call__, len, int | None, ...]
+    for value in values:
+        function = far.function(lambda x: 1)
+        assert (function(value), function(value), len(function._traces)) == (1, 1, 1)
+
+
 def test_a_graph_warns_of_an_argument_that_is_only_equal():
     graph = far.function(lambda x, n: x * n).trace(far.ones(()), 2)
     with one_warning("traced with 2, not 2.0"):
@@ -207,6 +218,7 @@ def rebind_attribute(state):
     [
         ("argument 0['w']", rebind, lambda: {"w": far.ones(())}),
         ("argument 0['a'][0]", lambda state: state["a"].reverse(), lambda: {"a": [far.ones(()), far.ones(())]}),
+        ("argument 0[0][0]", lambda state: state.__setitem__(0, [-state[0][0]]), lambda: [[far.ones(2)]]),
         ("argument 0[1]", lambda state: state.append(2), lambda: [1]),
         ("argument 0['w']", lambda state: state.pop("w"), lambda: {"w": far.ones(())}),
         ("state.rate", rebind_attribute, Layer),

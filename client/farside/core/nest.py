@@ -28,15 +28,16 @@ def _walk(value: Any, leaves: list[Any]) -> Layout:
     return kind, None, tuple([_walk(item, leaves) for item in value])
 
 
-def keys_in(layout: Layout) -> list[Any]:
-    """The keys of all its dicts."""
-    if layout is None:
-        return []
-    keys = list(layout[1] or ())
-    for child in layout[2]:
-        if child is not None:
-            keys += keys_in(child)
-    return keys
+def odd_keys(layout: Layout) -> list[Any]:
+    """The keys of its dicts that are not strings. Layouts can be equal though these differ, as 1 and 1.0 do."""
+    odd, pending = [], [layout]
+    for item in pending:
+        if item is not None:
+            pending += item[2]
+            for key in item[1] or ():
+                if type(key) is not str:
+                    odd.append(key)
+    return odd
 
 
 def unflatten(layout: Layout, leaves: Iterable[Any]) -> Any:

@@ -40,7 +40,7 @@ def follow(x: Any, indices: Path) -> Any:
 
 def overlapping(arrays: Sequence[Any], chosen: Collection[int]) -> Iterator[tuple[int, int]]:
     """Each chosen position, with each other whose tensor or NumPy array may share an element with that one."""
-    owners = [_owner(x) for x in arrays]
+    owners = list(map(_owner, arrays))
     if len(set(owners)) == len(owners):
         return
     groups: dict[int, list[int]] = {}

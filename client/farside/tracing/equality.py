@@ -15,32 +15,38 @@ import numpy as np
 from farside.array_api.tensor import Tensor
 
 _PLAIN = frozenset({int, bool, str, bytes, type(None)})
+_MAX_DEPTH = 32
 
 
-def exact(value: Any, outer: tuple[int, ...] = ()) -> Any:
-    """A key that two values share only if they are of the same types throughout. `outer` has the ids of its holders."""
+def exact(value: Any, depth: int = 0, seen: dict[int, tuple[int, Any]] | None = None) -> Any:
+    """A key that two values share only if they are of the same types throughout.
+
+    At depth 0 it holds the value itself, and so can be hashed only if that can.
+    """
     kind: Any = type(value)
-    if kind in _PLAIN or kind.__eq__ is object.__eq__:
+    if kind in _PLAIN or (kind is float and abs(value) > 0) or kind.__eq__ is object.__eq__:
         return kind, value
-    if isinstance(value, float):
-        return kind, value.hex(), math.copysign(1, value)  # NaN has a sign too, and is not equal to itself
-    if isinstance(value, complex | np.inexact):
+    if isinstance(value, float | complex | np.inexact):  # Zero and NaN have signs, and NaN is not equal to itself.
         return kind, repr(value), math.copysign(1, value.real), math.copysign(1, value.imag)
     if isinstance(value, decimal.Decimal | datetime.datetime | datetime.time | range):
         return kind, repr(value)
     if isinstance(value, slice):
         value = (value.start, value.stop, value.step)
-    if isinstance(value, enum.Enum | os.PathLike) or (not outer and kind is not slice and kind.__hash__ is None):
+    if isinstance(value, enum.Enum | os.PathLike) or (not depth and kind is not slice and kind.__hash__ is None):
         return kind, value
     if isinstance(value, Tensor | np.ndarray):
         return kind, id(value)  # The trace keeps its arguments alive.
-    if id(value) in outer:
-        return outer.index(id(value))
-    inner = (*outer, id(value))
+    if depth > _MAX_DEPTH:
+        return kind
+    seen = {} if seen is None else seen
+    if not isinstance(value, tuple | frozenset):  # Others may refer to each other.
+        if id(value) in seen:
+            return seen[id(value)][0]
+        seen[id(value)] = len(seen), value
     if isinstance(value, tuple | list | set | frozenset | dict):
-        return kind, *[exact(item, inner) for item in (value.items() if isinstance(value, dict) else value)]
-    fields = [(name, exact(item, inner)) for name, item in _fields(value).items()]
-    return kind, value if not outer or _is_hashable(value) else None, *fields
+        return kind, *[exact(item, depth + 1, seen) for item in (value.items() if isinstance(value, dict) else value)]
+    fields = [(name, exact(item, depth + 1, seen)) for name, item in _fields(value).items()]
+    return kind, value if not depth or _is_hashable(value) else None, *fields
 
 
 def _is_hashable(value: Any) -> bool:

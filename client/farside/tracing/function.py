@@ -81,7 +81,7 @@ class Function:
             traces and traces[0].default,
         ]
         if layout is not None:
-            key += [exact(name) for name in nest.keys_in(layout) if type(name) is not str]
+            key += map(exact, nest.odd_keys(layout))
         inputs: list[Handle] = []
         given, variables = [], {}
         for leaf in leaves:

@@ -52,7 +52,7 @@ def mentions(code: CodeType) -> dict[int | None, list[tuple[Mention, bool]]]:
             taken = Mention(CONSTANT, argument)
             if stack and stack[-1][0][:2] == (ATTRIBUTE, "get"):
                 taken = Mention(ENTRY, taken, stack.pop()[0].owner)
-        elif stack and name in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+        elif stack and name in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"):
             taken = Mention(ATTRIBUTE, argument, stack.pop()[0])
         elif stack and name in ("GET_ITER", "DICT_MERGE"):
             stack.append((Mention(ATTRIBUTE, "__iter__", stack.pop()[0]), line))

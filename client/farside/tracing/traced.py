@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -204,7 +204,7 @@ def _watches(watches: Sequence[Watch], frozen: set[Handle]) -> Iterator[Watch]:
         if watch.root() is not None:
             x = watch.read()
             plain = type(x) is Tensor and x._origin is None and x._h in frozen
-            yield watch._replace(steps=(*watch.steps, (getattr, "_h")), mark=x._h) if plain else watch
+            yield replace(watch, steps=(*watch.steps, (getattr, "_h")), mark=x._h) if plain else watch
 
 
 def _entries(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -223,6 +223,8 @@ def _rebound(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     """The first entry that differs, if any. One stands for all, since the remedy is the same."""
     for name in before | after:
         old, new = before.get(name, MISSING), after.get(name, MISSING)
-        if old is not new and (isinstance(old, Tensor) or type(old) is not type(new) or exact(old) != exact(new)):
+        if type(old) is not type(new):
+            return [name]
+        if old is not new and not isinstance(old, tuple | list | dict) and exact(old, 1) != exact(new, 1):
             return [name]
     return []

@@ -6,7 +6,8 @@ import enum
 import numbers
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,7 +22,8 @@ _MAX_ITEMS = 100  # Of a longer container only the length is watched.
 _MAX_DEPTH = 3
 
 
-class Watch(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Watch:
     """It keeps no object alive, since a method's traces have to die with their instance."""
 
     root: Callable[[], Any]  # gives None once that object has gone
@@ -34,7 +36,8 @@ class Watch(NamedTuple):
         return walk(self.root(), self.steps)
 
 
-class _Items(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Items:
     length: int
     marks: list[Any]
 
@@ -73,13 +76,20 @@ def fits(mark: Any, value: Any) -> bool:
     if type(mark) is _Items:
         if not isinstance(value, (tuple, list, dict)) or len(value) != mark.length:
             return False
-        return all(map(fits, mark.marks, _items(value)))
+        return all(map(fits, mark.marks, value if type(value) is list else _items(value)))
     return mark is value or mark is _ANYTHING or (type(mark) is type(value) and exact(mark) == exact(value))
 
 
 def first_stale(watches: Iterable[Watch]) -> Watch | None:
+    """Every call of a traced function runs this, so `walk` is written out."""
     for watch in watches:
-        root, steps, mark, _, _ = watch
-        if (owner := root()) is not None and (value := walk(owner, steps)) is not mark and not fits(mark, value):
+        if (value := watch.root()) is None:
+            continue
+        try:
+            for get, key in watch.steps:
+                value = get(value, key)
+        except Exception:
+            value = MISSING
+        if value is not watch.mark and not fits(watch.mark, value):
             return watch
     return None
