@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,12 @@ import numpy as np
 from farside.core.dtypes import Array, DType
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.indexing import _checked_key, selected_shape
-from farside.ops.linalg import matmul_into, matrices
-from farside.ops.shapes import INDEX, broadcast, check_broadcasts_to, product, same_size
-from farside.ops.table import OPS, Scalars, define, infer_outputs
+from farside.ops.blocks import blockwise, by_element, fold, shortcut
+from farside.ops.indexing import ROW, _checked_key, check_position, mask_bytes, selected_shape
+from farside.ops.linalg import svd_scratch
+from farside.ops.manipulation import reshape_demand
+from farside.ops.shapes import INDEX, broadcast, check_broadcasts_to, elements, product, same_size
+from farside.ops.table import OPS, VIEW, Scalars, define, infer_outputs
 
 _MOST_ONES = 8192
 
@@ -30,16 +34,41 @@ def _add_at_rule(x: TensorSpec, values: TensorSpec, /, *operands: TensorSpec, in
     return x
 
 
+def _may_repeat(operands: Sequence[Array | TensorSpec]) -> bool:
+    return any(operand.ndim and operand.dtype.kind != "b" for operand in operands)
+
+
+def _rows_bytes(x: Array | TensorSpec, operands: Sequence[Array | TensorSpec], index: Any) -> float:
+    """What it takes to find the rows that an index names, and to hold them in both float16 and float32."""
+    return elements(operands[0]) * (64 + 6 * elements(x, range(1, x.ndim))) if index == ROW else math.inf
+
+
 def _add_at_in_place(x: Array, values: Array, /, *operands: Array, index: tuple[Any, ...]) -> Array:
     key = _checked_key(x, index, operands)
-    # Either way NumPy checks every index before it writes.
-    if any(operand.ndim and operand.dtype.kind != "b" for operand in operands):
-        if x.ndim == 1 and values.ndim:  # Left to broadcast here, NumPy 2.4 reads past the end of the values.
-            values = np.broadcast_to(values, x[key].shape)
-        np.add.at(x, key, values)
-    else:
+    # Every index is checked before anything is written.
+    if not _may_repeat(operands):
         x[key] += values
+    elif x.dtype.char != "e":
+        if x.ndim == 1 and values.ndim:  # Left to broadcast here, NumPy 2.4 reads past the end of the values.
+            values = np.broadcast_to(values, np.broadcast_to(False, x.shape)[key].shape)
+        np.add.at(x, key, values)
+    elif _rows_bytes(x, operands, index) >= 4 * x.size:
+        x[...] = _add_at_in_place(x.astype(np.float32), values.astype(np.float32), *operands, index=index)
+    elif (named := operands[0]).size:  # Widening a whole table would cost far more than updating a few rows of it.
+        for extreme in (named.min(), named.max()):
+            check_position(int(extreme), 0, len(x))
+        rows, places = np.unique_inverse(named.astype(INDEX) % len(x))
+        x[rows] = _add_at_in_place(x[rows].astype(np.float32), values.astype(np.float32), places, index=ROW)
     return x
+
+
+def _add_at_workspace(x: TensorSpec, values: TensorSpec, /, *operands: TensorSpec, index: Any) -> int:
+    needed = mask_bytes(x, operands, index)
+    if not _may_repeat(operands):  # What a mask selects is copied, and may be everything.
+        return needed + (x.nbytes or 0) * any(operand.dtype.kind == "b" for operand in operands)
+    if x.dtype == np.float16:
+        needed += int(min(_rows_bytes(x, operands, index), 4 * elements(x))) + 4 * elements(values)
+    return needed + sum(map(elements, operands)) * (x.ndim == 1)
 
 
 def _add_at(x: Array, values: Array, /, *operands: Array, index: tuple[Any, ...]) -> Array:
@@ -66,7 +95,8 @@ def _sum_like(x: Array, like: Array, /) -> Any:
         return x
     extra = x.ndim - like.ndim
     axes = tuple([axis for axis in range(x.ndim) if axis < extra or like.shape[axis - extra] == 1])
-    return x.sum(axes, x.dtype).reshape(like.shape)
+    total = fold(np.asarray, [x], axes, False, x.dtype) if x.dtype.char == "e" else x.sum(axes, x.dtype)
+    return total.reshape(like.shape)
 
 
 def _reshape_like_rule(x: TensorSpec, like: TensorSpec, /) -> TensorSpec:
@@ -88,6 +118,10 @@ def _tanh(gradient: Array, y: Array, /) -> Any:
     return gradient * (1 - y * y)
 
 
+def _tanh_in_blocks(gradient: Array, y: Array, /) -> Array:
+    return by_element(_tanh, [gradient, y], y.dtype)
+
+
 def _tanh_into(gradient: Array, y: Array, /, out: Array) -> Any:
     return np.multiply(gradient, np.subtract(_ones((), out.dtype), np.multiply(y, y, out), out), out)
 
@@ -106,6 +140,9 @@ def _sum_rows_rule(x: TensorSpec, /) -> TensorSpec:
 def _sum_rows(x: Array, /, out: Any = None) -> Any:
     """The gradient of a bias. For short rows, BLAS is several times faster than NumPy's sum."""
     if len(x) > _MOST_ONES or x.dtype.char not in "fd" or not x.flags.forc:  # BLAS would need a copy
+        if x.dtype.char == "e":
+            total = fold(np.asarray, [x], (0,), False, x.dtype)
+            return total if out is None else np.copyto(out, total)
         return np.add.reduce(x, 0, None, out)
     return _ones(x.shape[:1], x.dtype).dot(x, out)
 
@@ -127,34 +164,50 @@ def _cofactors(x: Array, /) -> Any:
     return result
 
 
-def _transposed(x: TensorSpec) -> TensorSpec:
-    stack, rows, columns = matrices(x.shape)
-    return TensorSpec((*stack, columns, rows), x.dtype)
+def _cofactors_in_blocks(x: Array, /) -> Array:
+    labels = [*range(x.ndim - 2), None, None]
+    return blockwise(_cofactors, [(x, labels)], _cofactors_rule(TensorSpec(x.shape, x.dtype)))
 
 
-def _matmul_nt_rule(x1: TensorSpec, x2: TensorSpec, /) -> Any:
-    return OPS["matmul"].infer(x1, _transposed(x2))
+def _cofactors_workspace(x: TensorSpec, /) -> int:
+    """Enough for one singular matrix, which takes the most."""
+    size = elements(x, [-1])
+    return (3 * size**2 + svd_scratch(size, size)) * np.result_type(x.dtype, np.float64).itemsize
 
 
-def _matmul_nt(x1: Array, x2: Array, /, out: Any = None) -> Any:
-    return x1 @ x2.mT if out is None else matmul_into(x1, x2.mT, out)
-
-
-def _matmul_tn_rule(x1: TensorSpec, x2: TensorSpec, /) -> Any:
-    return OPS["matmul"].infer(_transposed(x1), x2)
-
-
-def _matmul_tn(x1: Array, x2: Array, /, out: Any = None) -> Any:
-    return x1.mT @ x2 if out is None else matmul_into(x1.mT, x2, out)
-
-
-STOP_GRADIENT = define("stop_gradient", _same, _same, allocates=False, pinned=True)
-ADD_AT = define("add_at", _add_at_rule, _add_at, inplace=_add_at_in_place, scalars=Scalars.WEAK, promoted=slice(0, 2))
+STOP_GRADIENT = define("stop_gradient", _same, _same, pinned=True, **VIEW)
+ADD_AT = define(
+    "add_at",
+    _add_at_rule,
+    _add_at,
+    inplace=_add_at_in_place,
+    scalars=Scalars.WEAK,
+    promoted=slice(0, 2),
+    workspace=_add_at_workspace,
+)
 define("backward.positions", _positions_rule, _positions)
-define("backward.sum_like", _sum_like_rule, _sum_like)
-define("backward.reshape_like", _reshape_like_rule, _reshape_like, allocates=False)
-define("backward.cofactors", _cofactors_rule, _cofactors)
-TANH = define("backward.tanh", _tanh_rule, _tanh, into=_tanh_into)
+define(
+    "backward.sum_like",
+    _sum_like_rule,
+    _sum_like,
+    allocates=False,
+    demand=lambda x, like: 0 if x.shape == like.shape else like.size * x.itemsize,
+)
+define(
+    "backward.reshape_like",
+    _reshape_like_rule,
+    _reshape_like,
+    allocates=False,
+    demand=lambda x, like: reshape_demand(x, shape=like.shape),
+)
+define(
+    "backward.cofactors",
+    _cofactors_rule,
+    _cofactors_in_blocks,
+    specialize=shortcut(_cofactors, _cofactors_in_blocks),
+    workspace=_cofactors_workspace,
+)
+TANH = define(
+    "backward.tanh", _tanh_rule, _tanh_in_blocks, into=_tanh_into, specialize=shortcut(_tanh, _tanh_in_blocks)
+)
 SUM_ROWS = define("backward.sum_rows", _sum_rows_rule, _sum_rows, into=_sum_rows)
-MATMUL_NT = define("backward.matmul_nt", _matmul_nt_rule, _matmul_nt, into=_matmul_nt)
-MATMUL_TN = define("backward.matmul_tn", _matmul_tn_rule, _matmul_tn, into=_matmul_tn)

@@ -14,6 +14,7 @@ from farside.ops.shapes import (
     check_broadcasts_to,
     check_keeps_imaginary,
     diagonal_offset,
+    elements,
     flag,
     integer,
     integers,
@@ -92,6 +93,11 @@ def _linspace(*, start: Any, stop: Any, num: int, dtype: Any = None, endpoint: b
     return np.linspace(start, stop, num, endpoint=endpoint, dtype=dtype)
 
 
+def _linspace_workspace(*, dtype: Any = None, **attrs: Any) -> int:
+    natural = _linspace_rule(**attrs)
+    return 0 if dtype is None or as_dtype(dtype) == natural.dtype else natural.nbytes or 0
+
+
 def _eye_rule(*, n_rows: Any, n_cols: Any = None, k: Any = 0, dtype: Any = None) -> TensorSpec:
     diagonal_offset(k, "k", None, None)
     shape = (integer(n_rows, "n_rows"), n_rows if n_cols is None else integer(n_cols, "n_cols"))
@@ -110,6 +116,11 @@ def _triangle_rule(x: TensorSpec, /, *, k: Any = 0) -> TensorSpec:
     return x
 
 
+def _triangle_workspace(x: TensorSpec, /, *, k: int = 0) -> int:
+    """A mask of one matrix, and the numbers of its rows and columns."""
+    return elements(x, [-2, -1]) + 4 * (elements(x, [-2]) + elements(x, [-1])) if elements(x) else 0
+
+
 def _tril(x: Array, /, *, k: int = 0) -> Array:
     return np.tril(x, diagonal_offset(k, "k", *x.shape[-2:])) if x.size else x
 
@@ -123,7 +134,7 @@ define("ones", _blank_rule, np.ones)
 define("full", _full_rule, _full)
 define("full_like", _full_like_rule, _full_like)
 define("arange", _arange_rule, _arange)
-define("linspace", _linspace_rule, _linspace)
+define("linspace", _linspace_rule, _linspace, workspace=_linspace_workspace)
 define("eye", _eye_rule, _eye)
-define("tril", _triangle_rule, _tril)
-define("triu", _triangle_rule, _triu)
+define("tril", _triangle_rule, _tril, workspace=_triangle_workspace)
+define("triu", _triangle_rule, _triu, workspace=_triangle_workspace)

@@ -9,13 +9,14 @@ import numpy as np
 from farside.core.dtypes import Array, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
+from farside.ops.blocks import by_element, shortcut
 from farside.ops.shapes import broadcast, check_keeps_imaginary
-from farside.ops.table import Kernel, Rule, Scalars, define
+from farside.ops.table import VIEW, Kernel, Rule, Scalars, define
 
 # NumPy 2 has each of these under the standard's name.
 _UNARY = """
-    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp floor imag isfinite isinf isnan log
-    log1p log2 log10 logical_not negative positive real reciprocal round sign signbit sin sinh sqrt square tan tanh
+    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp floor isfinite isinf isnan log
+    log1p log2 log10 logical_not negative positive reciprocal sign signbit sin sinh sqrt square tan tanh
     trunc"""
 _ARITHMETIC = """
     add bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor floor_divide maximum minimum multiply
@@ -48,7 +49,7 @@ def _into_first(ufunc: Kernel) -> Kernel:
 
 def _pow_in_place(x1: Array, x2: Array) -> Any:
     # NumPy would stop at the first such element, with the earlier ones written.
-    if x1.dtype.kind in "iu" and x1.size and (x2 < 0).any():
+    if x1.dtype.kind in "iu" and x1.size and x2.min() < 0:
         raise InvalidArgumentError("integers cannot be raised to negative integer powers; convert to a float first")
     return np.pow(x1, x2, out=x1)
 
@@ -57,6 +58,11 @@ def _expm1(x: Array) -> Any:
     if x.dtype.kind != "c" or (ordinary := np.isfinite(x) & (x != 0)).all():
         return np.expm1(x)
     return np.where(ordinary, np.expm1(x), np.exp(x) - 1)  # NumPy's special values are not the standard's.
+
+
+def _complex_in_blocks(kernel: Kernel) -> Kernel:
+    """For a kernel that has temporaries only if its input is complex."""
+    return lambda x: by_element(kernel, [x], x.dtype) if x.dtype.kind == "c" else kernel(x)
 
 
 def _astype_rule(x: TensorSpec, /, *, dtype: Any) -> TensorSpec:
@@ -79,7 +85,11 @@ for _names, _scalars in ((_ARITHMETIC, Scalars.WEAK), (_NON_INTEGER, Scalars.WEA
     for _name in _names.split():
         _kernel = getattr(np, _name)
         define(_name, _rule(_name, _kernel, 2), _kernel, inplace=_into_first(_kernel), into=_kernel, scalars=_scalars)
-define("expm1", _rule("expm1", np.expm1, 1), _expm1)
+for _name, _kernel in (("expm1", _expm1), ("round", np.round)):
+    _general = _complex_in_blocks(_kernel)
+    define(_name, _rule(_name, getattr(np, _name), 1), _general, specialize=shortcut(_kernel, _general))
+define("real", _rule("real", np.real, 1), np.real, **VIEW)
+define("imag", _rule("imag", np.imag, 1), np.imag, allocates=False, demand=lambda x: x.nbytes * (x.dtype.kind != "c"))
 define("pow", _rule("pow", np.pow, 2), np.pow, inplace=_pow_in_place, scalars=Scalars.WEAK)
 define("astype", _astype_rule, _astype)
 define("where", _where_rule, np.where, scalars=Scalars.WEAK, promoted=slice(1, None))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from farside.core.dtypes import Array
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import Shape, TensorSpec
-from farside.ops.shapes import choice, integer, integers, many_axes
+from farside.ops.shapes import choice, conversion_bytes, elements, integer, integers, many_axes
 from farside.ops.table import define
 
 _FROM_REAL = ("rfft", "ihfft", "rfftn")
@@ -48,6 +49,34 @@ def _transformed(name: str, x: TensorSpec, s: Any, axes: Any, norm: Any) -> Tens
     return TensorSpec(shape, np.finfo(dtype).dtype if name in _TO_REAL else dtype)
 
 
+def _pocketfft_bytes(length: int, real: bool, several: bool) -> int:
+    """Tables and buffers, as measured. It takes several lanes at once, and pads lengths with a large prime factor."""
+    rest = length
+    for factor in range(2, min(math.isqrt(length), 4096) + 1):
+        while rest % factor == 0:
+            rest //= factor
+    if rest * rest > length:
+        return length * (272 if several else 160)
+    return length * (8 if real else 16) * (7 if several else 2)
+
+
+def _workspace(name: str, x: TensorSpec, s: Any, axes: Any) -> int:
+    """NumPy transforms one axis at a time, each into a new array, and may convert the input of each step."""
+    lengths, places = _lengths(name, x.shape, s, axes)
+    steps = [("fft", length, place) for length, place in zip(lengths[:-1], places, strict=False)]
+    last = (name.removesuffix("n"), lengths[-1], places[-1])
+    held = peak = 0
+    for step, length, place in [*steps, last] if name in _TO_REAL else [last, *steps[::-1]]:
+        result = _transformed(step, x, length, place, None)
+        source = np.dtype(np.float64 if step in _FROM_REAL else np.complex128)
+        converted = conversion_bytes(x, source) + conversion_bytes(result, np.result_type(result.dtype, np.float64))
+        conjugated = (x.nbytes or 0) * (step == "hfft") + 4 * elements(x) * (x.dtype == np.float16)
+        lanes = _pocketfft_bytes(length or 1, step in _FROM_REAL + _TO_REAL, elements(x) > elements(x, [place]))
+        peak = max(peak, held + (result.nbytes or 0) + converted + conjugated + lanes)
+        x, held = result, result.nbytes or 0
+    return peak - held
+
+
 def _widened(x: Array) -> Array:
     """NumPy gives float16 for some transforms of float16 and float32 for others."""
     return x.astype(np.float32) if x.dtype == np.float16 else x
@@ -62,7 +91,7 @@ def _define_1d(name: str) -> None:
     def kernel(x: Array, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Any:
         return getattr(np.fft, name)(_widened(x), n, axis, norm)
 
-    define(f"fft.{name}", infer, kernel)
+    define(f"fft.{name}", infer, kernel, workspace=lambda x, n=None, axis=-1, norm=None: _workspace(name, x, n, axis))
 
 
 def _define_nd(name: str) -> None:
@@ -72,7 +101,7 @@ def _define_nd(name: str) -> None:
     def kernel(x: Array, /, *, s: Any = None, axes: Any = None, norm: str = "backward") -> Any:
         return getattr(np.fft, name)(_widened(x), *_lengths(name, x.shape, s, axes), norm)
 
-    define(f"fft.{name}", infer, kernel)
+    define(f"fft.{name}", infer, kernel, workspace=lambda x, s=None, axes=None, norm=None: _workspace(name, x, s, axes))
 
 
 def _define_shift(name: str) -> None:

@@ -13,6 +13,7 @@ signature for every `i`. Each entry of a template is one of:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,17 +22,20 @@ import numpy as np
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape, TensorSpec
+from farside.ops.blocks import by_element, shortcut
 from farside.ops.shapes import (
+    INDEX,
     broadcast,
     check_broadcasts_to,
     check_integral,
     check_keeps_imaginary,
+    elements,
     integer,
     one_axis,
     product,
     replaced,
 )
-from farside.ops.table import Scalars, define
+from farside.ops.table import Kernel, Scalars, define
 
 ELLIPSIS = "..."
 OPERAND = "operand"
@@ -184,6 +188,23 @@ def _getitem(x: Array, /, *operands: Array, index: tuple[Any, ...] = ROW) -> Any
     return result.copy() if result.base is not None and result.size * _COPY_RATIO <= x.size else result
 
 
+def _getitem_demand(x: Array, /, *operands: Array, index: tuple[Any, ...] = ROW) -> int:
+    if not any(operand.ndim or _is_mask(operand) for operand in operands):
+        view = x[_checked_key(x, index, operands)]
+        return int(view.nbytes) if view.size * _COPY_RATIO <= x.size else 0
+    selected = max([int(np.count_nonzero(operand)) for operand in operands if _is_mask(operand)], default=0)
+    shape = selected_shape(x.shape, index, [TensorSpec(operand.shape, operand.dtype) for operand in operands])
+    size = math.prod([selected if length is None else length for length in shape])
+    return size * x.itemsize + mask_bytes(x, operands, index, np.count_nonzero)
+
+
+def mask_bytes(x: Array | TensorSpec, operands: Sequence[Any], index: Any, selected: Kernel = elements) -> int:
+    """NumPy turns a mask into the positions that it selects, unless it is the whole index and covers every axis."""
+    if index == ROW and operands[0].ndim == x.ndim:
+        return 0
+    return sum(int(selected(mask)) * mask.ndim * INDEX.itemsize for mask in operands if mask.dtype.kind == "b")
+
+
 def _setitem_rule(x: TensorSpec, value: TensorSpec, /, *operands: TensorSpec, index: Any) -> TensorSpec:
     target, shape = selected_shape(x.shape, index, operands), value.shape
     while len(shape) > len(target) and shape[0] in (1, None):
@@ -196,8 +217,9 @@ def _setitem_rule(x: TensorSpec, value: TensorSpec, /, *operands: TensorSpec, in
 def _setitem_in_place(x: Array, value: Array, /, *operands: Array, index: tuple[Any, ...]) -> Array:
     while value.ndim and value.shape[0] == 1:
         value = value[0, ...]
-    # NumPy checks every index and the value's shape before it writes. The cast cannot fail.
-    x[_checked_key(x, index, operands)] = value.astype(x.dtype, copy=False)
+    # NumPy checks every index and the value's shape before it writes. It converts an array as it goes, which
+    # cannot fail, but would refuse a single number that does not fit.
+    x[_checked_key(x, index, operands)] = value if value.ndim else value.astype(x.dtype, copy=False)
     return x
 
 
@@ -217,6 +239,16 @@ def _take(x: Array, indices: Array, /, *, axis: int | None = None) -> Any:
     return x[(slice(None),) * (axis % x.ndim) + (indices,)]  # `take` would first copy all of x
 
 
+def _take_without_copies(x: Array, indices: Array, /, *, axis: int | None = None) -> Any:
+    """`take` needs both of its inputs contiguous, and converts all the indices at once."""
+    if x.flags.c_contiguous and indices.flags.carray and indices.dtype == np.intp:
+        return x.take(indices, axis)
+    if axis is None:
+        flat = x.reshape(-1) if x.flags.c_contiguous else x.flat
+        return by_element(lambda block: flat[block.astype(np.intp)], [indices], x.dtype)
+    return np.array(x[(slice(None),) * (axis % x.ndim) + (indices,)], copy=None if indices.ndim else True)
+
+
 def _take_along_axis_rule(x: TensorSpec, indices: TensorSpec, /, *, axis: Any = -1) -> TensorSpec:
     check_integral(indices, "indices")
     axis = one_axis(axis, x.ndim)
@@ -227,6 +259,11 @@ def _take_along_axis_rule(x: TensorSpec, indices: TensorSpec, /, *, axis: Any = 
 
 def _take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
     return np.take_along_axis(x, indices, axis)
+
+
+def _take_along_axis_workspace(x: TensorSpec, indices: TensorSpec, /, *, axis: int = -1) -> int:
+    """NumPy indexes each of the other axes by all of its positions."""
+    return sum(size or 0 for size in replaced(x.shape, axis % x.ndim)) * INDEX.itemsize
 
 
 def _edges_rule(x: TensorSpec, /, *, count: Any) -> TensorSpec:
@@ -241,9 +278,9 @@ def _edges(x: Array, /, *, count: int) -> Any:
     return x[np.ix_(*kept)]
 
 
-define("getitem", _getitem_rule, _getitem, pinned=True, allocates=False)
+define("getitem", _getitem_rule, _getitem, pinned=True, allocates=False, demand=_getitem_demand)
 # The same for indices that are tensors. It makes no view, so it is placed like any other op.
-define("gather", _getitem_rule, _getitem)
+define("gather", _getitem_rule, _getitem, demand=_getitem_demand)
 define(
     "setitem",
     _setitem_rule,
@@ -252,7 +289,8 @@ define(
     scalars=Scalars.WEAK,
     promoted=slice(0, 2),
     pinned=True,
+    workspace=lambda x, value, *operands, index: mask_bytes(x, operands, index),
 )
-define("take", _take_rule, _take)
-define("take_along_axis", _take_along_axis_rule, _take_along_axis)
+define("take", _take_rule, _take_without_copies, specialize=shortcut(_take, _take_without_copies))
+define("take_along_axis", _take_along_axis_rule, _take_along_axis, workspace=_take_along_axis_workspace)
 define("edges", _edges_rule, _edges, pinned=True)

@@ -1,66 +1,35 @@
-"""Matrix products, decompositions and norms."""
+"""Matrix decompositions and norms."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from farside.core.dtypes import Array, DType
 from farside.core.errors import DTypeError, InvalidArgumentError, SingularMatrixError
 from farside.core.tensor_spec import Shape, TensorSpec
+from farside.ops.blocks import every, fold, shortcut, widened
 from farside.ops.shapes import (
     INDEX,
     broadcast,
     check_broadcasts_to,
     choice,
+    conversion_bytes,
     diagonal_offset,
+    elements,
     flag,
-    integer,
-    integers,
     many_axes,
     number,
-    one_axis,
     reduced,
-    replaced,
     same_size,
 )
-from farside.ops.table import define
+from farside.ops.table import Kernel, Rule, define
 
-
-def _matmul_rule(x1: TensorSpec, x2: TensorSpec, /) -> TensorSpec:
-    complaint = f"cannot multiply matrices of shapes {x1.shape} and {x2.shape}"
-    if not x1.ndim or not x2.ndim:
-        raise InvalidArgumentError(f"{complaint}; use * to multiply by a scalar")
-    same_size(x1.shape[-1], x2.shape[-2:][0], f"{complaint}: the inner sizes differ")
-    columns = x2.shape[-1:] if x2.ndim > 1 else ()
-    shape = (*broadcast(x1.shape[:-2], x2.shape[:-2]), *x1.shape[-2:-1], *columns)
-    return TensorSpec(shape, np.result_type(x1.dtype, x2.dtype))
-
-
-def contracted_axes(axes: Any, ndim1: int, ndim2: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The axes of each operand that `tensordot` sums over."""
-    if not isinstance(axes, tuple):
-        if not 0 <= integer(axes, "axes") <= min(ndim1, ndim2):
-            raise InvalidArgumentError(f"cannot contract {axes} axes of tensors with {ndim1} and {ndim2} dimensions")
-        return tuple(range(ndim1 - axes, ndim1)), tuple(range(axes))
-    if len(axes) != 2 or len(integers(axes[0], "axis")) != len(integers(axes[1], "axis")):
-        raise InvalidArgumentError(f"axes must be an integer or two sequences of the same length, not {axes}")
-    return many_axes(axes[0], ndim1), many_axes(axes[1], ndim2)
-
-
-def _tensordot_rule(x1: TensorSpec, x2: TensorSpec, /, *, axes: Any = 2) -> TensorSpec:
-    axes1, axes2 = contracted_axes(axes, x1.ndim, x2.ndim)
-    for a, b in zip(axes1, axes2, strict=True):
-        same_size(x1.shape[a], x2.shape[b], f"cannot contract axis {a} of {x1.shape} with axis {b} of {x2.shape}")
-    shape = reduced(x1.shape, axes1, False) + reduced(x2.shape, axes2, False)
-    return TensorSpec(shape, np.result_type(x1.dtype, x2.dtype))
-
-
-def _vecdot_rule(x1: TensorSpec, x2: TensorSpec, /, *, axis: Any = -1) -> TensorSpec:
-    a, b = one_axis(axis, x1.ndim), one_axis(axis, x2.ndim)
-    same_size(x1.shape[a], x2.shape[b], f"shapes {x1.shape} and {x2.shape} differ along axis {axis}")
-    return TensorSpec(broadcast(replaced(x1.shape, a), replaced(x2.shape, b)), np.result_type(x1.dtype, x2.dtype))
+_Count: TypeAlias = Callable[..., int]  # elements, given a matrix's rows and columns and the op's attributes
+_PANEL = 64  # LAPACK's blocked routines work on up to this many columns at a time
 
 
 def matrices(shape: Shape) -> tuple[Shape, int | None, int | None]:
@@ -79,7 +48,7 @@ def _smaller(first: int | None, second: int | None) -> int | None:
     return None if first is None or second is None else min(first, second)
 
 
-def _inexact(x: TensorSpec) -> DType:
+def _inexact(x: TensorSpec | Array) -> DType:
     return x.dtype if x.dtype.kind in "fc" else np.dtype(np.float64)
 
 
@@ -151,7 +120,7 @@ def _svd_rule(x: TensorSpec, /, *, full_matrices: Any = True) -> list[TensorSpec
 
 def _finite(x: Array) -> Array:
     """Given an infinity, LAPACK's SVD may print to the worker's log or never return."""
-    if not np.isfinite(x).all():
+    if not every(np.isfinite, x):
         raise SingularMatrixError("the singular values of a matrix that holds NaN or infinity are not defined")
     return x
 
@@ -210,25 +179,65 @@ def _vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: 
     return np.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
 
 
-def matmul_into(x1: Array, x2: Array, /, out: Array) -> Any:
-    # `dot` starts a microsecond sooner. But it takes a single element for a scale, and scales NaN by zero to zero.
-    return x1.dot(x2, out) if x1.ndim == x2.ndim == 2 and len(x2) > 1 else np.matmul(x1, x2, out)
+def _norm_in_blocks(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
+    if not x.size:
+        return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
+    axes, dtype = many_axes(axis, x.ndim), _inexact(x)
+    combine = {np.inf: np.maximum, -np.inf: np.minimum}.get(ord, np.add)
+    power = ord if ord and combine is np.add else 1
+
+    def terms(block: Array) -> Any:
+        return block != 0 if ord == 0 else np.abs(block.astype(widened(dtype), copy=False)) ** power
+
+    return fold(terms, [x], axes, keepdims, _real(dtype), combine, lambda total: total ** (1 / power))
 
 
-define("matmul", _matmul_rule, np.matmul, into=matmul_into)
-define("tensordot", _tensordot_rule, np.tensordot)
-define("vecdot", _vecdot_rule, np.vecdot)
-define("linalg.cholesky", _cholesky_rule, np.linalg.cholesky)
-define("linalg.det", _det_rule, np.linalg.det)
+def _define_lapack(name: str, rule: Rule, kernel: Kernel, scratch: _Count, kept: _Count = lambda m, n: 0) -> None:
+    """NumPy converts to double precision and back, and gives LAPACK a copy of one matrix at a time.
+
+    `scratch` counts what is held while LAPACK works on one, and `kept` what is held for each of the others meanwhile.
+    """
+
+    def workspace(x: TensorSpec, /, *others: TensorSpec, **attrs: Any) -> int:
+        results = rule(x, *others, **attrs)
+        results = [results] if isinstance(results, TensorSpec) else results
+        double = np.result_type(np.float64, x.dtype, *[spec.dtype for spec in others])
+        converted = sum(conversion_bytes(spec, double) for spec in (x, *others))
+        converted += sum(conversion_bytes(spec, np.result_type(np.float64, spec.dtype)) for spec in results)
+        rows, columns, count = elements(x, [-2]), elements(x, [-1]), elements(x, range(x.ndim - 2))
+        once = scratch(rows, columns, **attrs) + _PANEL * min(rows, columns)
+        once += sum(elements(spec, range(spec.ndim)[-2:]) for spec in others)
+        each = kept(rows, columns)
+        return converted + (max(once, each) + (count - 1) * each) * double.itemsize if count else 0
+
+    define(f"linalg.{name}", rule, kernel, workspace=workspace)
+
+
+def _one_copy(rows: int, columns: int, **attrs: Any) -> int:
+    return rows * columns
+
+
+def _qr_scratch(rows: int, columns: int, mode: str = "reduced") -> int:
+    return 2 * rows * columns + rows * (rows if mode == "complete" else min(rows, columns))
+
+
+def svd_scratch(rows: int, columns: int, full_matrices: bool = False) -> int:
+    inner = min(rows, columns)
+    vectors = rows**2 + columns**2 if full_matrices else inner * (rows + columns)
+    return rows * columns + vectors + 4 * inner**2
+
+
+_define_lapack("cholesky", _cholesky_rule, np.linalg.cholesky, _one_copy)
+_define_lapack("det", _det_rule, np.linalg.det, _one_copy)
+_define_lapack("eigh", _eigh_rule, np.linalg.eigh, lambda m, n: 3 * m * n)
+_define_lapack("eigvalsh", _eigvalsh_rule, np.linalg.eigvalsh, _one_copy)
+_define_lapack("inv", _inv_rule, np.linalg.inv, lambda m, n: 2 * m * n)
+_define_lapack("matrix_rank", _matrix_rank_rule, _matrix_rank, _one_copy, lambda m, n: 2 * min(m, n) + 2)
+_define_lapack("pinv", _pinv_rule, _pinv, svd_scratch, lambda m, n: m * n + min(m, n) * (2 * m + n + 2))
+_define_lapack("qr", _qr_rule, np.linalg.qr, _qr_scratch, lambda m, n: m * n + min(m, n))
+_define_lapack("slogdet", _slogdet_rule, np.linalg.slogdet, _one_copy)
+_define_lapack("solve", _solve_rule, np.linalg.solve, _one_copy)
+_define_lapack("svd", _svd_rule, _svd, functools.partial(svd_scratch, full_matrices=True))
+_define_lapack("svdvals", _svdvals_rule, _svdvals, _one_copy)
 define("linalg.diagonal", _diagonal_rule, _diagonal)
-define("linalg.eigh", _eigh_rule, np.linalg.eigh)
-define("linalg.eigvalsh", _eigvalsh_rule, np.linalg.eigvalsh)
-define("linalg.inv", _inv_rule, np.linalg.inv)
-define("linalg.matrix_rank", _matrix_rank_rule, _matrix_rank)
-define("linalg.pinv", _pinv_rule, _pinv)
-define("linalg.qr", _qr_rule, np.linalg.qr)
-define("linalg.slogdet", _slogdet_rule, np.linalg.slogdet)
-define("linalg.solve", _solve_rule, np.linalg.solve)
-define("linalg.svd", _svd_rule, _svd)
-define("linalg.svdvals", _svdvals_rule, _svdvals)
-define("linalg.vector_norm", _vector_norm_rule, _vector_norm)
+define("linalg.vector_norm", _vector_norm_rule, _norm_in_blocks, specialize=shortcut(_vector_norm, _norm_in_blocks))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import Shape, TensorSpec
+from farside.ops import blocks
+from farside.ops.blocks import shortcut
 from farside.ops.shapes import (
     broadcast,
     check_broadcasts_to,
@@ -22,7 +25,7 @@ from farside.ops.shapes import (
     replaced,
     same_size,
 )
-from farside.ops.table import define
+from farside.ops.table import VIEW, define
 
 
 def _reshape_rule(x: TensorSpec, /, *, shape: Any) -> TensorSpec:
@@ -43,7 +46,7 @@ def _reshape(x: Array, /, *, shape: Any) -> Any:
     return x.reshape(shape)
 
 
-def _reshape_demand(x: Array, /, *, shape: Any) -> int:
+def reshape_demand(x: Array, /, *, shape: Any) -> int:
     try:
         np.reshape(x, shape, copy=False)
     except ValueError:
@@ -154,6 +157,27 @@ def _roll(x: Array, /, *, shift: Any, axis: Any = None) -> Array:
     return np.roll(x, shift, axis) if x.size and axis != () else x
 
 
+def _roll_without_copies(x: Array, /, *, shift: Any, axis: Any = None) -> Array:
+    if axis is not None or x.flags.c_contiguous:
+        return _roll(x, shift=shift, axis=axis)
+    result = np.empty(x.shape, x.dtype)  # NumPy would flatten x into a copy
+    flat, split = result.reshape(-1), integers(shift, "shift")[0] % x.size
+    for part, offset in ((flat[split:], 0), (flat[:split], x.size - split)):
+        for start in range(0, len(part), blocks.ELEMENTS):
+            block = part[start : start + blocks.ELEMENTS]
+            block[...] = x.flat[offset + start : offset + start + len(block)]
+    return result
+
+
+def _stretched(x: Array, pairs: Iterable[tuple[int, int]], shape: Any) -> Array:
+    """`x` with axes of the first size in each pair, broadcast to the second, as a new array of `shape`."""
+    result = np.empty(shape, x.dtype)
+    if result.size:
+        pairs = [pair for pair in pairs if pair[1] != 1]  # which might be more axes than NumPy allows
+        result.reshape([size for _, size in pairs])[...] = x.reshape([size for size, _ in pairs])
+    return result
+
+
 def _tile_rule(x: TensorSpec, /, *, repetitions: Any) -> TensorSpec:
     counts = integers(repetitions, "each repetition")
     if any(count < 0 for count in counts):
@@ -164,11 +188,12 @@ def _tile_rule(x: TensorSpec, /, *, repetitions: Any) -> TensorSpec:
 
 
 def _tile(x: Array, /, *, repetitions: Any) -> Array:
-    # NumPy repeats one axis at a time, so it may build something huge before it comes to a count of zero.
-    if 0 in integers(repetitions, "each repetition"):
-        shape: Any = _tile_rule(TensorSpec(x.shape, x.dtype), repetitions=repetitions).shape
-        return np.zeros(shape, x.dtype)
-    return np.tile(x, repetitions)
+    # NumPy repeats one axis at a time, and holds each result while it builds the next.
+    counts = integers(repetitions, "each repetition")
+    sizes = (1,) * (len(counts) - x.ndim) + x.shape
+    axes = list(zip((1,) * (x.ndim - len(counts)) + counts, sizes, strict=True))
+    pairs = [pair for count, size in axes for pair in ((1, count), (size, size))]
+    return _stretched(x, pairs, [count * size for count, size in axes])
 
 
 def _repeat_rule(
@@ -190,26 +215,31 @@ def _repeat_rule(
 def _repeat(x: Array, counts: Array | None = None, /, *, repeats: Any = None, axis: int | None = None) -> Array:
     if counts is not None:
         repeats = counts.astype(np.intp, copy=False)
-        if (repeats < 0).any() or repeats.sum(dtype=np.float64) >= 2**62:
+        if repeats.min(initial=0) < 0 or repeats.sum(dtype=np.float64) >= 2**62:
             raise InvalidArgumentError("repeats must be neither negative nor too many to count")
+    elif not (x.flags.carray or blocks.fits(x)):  # NumPy would copy x first
+        pairs = [(size, size) for size in x.shape]
+        pairs.insert(x.ndim if axis is None else axis % x.ndim + 1, (1, repeats))
+        return _stretched(x, pairs, _repeat_rule(TensorSpec(x.shape, x.dtype), repeats=repeats, axis=axis).shape)
     return np.repeat(x, repeats, axis)
 
 
 def _repeat_demand(x: Array, counts: Array | None = None, /, *, repeats: Any = None, axis: int | None = None) -> int:
     if counts is None or not counts.size:
         return 0
-    return max(0, int(counts.mean(dtype=np.float64) * x.nbytes))
+    copies = x.nbytes * (not x.flags.carray) + counts.size * 8 * (counts.dtype != np.intp or not counts.flags.carray)
+    return max(0, int(counts.mean(dtype=np.float64) * x.nbytes)) + copies
 
 
-define("reshape", _reshape_rule, _reshape, allocates=False, demand=_reshape_demand)
-define("permute_dims", _permute_dims_rule, _permute_dims, allocates=False)
-define("expand_dims", _expand_dims_rule, _expand_dims, allocates=False)
-define("squeeze", _squeeze_rule, np.squeeze, allocates=False)
-define("broadcast_to", _broadcast_to_rule, np.broadcast_to)
-define("broadcast_arrays", _broadcast_arrays_rule, _broadcast_arrays)
+define("reshape", _reshape_rule, _reshape, allocates=False, demand=reshape_demand)
+define("permute_dims", _permute_dims_rule, _permute_dims, **VIEW)
+define("expand_dims", _expand_dims_rule, _expand_dims, **VIEW)
+define("squeeze", _squeeze_rule, np.squeeze, **VIEW)
+define("broadcast_to", _broadcast_to_rule, np.broadcast_to, **VIEW)
+define("broadcast_arrays", _broadcast_arrays_rule, _broadcast_arrays, **VIEW)
 define("concat", _concat_rule, _concat)
 define("stack", _stack_rule, _stack)
-define("flip", _flip_rule, np.flip, allocates=False)
-define("roll", _roll_rule, _roll)
+define("flip", _flip_rule, np.flip, **VIEW)
+define("roll", _roll_rule, _roll_without_copies, specialize=shortcut(_roll, _roll_without_copies))
 define("tile", _tile_rule, _tile)
 define("repeat", _repeat_rule, _repeat, demand=_repeat_demand)

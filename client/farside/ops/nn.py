@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from farside.core.dtypes import Array
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape, TensorSpec
-from farside.ops.shapes import check_integral, flag, number, one_axis, replaced, same_size
+from farside.ops.blocks import fold, widened
+from farside.ops.reductions import squared_distance
+from farside.ops.shapes import check_integral, conversion_bytes, elements, flag, number, one_axis, replaced, same_size
 from farside.ops.table import define
 
 
@@ -41,20 +44,36 @@ def _softmax_rule(x: TensorSpec, /, *, axis: Any = -1) -> TensorSpec:
 
 def _shifted(x: Array, axis: int) -> Any:
     """`x` less its largest element, whose exponential cannot overflow. In float16 the sum of them could."""
-    wide = x.astype(np.float32) if x.dtype == np.float16 else x
-    return wide - np.maximum.reduce(wide, axis, keepdims=True, initial=-np.inf)
+    largest = np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
+    return x - (largest.astype(np.float32) if x.dtype.char == "e" else largest)
 
 
 def _softmax(x: Array, /, *, axis: int = -1) -> Any:
-    result = np.exp(_shifted(x, axis))
+    result = _shifted(x, axis)
+    np.exp(result, result)
     result /= np.add.reduce(result, axis, keepdims=True)
     return result.astype(x.dtype, copy=False)
 
 
-def _log_softmax(x: Array, /, *, axis: int = -1) -> Any:
+def _wide_log_softmax(x: Array, axis: int) -> Any:
     result = _shifted(x, axis)
     result -= np.log(np.add.reduce(np.exp(result), axis, keepdims=True))
-    return result.astype(x.dtype, copy=False)
+    return result
+
+
+def _log_softmax(x: Array, /, *, axis: int = -1) -> Any:
+    return _wide_log_softmax(x, axis).astype(x.dtype, copy=False)
+
+
+def _softmax_workspace(x: TensorSpec, /, *, axis: int = -1, copies: int = 0) -> int:
+    """Two numbers for each lane, a float32 result if that has to be narrowed, and `copies` more of its size."""
+    lanes, wide = elements(x) // max(1, elements(x, [axis])), widened(x.dtype)
+    return (2 * lanes + copies * elements(x)) * wide.itemsize + conversion_bytes(x, wide)
+
+
+def _loss_workspace(labels: TensorSpec, logits: TensorSpec, /, *, axis: int = -1) -> int:
+    wide = TensorSpec(logits.shape, widened(logits.dtype))
+    return _softmax_workspace(wide, axis=axis, copies=2) + (16 * elements(labels) if labels.ndim < logits.ndim else 0)
 
 
 def _cross_entropy_rule(labels: TensorSpec, logits: TensorSpec, /, *, axis: Any = -1) -> TensorSpec:
@@ -71,8 +90,10 @@ def _cross_entropy_rule(labels: TensorSpec, logits: TensorSpec, /, *, axis: Any 
 
 def _cross_entropy(labels: Array, logits: Array, /, *, axis: int = -1) -> Any:
     # A class that is masked with a logit of -inf has no weight, and must add 0 rather than NaN.
-    terms = np.where(labels == 0, 0, labels * -_log_softmax(logits, axis=axis))
-    return terms.sum(axis).astype(logits.dtype, copy=False)
+    terms = _wide_log_softmax(logits, axis)
+    terms *= labels
+    terms[labels == 0] = 0
+    return (0 - terms.sum(axis)).astype(logits.dtype, copy=False)
 
 
 def _sparse_cross_entropy_rule(labels: TensorSpec, logits: TensorSpec, /) -> TensorSpec:
@@ -119,22 +140,33 @@ def _batch_norm(
     is_training: bool = True,
 ) -> list[Any]:
     dtype = np.result_type(x.dtype, np.float32)
-    wide = np.moveaxis(x, axis, -1).astype(dtype, copy=False)
+    last = np.moveaxis(x, axis, -1)
     if is_training:
         others, count = tuple(range(x.ndim - 1)), x.size // max(1, x.shape[axis])
-        mean = wide.sum(others) / count
-        variance = np.square(wide - mean).sum(others) / count
+        mean = last.sum(others, dtype) / count
+        variance = fold(squared_distance, [last, mean[(None,) * len(others)]], others, False, dtype) / count
         estimate = variance * (count / max(1, count - 1))
     else:
         mean, variance = (vector.astype(dtype, copy=False) for vector in given)
         estimate = variance
-    y = (wide - mean) * (scale / np.sqrt(variance + epsilon)) + offset
+    y = last - mean
+    y *= scale / np.sqrt(variance + epsilon)
+    y += offset
     return [np.moveaxis(y, -1, axis).astype(x.dtype, copy=False), mean, estimate, mean, variance]
 
 
+def _batch_norm_workspace(x: TensorSpec, scale: TensorSpec, /, *vectors: TensorSpec, **attrs: Any) -> int:
+    return conversion_bytes(x, widened(x.dtype)) + 16 * elements(scale)
+
+
 define("nn.relu", _relu_rule, _relu)
-define("nn.softmax", _softmax_rule, _softmax)
-define("nn.log_softmax", _softmax_rule, _log_softmax)
-define("nn.softmax_cross_entropy_with_logits", _cross_entropy_rule, _cross_entropy)
-define("nn.sparse_softmax_cross_entropy_with_logits", _sparse_cross_entropy_rule, _sparse_cross_entropy)
-define("nn.fused_batch_norm", _batch_norm_rule, _batch_norm)
+define("nn.softmax", _softmax_rule, _softmax, workspace=_softmax_workspace)
+define("nn.log_softmax", _softmax_rule, _log_softmax, workspace=functools.partial(_softmax_workspace, copies=1))
+define("nn.softmax_cross_entropy_with_logits", _cross_entropy_rule, _cross_entropy, workspace=_loss_workspace)
+define(
+    "nn.sparse_softmax_cross_entropy_with_logits",
+    _sparse_cross_entropy_rule,
+    _sparse_cross_entropy,
+    workspace=_loss_workspace,
+)
+define("nn.fused_batch_norm", _batch_norm_rule, _batch_norm, workspace=_batch_norm_workspace)

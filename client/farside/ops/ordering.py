@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.shapes import INDEX, check_integral, choice, flag, one_axis, same_size
+from farside.ops import blocks
+from farside.ops.blocks import by_element, every, shortcut
+from farside.ops.shapes import INDEX, check_integral, choice, conversion_bytes, elements, flag, one_axis, same_size
 from farside.ops.table import define
 
 _SOME_INDICES = TensorSpec((None,), INDEX)
@@ -22,12 +25,37 @@ def _sort_rule(x: TensorSpec, /, *, axis: Any = -1, descending: Any = False, sta
     return x
 
 
+def _no_negative_zero(x: Array) -> Any:
+    return ~(np.signbit(x) & (x == 0))
+
+
 def _sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     # The stable sort is several times slower, and shows only in the order of signed zeros.
-    stable = bool(stable) and x.dtype.kind in "fc" and (x.dtype.kind == "c" or bool(np.signbit(x[x == 0]).any()))
-    if descending:
-        return np.flip(np.sort(np.flip(x, axis), axis, stable=stable), axis)
-    return np.sort(x, axis, stable=stable)
+    stable = bool(stable) and x.dtype.kind in "fc" and (x.dtype.kind == "c" or not every(_no_negative_zero, x))
+    sort = _sort_stably if stable else np.sort
+    return np.flip(sort(np.flip(x, axis), axis), axis) if descending else sort(x, axis)
+
+
+def _sort_stably(x: Array, axis: int) -> Array:
+    if x.dtype.kind == "c" or x.size > x.shape[axis]:
+        return np.sort(x, axis, stable=True)
+    # Merging would take half as much memory again. It is enough to put the zeros back in their order.
+    result = np.sort(x, axis)
+    source, lane = x.reshape(-1), result.reshape(-1)
+    position = lane.searchsorted(x.dtype.type(0))
+    for block in np.array_split(source, 1 + x.size // blocks.ELEMENTS):
+        zeros = block[block == 0]
+        lane[position : position + len(zeros)] = zeros
+        position += len(zeros)
+    return result
+
+
+def _sort_workspace(x: TensorSpec, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> int:
+    """One lane among several may have to be made contiguous, and a stable sort merges by way of half a lane."""
+    lane = elements(x, [axis])
+    several = lane < elements(x)
+    merges = stable and (x.dtype.kind == "c" or (x.dtype.kind == "f" and several))
+    return (lane * several + lane // 2 * merges) * x.dtype.itemsize
 
 
 def _argsort_rule(x: TensorSpec, /, **attrs: Any) -> TensorSpec:
@@ -36,8 +64,16 @@ def _argsort_rule(x: TensorSpec, /, **attrs: Any) -> TensorSpec:
 
 def _argsort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Any:
     if descending:  # Reversed twice, so that equal elements keep their order.
-        return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=bool(stable)), axis)
+        order = np.argsort(np.flip(x, axis), axis, stable=bool(stable))
+        return np.flip(np.subtract(x.shape[axis] - 1, order, order), axis)
     return np.argsort(x, axis, stable=bool(stable))
+
+
+def _argsort_workspace(x: TensorSpec, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> int:
+    """As for `sort`, with positions beside the values. Small integers are sorted by radix, into a second lane."""
+    lane = elements(x, [axis])
+    merging = 0 if not stable else 8 if x.dtype.itemsize <= 2 and x.dtype.kind != "f" else 4
+    return lane * (x.dtype.itemsize + 8 * (lane < elements(x)) + merging)
 
 
 def _searchsorted_rule(
@@ -58,6 +94,18 @@ def _searchsorted(x1: Array, x2: Array, sorter: Array | None = None, /, *, side:
     return x1.searchsorted(x2, side, None if sorter is None else sorter.astype(np.intp, copy=False))
 
 
+def _searchsorted_in_blocks(x1: Array, x2: Array, sorter: Array | None = None, /, *, side: Any = "left") -> Any:
+    x1 = x1.astype(np.result_type(x1, x2), copy=False)
+    if sorter is not None:
+        sorter = sorter.astype(np.intp, copy=False)
+    return by_element(lambda block: x1.searchsorted(block, side, sorter), [x2], INDEX)
+
+
+def _searchsorted_workspace(x1: TensorSpec, x2: TensorSpec, /, *sorter: TensorSpec, side: str = "left") -> int:
+    converted = conversion_bytes(x1, np.result_type(x1.dtype, x2.dtype))
+    return converted + sum(conversion_bytes(spec, INDEX) for spec in sorter)
+
+
 def _nonzero_rule(x: TensorSpec, /) -> list[TensorSpec]:
     if not x.ndim:
         raise InvalidArgumentError("nonzero needs at least one dimension; reshape the tensor to (1,) first")
@@ -68,8 +116,29 @@ def _unique_values_rule(x: TensorSpec, /) -> TensorSpec:
     return TensorSpec((None,), x.dtype)
 
 
+def _runs(x: Array) -> tuple[Array, Array]:
+    """The elements in order, and which of them differ from the one before."""
+    ordered, first = np.sort(x, None), np.ones(x.size, bool)
+    np.not_equal(ordered[1:], ordered[:-1], first[1:])
+    return ordered, first
+
+
 def _unique_values(x: Array, /) -> Array:
-    return np.unique(x, equal_nan=False)  # `np.unique_values` does not always sort
+    ordered, first = _runs(x)  # NumPy's own does not always sort, and may build a hash table many times the size of x
+    return ordered[first]
+
+
+def _unique_counts(x: Array, /) -> tuple[Array, Array]:
+    ordered, first = _runs(x)
+    counts = np.flatnonzero(first)  # for now, where each run starts
+    np.subtract(counts[1:], counts[:-1], counts[:-1])
+    counts[-1:] = x.size - counts[-1:]
+    return ordered[first], counts
+
+
+def _unique_workspace(x: TensorSpec, /, *, inverse: bool) -> int:
+    """A sorted copy and a mask. The inverse takes another of each, and two arrays of positions."""
+    return elements(x) * (2 * x.dtype.itemsize + 18 if inverse else x.dtype.itemsize + 1)
 
 
 def _unique_counts_rule(x: TensorSpec, /) -> list[TensorSpec]:
@@ -84,11 +153,18 @@ def _unique_all_rule(x: TensorSpec, /) -> list[TensorSpec]:
     return [_unique_values_rule(x), _SOME_INDICES, TensorSpec(x.shape, INDEX), _SOME_INDICES]
 
 
-define("sort", _sort_rule, _sort)
-define("argsort", _argsort_rule, _argsort)
-define("searchsorted", _searchsorted_rule, _searchsorted)
+define("sort", _sort_rule, _sort, workspace=_sort_workspace)
+define("argsort", _argsort_rule, _argsort, workspace=_argsort_workspace)
+define(
+    "searchsorted",
+    _searchsorted_rule,
+    _searchsorted_in_blocks,
+    specialize=shortcut(_searchsorted, _searchsorted_in_blocks),
+    workspace=_searchsorted_workspace,
+)
 define("nonzero", _nonzero_rule, np.ndarray.nonzero, demand=lambda x: np.count_nonzero(x) * x.ndim * 8)
-define("unique_values", _unique_values_rule, _unique_values)
-define("unique_counts", _unique_counts_rule, np.unique_counts)
-define("unique_inverse", _unique_inverse_rule, np.unique_inverse)
-define("unique_all", _unique_all_rule, np.unique_all)
+_SORTING, _INVERTING = (functools.partial(_unique_workspace, inverse=inverse) for inverse in (False, True))
+define("unique_values", _unique_values_rule, _unique_values, workspace=_SORTING)
+define("unique_counts", _unique_counts_rule, _unique_counts, workspace=_SORTING)
+define("unique_inverse", _unique_inverse_rule, np.unique_inverse, workspace=_INVERTING)
+define("unique_all", _unique_all_rule, np.unique_all, workspace=_INVERTING)

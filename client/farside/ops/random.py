@@ -9,7 +9,16 @@ import numpy as np
 from farside.core.dtypes import Array, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.shapes import INDEX, check_broadcasts_to, check_integral, flag, integer, integers
+from farside.ops.shapes import (
+    INDEX,
+    check_broadcasts_to,
+    check_integral,
+    conversion_bytes,
+    elements,
+    flag,
+    integer,
+    integers,
+)
 from farside.ops.table import define
 
 
@@ -66,6 +75,11 @@ def _integers(
     return _generator(seed, counter).integers(low, high, shape, dtype, endpoint)
 
 
+def _integers_workspace(seed: TensorSpec, counter: TensorSpec, /, *bounds: TensorSpec, **attrs: Any) -> int:
+    """NumPy checks and converts bounds that are arrays."""
+    return sum(8 * elements(bound) + conversion_bytes(bound, INDEX) for bound in bounds)
+
+
 def _permutation_rule(seed: TensorSpec, counter: TensorSpec, /, *, n: Any) -> TensorSpec:
     _check_key(seed, counter)
     return TensorSpec((integer(n, "n"),), INDEX)
@@ -77,5 +91,5 @@ def _permutation(seed: Array, counter: Array, /, *, n: int) -> Any:
 
 define("random.random", _real_rule, _random)
 define("random.standard_normal", _real_rule, _standard_normal)
-define("random.integers", _integers_rule, _integers)
+define("random.integers", _integers_rule, _integers, workspace=_integers_workspace)
 define("random.permutation", _permutation_rule, _permutation)

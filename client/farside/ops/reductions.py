@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,23 @@ import numpy as np
 from farside.core.dtypes import Array, DType, as_dtype
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.shapes import INDEX, check_keeps_imaginary, flag, many_axes, number, one_axis, reduced, replaced
+from farside.ops.blocks import blockwise, fits, fold, shortcut, widened
+from farside.ops.shapes import (
+    INDEX,
+    check_keeps_imaginary,
+    conversion_bytes,
+    elements,
+    flag,
+    many_axes,
+    number,
+    one_axis,
+    reduced,
+    replaced,
+)
 from farside.ops.table import Kernel, define
 
 
-def _total_dtype(x: TensorSpec, dtype: Any) -> DType:
+def _total_dtype(x: TensorSpec | Array, dtype: Any) -> DType:
     if dtype is None:
         return as_dtype({"b": "int64", "i": "int64", "u": "uint64"}.get(x.dtype.kind, x.dtype))
     check_keeps_imaginary(x.dtype, as_dtype(dtype))
@@ -46,6 +60,47 @@ def _reduction(ufunc: np.ufunc, default: Any = None) -> Kernel:
     return lambda x, axis=None, dtype=default, keepdims=False: reduce(x, axis, dtype, None, keepdims)
 
 
+def _total(ufunc: np.ufunc) -> Kernel:
+    def kernel(x: Array, /, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Array:
+        return fold(np.asarray, [x], many_axes(axis, x.ndim), keepdims, _total_dtype(x, dtype), ufunc)
+
+    return kernel
+
+
+def _unless_float16(quick: Kernel, general: Kernel) -> Callable[..., Kernel]:
+    def specialize(x: TensorSpec, /, **attrs: Any) -> Kernel:
+        kernel = general if _total_dtype(x, attrs.get("dtype")) == np.float16 else quick
+        return functools.partial(kernel, **attrs) if attrs else kernel
+
+    return specialize
+
+
+def _position(method: Kernel) -> Kernel:
+    """NumPy would first copy all of a tensor whose lanes are not contiguous, or that is read-only."""
+
+    def in_all(x: Array) -> Any:
+        if fits(x) or x.flags.carray:
+            return method(x)
+        first, second = np.array_split(x.squeeze(), 2)
+        found = [in_all(first), first.size + in_all(second)]
+        return found[method(x.flat[found])]
+
+    def kernel(x: Array, /, *, axis: int | None = None, keepdims: bool = False) -> Any:
+        result: Any = _position_rule(TensorSpec(x.shape, x.dtype), axis=axis, keepdims=keepdims)
+        if axis is None:
+            return np.reshape(in_all(x), result.shape)
+        lanes = np.moveaxis(x, axis, -1)
+        if lanes.flags.carray:
+            return method(x, axis, keepdims=keepdims)
+        return blockwise(
+            lambda block: method(block, -1) if fits(block) else in_all(block),  # a larger block is a single lane
+            [(lanes, [*range(x.ndim - 1), None])],
+            TensorSpec(lanes.shape[:-1], INDEX),
+        ).reshape(result.shape)
+
+    return kernel
+
+
 def _mean_rule(x: TensorSpec, /, *, axis: Any = None, keepdims: Any = False) -> TensorSpec:
     return _total_rule(x, axis=axis, dtype=x.dtype if x.dtype.kind in "fc" else "float64", keepdims=keepdims)
 
@@ -67,8 +122,30 @@ def _mean(x: Array, /, *, axis: Any = None, keepdims: Any = False) -> Any:
         return _undefined(_mean_rule(TensorSpec(x.shape, x.dtype), axis=axis, keepdims=keepdims))
     if x.dtype.char in "fd" and x.size <= 1 << 24:  # The same result, without the microseconds of NumPy's wrapper.
         total = np.add.reduce(x, axis, keepdims=keepdims)
-        return total / (x.size // total.size)
+        total /= x.size // total.size
+        return total
+    if x.dtype.char == "e":
+        axes = many_axes(axis, x.ndim)
+        return fold(np.asarray, [x], axes, keepdims, x.dtype, finish=lambda total: total / elements(x, axes))
     return x.mean(axis, keepdims=keepdims)
+
+
+def squared_distance(x: Array, centre: Array) -> Any:
+    gap = np.asarray(x - centre)
+    return np.square(gap.real) + np.square(gap.imag) if gap.dtype.kind == "c" else np.square(gap, gap)
+
+
+def _variance(x: Array, axis: Any, *, ddof: float, keepdims: bool, then: Kernel = np.asarray) -> Array:
+    axes, dtype = many_axes(axis, x.ndim), _mean_rule(TensorSpec(x.shape, x.dtype)).dtype
+    count = elements(x, axes)
+    mean = fold(np.asarray, [x], axes, True, widened(dtype), finish=lambda total: total / count)
+    real = np.finfo(dtype).dtype
+    return fold(squared_distance, [x, mean], axes, keepdims, real, finish=lambda total: then(total / (count - ddof)))
+
+
+def _spread_workspace(x: TensorSpec, /, *, axis: Any = None, **attrs: Any) -> int:
+    mean = _mean_rule(x, axis=axis)
+    return elements(mean) * widened(mean.dtype).itemsize
 
 
 def _spread(method: Kernel) -> Kernel:
@@ -91,16 +168,42 @@ def _cumulative_rule(
     return TensorSpec(replaced(shape, axis, None if size is None else size + extra), _total_dtype(x, dtype))
 
 
-define("sum", _total_rule, _reduction(np.add))
-define("prod", _total_rule, _reduction(np.multiply))
+def _cumulative(function: Kernel) -> Kernel:
+    def kernel(x: Array, /, *, dtype: Any = None, **attrs: Any) -> Any:
+        dtype = _total_dtype(x, dtype)
+        return function(x, dtype=widened(dtype), **attrs).astype(dtype, copy=False)
+
+    return kernel
+
+
+def _cumulative_workspace(x: TensorSpec, /, **attrs: Any) -> int:
+    """NumPy converts the whole input first, and joins the initial value on afterwards."""
+    result = _cumulative_rule(x, **attrs)
+    wide = widened(result.dtype)
+    joined = elements(result) * wide.itemsize if attrs.get("include_initial") else 0
+    return max(conversion_bytes(x, wide), joined) + conversion_bytes(result, wide)
+
+
+for _name, _ufunc, _running in (("sum", np.add, np.cumulative_sum), ("prod", np.multiply, np.cumulative_prod)):
+    _kernel = _total(_ufunc)
+    define(_name, _total_rule, _kernel, specialize=_unless_float16(_reduction(_ufunc), _kernel))
+    _kernel = _cumulative(_running)
+    define(
+        f"cumulative_{_name}",
+        _cumulative_rule,
+        _kernel,
+        specialize=_unless_float16(_running, _kernel),
+        workspace=_cumulative_workspace,
+    )
+for _name in ("argmax", "argmin"):
+    _kernel = _position(getattr(np.ndarray, _name))
+    define(_name, _position_rule, _kernel, specialize=shortcut(getattr(np.ndarray, _name), _kernel))
+for _name, _then in (("var", np.asarray), ("std", np.sqrt)):
+    _kernel = _spread(functools.partial(_variance, then=_then))
+    _quick = _spread(getattr(np.ndarray, _name))
+    define(_name, _spread_rule, _kernel, specialize=shortcut(_quick, _kernel), workspace=_spread_workspace)
 define("max", _extreme_rule, _reduction(np.maximum))
 define("min", _extreme_rule, _reduction(np.minimum))
 define("all", _truth_rule, _reduction(np.logical_and, bool))
 define("any", _truth_rule, _reduction(np.logical_or, bool))
-define("argmax", _position_rule, np.ndarray.argmax)
-define("argmin", _position_rule, np.ndarray.argmin)
 define("mean", _mean_rule, _mean)
-define("var", _spread_rule, _spread(np.ndarray.var))
-define("std", _spread_rule, _spread(np.ndarray.std))
-define("cumulative_sum", _cumulative_rule, np.cumulative_sum)
-define("cumulative_prod", _cumulative_rule, np.cumulative_prod)

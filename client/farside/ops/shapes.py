@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import DType
+from farside.core.dtypes import Array, DType
 from farside.core.errors import AxisError, DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import Shape, TensorSpec
 
@@ -75,6 +76,17 @@ def product(sizes: Iterable[int | None]) -> int | None:
             return 0
         total = None if size is None or total is None else total * size
     return total
+
+
+def elements(x: TensorSpec | Array, axes: Iterable[int] | None = None) -> int:
+    """How many elements there are in all, or along some axes, of a tensor whose shape is known."""
+    shape: Any = x.shape
+    return int(math.prod(shape if axes is None else [shape[axis] for axis in axes]))
+
+
+def conversion_bytes(x: TensorSpec, dtype: DType) -> int:
+    """The size of the copy that converting to `dtype` makes, if it makes one."""
+    return 0 if x.dtype == dtype else elements(x) * dtype.itemsize
 
 
 def same_size(first: int | None, second: int | None, complaint: str) -> int | None:

@@ -61,7 +61,7 @@ class Op:
     # `demand(*arrays, **attrs)` gives the bytes that the kernel will allocate, where the rule alone cannot say.
     demand: Callable[..., int] | None = None
     # `workspace(*specs, **attrs)` gives the bytes of the temporaries that the kernel holds beside its outputs, such as
-    # converted copies of its inputs. Every dimension is known by then.
+    # converted copies of its inputs. Every dimension is known by then. Those of a block (`blocks.py`) are left out.
     workspace: Callable[..., int] | None = None
     # The op runs where its first input lives, whatever the scope says.
     pinned: bool = False
@@ -74,6 +74,9 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+
+# The traits of an op whose results are always views. However large they look, the worker need not count again.
+VIEW: Attrs = {"allocates": False, "demand": lambda *arrays, **attrs: 0}
 
 
 def define(name: str, infer: Rule, kernel: Kernel, **traits: Any) -> Op:

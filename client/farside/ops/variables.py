@@ -19,7 +19,7 @@ from farside.ops.binding import is_exclusive
 from farside.ops.environment import Environment, Resource
 from farside.ops.indexing import OPERAND
 from farside.ops.shapes import check_integral, choice
-from farside.ops.table import OPS, Attrs, Kernel, Op, Rule, Scalars, define, infer_outputs, lookup
+from farside.ops.table import OPS, Attrs, Kernel, Op, Rule, Scalars, define, infer_outputs, lookup, workspace_bytes
 
 _SELECTIONS = ("gather", "take", "take_along_axis")
 _UNCOUNTED_BYTES = 64 << 10  # a read this small was charged in full, so replacing its array needs no reservation
@@ -137,7 +137,7 @@ def _updater(*specs: TensorSpec, op: str, **attrs: Any) -> Kernel:
     compute = _bound(inner, specs, attrs)
     narrow = None if result.dtype == target.dtype else _bound(OPS["astype"], (result,), {"dtype": target.dtype})
     inplace = inner.inplace if narrow is None else None
-    nbytes = result.nbytes or 0
+    nbytes = (result.nbytes or 0) + (0 if narrow is None else target.nbytes or 0)
 
     def kernel(env: Environment, variable: Any, /, *operands: Array) -> tuple[()]:
         with _cell(variable).lock:
@@ -199,6 +199,16 @@ def _scatter_add_rule(variable: TensorSpec, updates: TensorSpec, indices: Tensor
     return ()
 
 
+def _inner_workspace(*specs: TensorSpec, op: str, **attrs: Any) -> int:
+    return workspace_bytes(OPS[op], specs, attrs)
+
+
+def _select_demand(variable: Any, /, *operands: Array, op: str, **attrs: Any) -> int:
+    """Asked only where a mask leaves the size open. It leaves the array alone, as `Cell.shape` does."""
+    demand: Any = OPS[op].demand
+    return int(demand(np.broadcast_to(np.zeros((), variable.dtype), variable.shape), *operands, **attrs))
+
+
 def _define(name: str, rule: Rule, specialize: Kernel, **traits: Any) -> Op:
     def kernel(env: Environment, *values: Any, **attrs: Any) -> Any:
         return specialize(*[TensorSpec(value.shape, value.dtype) for value in values], **attrs)(env, *values)
@@ -208,8 +218,8 @@ def _define(name: str, rule: Rule, specialize: Kernel, **traits: Any) -> Op:
 
 CREATE = define("variable.create", _create_rule, _create, stateful=True, allocates=False)
 READ = define("variable.read", _read_rule, _read, stateful=True, pinned=True, allocates=False)
-SELECT = _define("select", _select_rule, _selector)
-UPDATE = _define("update", _update_rule, _updater)
+SELECT = _define("select", _select_rule, _selector, workspace=_inner_workspace, demand=_select_demand)
+UPDATE = _define("update", _update_rule, _updater, workspace=_inner_workspace)
 ASSIGN = _define("assign", _assign_rule, _assigner, scalars=Scalars.WEAK)
 ASSIGN_ADD = _define("assign_add", _assign_rule, lambda *specs: _updater(*specs, op="add"), scalars=Scalars.WEAK)
 ASSIGN_SUB = _define("assign_sub", _assign_rule, lambda *specs: _updater(*specs, op="subtract"), scalars=Scalars.WEAK)
@@ -219,6 +229,7 @@ SCATTER_ADD = _define(
     lambda *specs: _updater(*specs, op="add_at", index=(OPERAND,)),
     scalars=Scalars.WEAK,
     promoted=slice(0, 2),
+    workspace=lambda *specs: _inner_workspace(*specs, op="add_at", index=(OPERAND,)),
 )
 
 READS = frozenset({READ, SELECT})

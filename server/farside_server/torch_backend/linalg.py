@@ -9,7 +9,7 @@ from torch import Tensor
 
 from farside.core.errors import SingularMatrixError
 from farside.ops.fft import _lengths
-from farside.ops.linalg import contracted_axes
+from farside.ops.products import contracted_axes
 from farside.ops.shapes import diagonal_offset, many_axes
 from farside_server.torch_backend.reductions import reduction
 from farside_server.torch_backend.table import Cast, native

@@ -8,8 +8,7 @@ from farside.array_api.linear_algebra import tensordot
 from farside.array_api.manipulation import moveaxis
 from farside.array_api.tensor import Tensor, binary, call
 from farside.autodiff.registry import Complex, RecordedOp, builtin
-from farside.ops.backward import MATMUL_NT, MATMUL_TN
-from farside.ops.linalg import contracted_axes
+from farside.ops.products import MATMUL_NT, MATMUL_TN, contracted_axes
 
 
 def nt(a: Tensor, b: Tensor) -> Tensor:
