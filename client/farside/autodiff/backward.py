@@ -53,6 +53,7 @@ def backpropagate(
     outer = SCOPE.get()
     scopes: dict[Device, Scope] = {}
     gradients: dict[int, Tensor] = {}
+    widened: set[int] = set()  # the float16 slots whose contributions are being added up in float32
 
     def enter(device: Device) -> None:
         SCOPE.set(scopes.get(device) or scopes.setdefault(device, _scope_on(device, outer)))
@@ -60,15 +61,28 @@ def backpropagate(
     def accumulate(slot: int, gradient: Tensor) -> None:
         if (earlier := gradients.get(slot)) is not None:
             enter(earlier.device)
+            if earlier.dtype.char == "e":
+                earlier = earlier.astype("float32")
+                widened.add(slot)
             gradient = earlier + gradient
         gradients[slot] = gradient
+
+    def narrow(slots: Sequence[int]) -> None:
+        for slot in slots:
+            if slot in widened:
+                widened.remove(slot)
+                enter(gradients[slot].device)
+                gradients[slot] = gradients[slot].astype("float16")
 
     def walk() -> None:
         while seeds:
             accumulate(*seeds.pop())
         gradients.pop(0, None)
+        widened.discard(0)
         while pending:
             op, needs = pending.pop()
+            if widened:
+                narrow(op.output_slots)
             upstream = [
                 gradients.get(slot) if slot in wanted else gradients.pop(slot, None) for slot in op.output_slots
             ]
@@ -76,6 +90,7 @@ def backpropagate(
                 enter(op.device)
                 for slot, gradient in _differentiate(op, needs, upstream):
                     accumulate(slot, gradient)
+        narrow(sources)
 
     try:
         walk()
@@ -111,6 +126,8 @@ def _differentiate(op: RecordedOp, needs: list[bool], upstream: list[Any]) -> li
             raise UnimplementedError(f"the gradient of {op.name} does not cover complex numbers", op=op.name)
         conjugate = True
         upstream = [gradient if gradient is None else call("conj", gradient) for gradient in upstream]
+    if entry.sums:
+        upstream = [g.astype("float32") if g is not None and g.dtype.char == "e" else g for g in upstream]
     op.needs = needs
     results = entry.rule(op, *upstream)
     if not isinstance(results, (tuple, list)):
@@ -159,6 +176,8 @@ def _fitted(op: RecordedOp, position: int, gradient: Any) -> Tensor:
     if spec.nbytes is not None:
         result = _summed_to(result, spec)
     elif not (op.gradient and op.gradient.variables and position in op.gradient.variables(op.attrs)):
+        if result.dtype.char == "e":  # the input may hold a sum that float16 cannot
+            result = result.astype(spec.dtype, copy=False)
         result = call("backward.sum_like", result, op.inputs[position])
     if result.dtype.kind == "c" and spec.dtype.kind != "c":
         result = call("real", result)
@@ -169,10 +188,11 @@ def _summed_to(x: Tensor, spec: TensorSpec) -> Tensor:
     """`x` summed over the axes along which a tensor of a known shape would be broadcast to it."""
     shape = x.shape
     extra = len(shape) - spec.ndim
+    wide: dict[str, Any] = {"dtype": "float32"} if x.dtype.char == "e" else {}
     if stretched := [axis for axis, size in enumerate(spec.shape, extra) if size == 1 and shape[axis] != 1]:
-        x = call("sum", x, axis=tuple(stretched), keepdims=True)
-    if extra == 1 and len(shape) == 2:
+        x = call("sum", x, axis=tuple(stretched), keepdims=True, **wide)
+    if extra == 1 and len(shape) == 2 and not wide:
         x = unary(SUM_ROWS, x)
     elif extra:
-        x = call("sum", x, axis=tuple(range(extra)))
+        x = call("sum", x, axis=tuple(range(extra)), **wide)
     return x if None not in shape[extra:] else call("reshape", x, shape=spec.shape)

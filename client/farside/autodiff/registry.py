@@ -37,6 +37,8 @@ class Gradient:
     complex: Complex = Complex.COVERED
     # The positions of the inputs that are variables whose values the op reads, given its attributes.
     variables: Callable[[Attrs], Iterable[int]] | None = None
+    # The rule works with sums or counts that float16 may not hold, so it is given such gradients as float32.
+    sums: bool = False
 
 
 CONSTANT = Gradient(None)  # for an op whose outputs do not depend on its inputs, as far as gradients go
@@ -98,13 +100,14 @@ def builtin(
     outputs: bool = False,
     complex: Complex = Complex.COVERED,
     variables: Callable[[Attrs], Iterable[int]] | None = None,
+    sums: bool = False,
 ) -> Callable[[R], R]:
     """Register a rule for some ops. `inputs` is True if it reads them all, or else the position of the first."""
 
     def register(rule: R) -> R:
         first = {False: None, True: 0}[inputs] if isinstance(inputs, bool) else inputs
         for name in names.split():
-            GRADIENTS[lookup(name).name] = Gradient(rule, first, outputs, complex, variables)
+            GRADIENTS[lookup(name).name] = Gradient(rule, first, outputs, complex, variables, sums)
         return rule
 
     return register

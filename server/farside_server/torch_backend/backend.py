@@ -32,6 +32,8 @@ class TorchBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._announced: set[str] = set()
+        if device.type == "cuda":  # or cuBLAS may add up the parts of a float16 product in float16
+            torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
     def bind(
         self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequence[TensorSpec], multiple: bool

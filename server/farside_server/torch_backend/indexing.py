@@ -150,7 +150,7 @@ def _setitem(x: Tensor, value: Tensor, /, *operands: Tensor, index: tuple[Any, .
     return result
 
 
-@native("add_at", kinds="iufc", empties=True)
+@native("add_at", kinds="iufc", widen=True, empties=True)
 def _add_at(x: Tensor, values: Tensor, /, *operands: Tensor, index: tuple[Any, ...]) -> Tensor:
     result = x.clone(memory_format=torch.contiguous_format)
     selection = _Selection(result, index, operands)

@@ -9,8 +9,8 @@ from farside.core.errors import OutOfRangeError
 from farside_server.torch_backend.table import native
 
 native("nn.relu")(lambda x: x.clamp(min=0))
-native("nn.softmax")(lambda x, *, axis=-1: x.softmax(axis))
-native("nn.log_softmax")(lambda x, *, axis=-1: x.log_softmax(axis))
+native("nn.softmax", widen=True)(lambda x, *, axis=-1: x.softmax(axis))
+native("nn.log_softmax", widen=True)(lambda x, *, axis=-1: x.log_softmax(axis))
 native("backward.tanh")(lambda gradient, y: gradient * (1 - y * y))
 
 

@@ -22,21 +22,22 @@ def _relu(op: RecordedOp, g: Tensor) -> Any:
     return where(op.outputs[0] <= 0, 0, g)
 
 
-@builtin("nn.softmax", outputs=True)
+@builtin("nn.softmax", outputs=True, sums=True)
 def _softmax(op: RecordedOp, g: Tensor) -> Any:
     (y,) = op.outputs
     return y * (g - _total(g * y, op.attrs.get("axis", -1)))
 
 
-@builtin("nn.log_softmax", outputs=True)
+@builtin("nn.log_softmax", outputs=True, sums=True)
 def _log_softmax(op: RecordedOp, g: Tensor) -> Any:
-    return g - xp.exp(op.outputs[0]) * _total(g, op.attrs.get("axis", -1))
+    return g - xp.exp(op.outputs[0].astype(g.dtype, copy=False)) * _total(g, op.attrs.get("axis", -1))
 
 
-@builtin("nn.softmax_cross_entropy_with_logits", inputs=True)
+@builtin("nn.softmax_cross_entropy_with_logits", inputs=True, sums=True)
 def _cross_entropy(op: RecordedOp, g: Tensor) -> Any:
     (labels, logits), axis = op.inputs, op.attrs.get("axis", -1)
-    labels, g = labels.astype(logits.dtype, copy=False), call("expand_dims", g, axis=axis)
+    labels, logits = labels.astype(g.dtype, copy=False), logits.astype(g.dtype, copy=False)
+    g = call("expand_dims", g, axis=axis)
     return (
         -g * call("nn.log_softmax", logits, axis=axis) if op.needs[0] else None,
         g * (call("nn.softmax", logits, axis=axis) * _total(labels, axis) - labels) if op.needs[1] else None,

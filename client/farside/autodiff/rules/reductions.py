@@ -51,10 +51,11 @@ def _mean(op: RecordedOp, g: Tensor) -> Any:
     return broadcast_as_input(op, 0, _share(_aligned(op, g), count(op, _axes(op))))
 
 
-@builtin("var std", inputs=True, outputs=True)
+@builtin("var std", inputs=True, outputs=True, sums=True)
 def _spread(op: RecordedOp, g: Tensor) -> Any:
     (x,), axes = op.inputs, _axes(op)
     g = g * 2 if op.name == "var" else g / nonzero_or_one(op.outputs[0])
+    x = x.astype(g.dtype) if x.dtype == "float16" else x
     centred = x - call("mean", x, axis=axes, keepdims=True)
     return _share(_aligned(op, g), count(op, axes) - op.attrs.get("correction", 0)) * centred
 
@@ -106,13 +107,13 @@ def _without_initial(op: RecordedOp, g: Tensor) -> tuple[Tensor, int]:
     return sliced(g, axis, 1, None) if op.attrs.get("include_initial") else g, axis
 
 
-@builtin("cumulative_sum")
+@builtin("cumulative_sum", sums=True)
 def _cumulative_sum(op: RecordedOp, g: Tensor) -> Any:
     g, axis = _without_initial(op, g)
     return reshaped_as_input(op, 0, _flip(call("cumulative_sum", _flip(g, axis), axis=axis), axis))
 
 
-@builtin("cumulative_prod", inputs=True, complex=Complex.HOLOMORPHIC)
+@builtin("cumulative_prod", inputs=True, complex=Complex.HOLOMORPHIC, sums=True)
 def _cumulative_prod(op: RecordedOp, g: Tensor) -> Any:
     g, axis = _without_initial(op, g)
     x = op.inputs[0].astype(g.dtype, copy=False)
