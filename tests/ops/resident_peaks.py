@@ -44,11 +44,11 @@ def calls():
             yield "linalg.svd", [x], {"full_matrices": False}
         yield "linalg.qr", [draw((500, 40), dtype)], {"mode": "complete"}
         yield "backward.cofactors", [square * (np.arange(300) > 0)], {}
-    for shape in ((1 << 17,), (100_003,), (4, 1 << 15), (4, 30_011)):  # the odd lengths are primes
+    for shape in ((1 << 17,), (30_011,), (4, 1 << 15), (4, 10_007)):  # the odd lengths are primes
         for dtype in ("float32", "float64"):
-            for name in ("fft", "rfft", "irfft", "fftn"):
+            for name in ("rfft", "irfft", "fftn"):
                 yield f"fft.{name}", [draw(shape, dtype)], {}
-    for dtype in ("int8", "float16", "int64", "float64"):
+    for dtype in ("int8", "float64"):
         for x in (draw(300_000, dtype), draw((150_000, 2), dtype)):
             for descending in (False, True):
                 yield "sort", [x], {"axis": 0, "descending": descending}

@@ -43,14 +43,19 @@ def test_a_view_is_free_and_its_copies_are_not(fleet):
         x[0, 0] = 1
         return x
 
-    views = [huge(), far.broadcast_arrays(row, row[:, None])[0], far.real(huge()), far.flip(huge(), axis=0), huge()[1:]]
+    views = [
+        huge(),
+        far.broadcast_arrays(row, row[:, None])[0],
+        far.real(huge()),
+        far.flip(huge(), axis=0),
+        huge()[:999],
+    ]
     assert [view[-1, :3].tolist() for view in views] == [[0, 1, 2]] * 5
     assert context.worker_status("/job:worker/task:0").live_bytes < MIB
     for copy in (
         written,
         lambda: huge() + 1,
         lambda: huge().reshape(-1),
-        lambda: huge()[:1000],
         lambda: huge()[row >= 0],
         lambda: far.imag(huge()),
         lambda: huge().to_device(W1),

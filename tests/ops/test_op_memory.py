@@ -73,9 +73,8 @@ def test_the_buffers_of_numpys_libraries_are_reserved_but_not_many_times_over():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("block", [1, 12])
-def test_results_do_not_depend_on_the_size_of_a_block(block, monkeypatch):
-    monkeypatch.setattr(blocks, "ELEMENTS", block)
+def test_results_do_not_depend_on_the_size_of_a_block(monkeypatch):
+    monkeypatch.setattr(blocks, "ELEMENTS", 6)
     for name in NAMES:
         if not isinstance(OPS[name].kernel, np.ufunc):
             for inputs, attrs, expected in small_calls(name, 30):

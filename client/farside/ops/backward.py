@@ -49,7 +49,8 @@ def _add_at_in_place(x: Array, values: Array, /, *operands: Array, index: tuple[
     if not _may_repeat(operands):
         x[key] += values
     elif x.dtype.char != "e":
-        if x.ndim == 1 and values.ndim:  # Left to broadcast here, NumPy 2.4 reads past the end of the values.
+        # Left to broadcast the values for a vector, NumPy 2.4 reads past their end.
+        if x.ndim == 1 and values.ndim and (index != ROW or values.shape != operands[0].shape):
             values = np.broadcast_to(values, np.broadcast_to(False, x.shape)[key].shape)
         np.add.at(x, key, values)
     elif _rows_bytes(x, operands, index) >= 4 * x.size:

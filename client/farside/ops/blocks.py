@@ -123,7 +123,7 @@ def fold(
 
 
 def every(test: Kernel, x: Array) -> bool:
-    """`test(x).all()`"""
+    """Whether `test` is true of each block."""
     if x.size <= ELEMENTS:
-        return bool(test(x).all())
-    return bool(fold(test, [x], tuple(range(x.ndim)), False, np.dtype(bool), np.logical_and))
+        return bool(test(x))
+    return bool(blockwise(test, [(x, range(x.ndim))], TensorSpec((), bool), np.logical_and))

@@ -185,13 +185,13 @@ def _getitem_rule(x: TensorSpec, /, *operands: TensorSpec, index: Any = ROW) -> 
 
 def _getitem(x: Array, /, *operands: Array, index: tuple[Any, ...] = ROW) -> Any:
     result = x[_checked_key(x, index, operands)]
-    return result.copy() if result.base is not None and result.size * _COPY_RATIO <= x.size else result
+    return result.copy() if result.base is not None and result.nbytes * _COPY_RATIO <= result.base.nbytes else result
 
 
 def _getitem_demand(x: Array, /, *operands: Array, index: tuple[Any, ...] = ROW) -> int:
     if not any(operand.ndim or _is_mask(operand) for operand in operands):
         view = x[_checked_key(x, index, operands)]
-        return int(view.nbytes) if view.size * _COPY_RATIO <= x.size else 0
+        return int(view.nbytes) if view.base is not None and view.nbytes * _COPY_RATIO <= view.base.nbytes else 0
     selected = max([int(np.count_nonzero(operand)) for operand in operands if _is_mask(operand)], default=0)
     shape = selected_shape(x.shape, index, [TensorSpec(operand.shape, operand.dtype) for operand in operands])
     size = math.prod([selected if length is None else length for length in shape])

@@ -120,7 +120,7 @@ def _svd_rule(x: TensorSpec, /, *, full_matrices: Any = True) -> list[TensorSpec
 
 def _finite(x: Array) -> Array:
     """Given an infinity, LAPACK's SVD may print to the worker's log or never return."""
-    if not every(np.isfinite, x):
+    if not every(lambda block: np.isfinite(block).all(), x):
         raise SingularMatrixError("the singular values of a matrix that holds NaN or infinity are not defined")
     return x
 
@@ -187,6 +187,8 @@ def _norm_in_blocks(x: Array, /, *, axis: Any = None, keepdims: bool = False, or
     power = ord if ord and combine is np.add else 1
 
     def terms(block: Array) -> Any:
+        if ord == 2 and dtype.kind == "f":
+            return np.square(block, dtype=widened(dtype))
         return block != 0 if ord == 0 else np.abs(block.astype(widened(dtype), copy=False)) ** power
 
     return fold(terms, [x], axes, keepdims, _real(dtype), combine, lambda total: total ** (1 / power))

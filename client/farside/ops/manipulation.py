@@ -188,8 +188,10 @@ def _tile_rule(x: TensorSpec, /, *, repetitions: Any) -> TensorSpec:
 
 
 def _tile(x: Array, /, *, repetitions: Any) -> Array:
-    # NumPy repeats one axis at a time, and holds each result while it builds the next.
     counts = integers(repetitions, "each repetition")
+    if x.flags.carray and len(counts) - counts.count(1) <= 1:
+        return np.tile(x, counts)
+    # NumPy would copy x, or hold the result for one axis while it builds the next.
     sizes = (1,) * (len(counts) - x.ndim) + x.shape
     axes = list(zip((1,) * (x.ndim - len(counts)) + counts, sizes, strict=True))
     pairs = [pair for count, size in axes for pair in ((1, count), (size, size))]

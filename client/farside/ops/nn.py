@@ -11,7 +11,6 @@ from farside.core.dtypes import Array
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops.blocks import fold, widened
-from farside.ops.reductions import squared_distance
 from farside.ops.shapes import check_integral, conversion_bytes, elements, flag, number, one_axis, replaced, same_size
 from farside.ops.table import define
 
@@ -106,9 +105,10 @@ def _sparse_cross_entropy_rule(labels: TensorSpec, logits: TensorSpec, /) -> Ten
 
 def _sparse_cross_entropy(labels: Array, logits: Array, /) -> Any:
     classes = logits.shape[-1]
-    if (wrong := (labels < 0) | (labels >= classes)).any():
+    positions = labels.astype(np.intp)  # first, since NumPy 2.1 may crash comparing int8 with a number beyond it
+    if (wrong := (positions < 0) | (positions >= classes)).any():
         raise OutOfRangeError(f"label {labels[wrong].flat[0]} is out of range for {classes} classes")
-    return -np.take_along_axis(_log_softmax(logits), labels.astype(np.intp)[..., None], -1)[..., 0]
+    return -np.take_along_axis(_log_softmax(logits), positions[..., None], -1)[..., 0]
 
 
 def _batch_norm_rule(
@@ -141,15 +141,14 @@ def _batch_norm(
 ) -> list[Any]:
     dtype = np.result_type(x.dtype, np.float32)
     last = np.moveaxis(x, axis, -1)
+    others, count = tuple(range(x.ndim - 1)), x.size // max(1, x.shape[axis])
+    mean = last.sum(others, dtype) / count if is_training else given[0].astype(dtype, copy=False)
+    y = last - mean
     if is_training:
-        others, count = tuple(range(x.ndim - 1)), x.size // max(1, x.shape[axis])
-        mean = last.sum(others, dtype) / count
-        variance = fold(squared_distance, [last, mean[(None,) * len(others)]], others, False, dtype) / count
+        variance = fold(np.square, [y], others, False, dtype) / count
         estimate = variance * (count / max(1, count - 1))
     else:
-        mean, variance = (vector.astype(dtype, copy=False) for vector in given)
-        estimate = variance
-    y = last - mean
+        estimate = variance = given[1].astype(dtype, copy=False)
     y *= scale / np.sqrt(variance + epsilon)
     y += offset
     return [np.moveaxis(y, -1, axis).astype(x.dtype, copy=False), mean, estimate, mean, variance]

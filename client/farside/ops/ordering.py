@@ -25,8 +25,8 @@ def _sort_rule(x: TensorSpec, /, *, axis: Any = -1, descending: Any = False, sta
     return x
 
 
-def _no_negative_zero(x: Array) -> Any:
-    return ~(np.signbit(x) & (x == 0))
+def _no_negative_zero(x: Array) -> bool:
+    return not np.signbit(x[x == 0]).any()
 
 
 def _sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
