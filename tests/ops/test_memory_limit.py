@@ -55,6 +55,8 @@ def test_a_view_is_free_and_its_copies_are_not(fleet):
     for copy in (
         written,
         lambda: huge() + 1,
+        far.function(lambda: far.sum(huge().reshape(-1))),
+        far.function(lambda: far.sum(huge()[row >= 0])),
         lambda: huge().reshape(-1),
         lambda: huge()[row >= 0],
         lambda: far.imag(huge()),

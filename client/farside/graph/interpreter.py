@@ -17,7 +17,7 @@ from farside.graph.program import Node, Program, infer
 from farside.ops.binding import bind, is_exclusive
 from farside.ops.environment import Environment, Resource
 from farside.ops.state import TO_DEVICE
-from farside.ops.table import Kernel, infer_outputs, workspace_bytes
+from farside.ops.table import VIEW, Kernel, infer_outputs, workspace_bytes
 from farside.ops.variables import READ
 
 # Less memory than this is not worth asking the worker for, nor a smaller buffer worth reusing.
@@ -147,16 +147,19 @@ class Interpreter:
         born: set[int] = set()
         died: list[int] = []
         for node, dying in zip(program.nodes, last_uses, strict=True):
-            metered = _is_metered(node, specs)
+            metered, demands = _is_metered(node, specs), env.bind is bind and _may_copy(node, specs)
             dying = [value for value in dying if value not in places]
             placed = dataclasses.replace(node, inputs=tuple([places.get(value, value) for value in node.inputs]))
             try:
                 if node.outputs and node.outputs[0] in places:
                     step = _into(placed, places[node.outputs[0]], dying)
                 else:
-                    step = _step(env, placed, [specs[value] for value in node.inputs], dying, metered)
+                    step = _step(env, placed, [specs[value] for value in node.inputs], dying, metered or demands)
             except Exception as cause:
                 raise node.blame(translate(cause)) from None
+            if demands:
+                step = (_GENERAL, _demanding(step[1], placed), *step[2:])
+                self._metered = True
             if metered:
                 step = (_GENERAL, _metering(step[1], died, list(born)), *step[2:])
                 counted |= born
@@ -181,6 +184,26 @@ def _is_metered(node: Node, specs: dict[int, TensorSpec]) -> bool:
 def _metering(kernel: Kernel, died: list[int], born: list[int]) -> Kernel:
     def step(env: _Meter, values: list[Any]) -> None:
         env.recount(values, died, born)
+        kernel(env, values)
+
+    return step
+
+
+def _may_copy(node: Node, specs: dict[int, TensorSpec]) -> bool:
+    """Whether a node may allocate much that only its `demand` can foresee, as a reshape of a broadcast tensor does."""
+    if node.op.demand is None or node.op.demand is VIEW["demand"]:
+        return False
+    sizes = [specs[value].nbytes for value in node.outputs]
+    return any(size is None or (size > 16 * _NOTABLE_BYTES and not node.op.allocates) for size in sizes)
+
+
+def _demanding(kernel: Kernel, node: Node) -> Kernel:
+    demand: Any = node.op.demand
+
+    def step(env: Allowance, values: list[Any]) -> None:
+        used = env.used
+        env.reserve(demand(*[values[value] for value in node.inputs], **node.attrs))
+        env.used = used
         kernel(env, values)
 
     return step
