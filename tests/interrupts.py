@@ -1,6 +1,12 @@
 """Stepping into a call at a chosen point, where Python could run a signal handler or switch threads."""
 
+import re
 import sys
+
+# Anywhere else, as in NumPy or a shape rule, an interrupt comes to the same as one just before that call.
+_STATEFUL = re.compile(
+    r"/farside/(?!ops/|core/|graph/|runtime/(call_site|operands|placement))|/(contextlib|threading).py"
+)
 
 
 class at_boundary:
@@ -13,7 +19,7 @@ class at_boundary:
         self._left, self._action = number, action
 
     def _hook(self, frame, event, argument):
-        if event in ("call", "c_return") and frame.f_code.co_filename != __file__:
+        if event in ("call", "c_return") and _STATEFUL.search(frame.f_code.co_filename):
             self._left -= 1
             if self._left < 0:
                 sys.setprofile(None)

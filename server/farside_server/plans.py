@@ -54,6 +54,7 @@ class Plan:
     multiple: bool = False
     inplace: Callable[..., Any] | None = None
     charge: int = 0  # bytes to reserve before running
+    workspace: int = 0  # those of them that it needs even in place
     unsized: bool = False  # it may allocate more than that, which is counted afterwards
     demand: Callable[..., int] | None = None
     quick: bool = False  # sure to take only microseconds
@@ -117,14 +118,14 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     output_bytes = sum(spec.nbytes or 0 for spec in plan.outputs)
     small = output_bytes <= SMALL_BYTES
     plan.charge = TENSOR_OVERHEAD * len(plan.outputs) + (output_bytes if op.allocates or small else inline_bytes)
-    workspace = workspace_bytes(op, specs, plan.attrs)
-    plan.charge += workspace
+    plan.workspace = workspace_bytes(op, specs, plan.attrs)
+    plan.charge += plan.workspace
     plan.unsized = any(spec.nbytes is None for spec in plan.outputs) or not (op.allocates or small)
     plan.demand = op.demand if plan.unsized and backend is NUMPY else None
     moved = output_bytes + sum(spec.nbytes or 0 for spec in specs)
     open_ended = op.stateful or op.version or plan.unsized or plan.attrs
     plan.quick = moved <= _QUICK_BYTES and backend is NUMPY and not open_ended
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
-    if plain and small and workspace <= SMALL_BYTES and len(specs) in (1, 2):
+    if plain and small and plan.workspace <= SMALL_BYTES and len(specs) in (1, 2):
         plan.route = int(Route(len(specs)))
         plan.first_shape, plan.second_shape = plan.inputs[0].shape, plan.inputs[-1].shape

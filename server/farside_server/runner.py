@@ -211,15 +211,18 @@ class Runner:
         return arrays
 
     def _execute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
-        queue = self.queue
-        if plan.inplace is not None and is_exclusive(arrays):
-            plan.inplace(*arrays, **plan.attrs)
-            queue.store[op_id] = arrays[0]
-        else:
-            try:
+        env = self._surroundings
+        env.op_id = op_id
+        try:
+            if plan.inplace is not None and is_exclusive(arrays):
+                if plan.workspace > SMALL_BYTES:
+                    env.reserve(plan.workspace)
+                plan.inplace(*arrays, **plan.attrs)
+                self.queue.store[op_id] = arrays[0]
+            else:
                 self._compute(plan, op_id, arrays)
-            finally:
-                self._surroundings.leave()
+        finally:
+            env.leave()
         plan.runs += 1
 
     def _observe(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
@@ -243,7 +246,6 @@ class Runner:
 
     def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
         env = self._surroundings
-        env.op_id = op_id
         if plan.charge > SMALL_BYTES:
             env.reserve(plan.charge)
         else:

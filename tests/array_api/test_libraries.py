@@ -29,6 +29,7 @@ def uses():
     from sklearn.decomposition import PCA
     from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
     from sklearn.linear_model import Ridge
+    from sklearn.metrics import pairwise_distances
     from sklearn.mixture import GaussianMixture
     from sklearn.preprocessing import StandardScaler
 
@@ -40,6 +41,7 @@ def uses():
         "LDA": lambda x, y: fitted(LinearDiscriminantAnalysis(), x, y, "predict_proba", "coef_", "means_"),
         "StandardScaler": lambda x, y: fitted(StandardScaler(), x, y, "transform", "scale_"),
         "GaussianMixture": lambda x, y: fitted(GaussianMixture(3, **mixture), x, y, "predict", "covariances_"),
+        "threads": lambda x, y: [pairwise_distances(x[:64], x[64:128], n_jobs=8) for _ in range(10)],
         "zscore": lambda x, y: [stats.zscore(x, axis=1)],
         "rfft": lambda x, y: [fft.rfft(x)],
     }
@@ -74,7 +76,7 @@ def printed(cluster):
 
 
 def test_estimators_give_numpys_numbers_under_both_executors(printed):
-    assert len(printed[2:]) == 16
+    assert len(printed[2:]) == 18
 
 
 def test_the_example_moves_little_of_200_mb(printed):

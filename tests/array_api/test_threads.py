@@ -42,7 +42,20 @@ def add_narrowed(x, row):
     x += (row + 1.0) * (np.arange(len(x)) == row)[:, None]
 
 
-WRITES = [assign, add_to_row, through_views, add_to_all, add_narrowed]
+@far.function
+def add_to(x, row):
+    x[row] += row + 1
+
+
+def traced(x, row):
+    add_to(x, np.int64(row))
+
+
+def traced_on_a_view(x, row):
+    add_to(x[:, :], np.int64(row))
+
+
+WRITES = [assign, add_to_row, through_views, add_to_all, add_narrowed, traced, traced_on_a_view]
 
 
 @pytest.fixture
@@ -80,6 +93,7 @@ def rival(x, work):
 
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_may_land_at_any_point_of_another(write):
+    write(far.zeros((2, 2), dtype=far.float32), 0)  # traced beforehand, since threads wait for each other's traces
     for boundary in itertools.count():
         x, rivals = far.zeros((2, 2), dtype=far.float32), []
         with at_boundary(boundary, lambda x=x, rivals=rivals: rivals.append(rival(x, lambda: write(x, 1)))):

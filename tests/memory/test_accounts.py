@@ -12,7 +12,6 @@ from harness import W0, eventually
 import farside as far
 from farside import errors
 from farside.core import cgroups
-from farside.ops.environment import census
 from farside_server import Server, ledger, machine
 
 MIB = 1 << 20
@@ -28,7 +27,7 @@ def test_the_ledger_agrees_with_a_full_count(seed):
             values.append(rng.choice(values)[1:] if values and rng.random() < 0.4 else np.empty(rng.randrange(50)))
             lacking = book.lacks(values[-1])
             assert book.add(values[-1]) == lacking
-        assert book.read()[1] == census(values)[1]
+        assert book.read()[1] == sum({id(owner): owner.nbytes for owner in map(ledger.buffer_of, values)}.values())
 
 
 @pytest.mark.parametrize("kind", ["tensors", "variables", "tensors that are replaced in turn"])
@@ -36,8 +35,7 @@ def test_near_the_limit_an_op_does_not_recount_what_is_alive(monkeypatch, kind):
     counted, buffer_of = [], ledger.buffer_of
     monkeypatch.setattr(ledger, "buffer_of", lambda value: counted.append(0) or buffer_of(value))
     with Server(listen="127.0.0.1:0", memory_limit=2500 * 1000) as server, far.connect(server.target, device=W0):
-        live = [far.ones(128) for _ in range(2000)]
-        live = [far.Variable(x) for x in live] if kind == "variables" else live
+        live = [far.Variable(far.ones(128)) if kind == "variables" else far.ones(128) for _ in range(2000)]
         x = far.ones(128)
         assert server._worker.status().memory_limit * 0.97 < 2001 * (1024 + 200)
         (x + x).wait()

@@ -105,7 +105,7 @@ def test_an_op_that_waits_for_memory_can_be_cancelled(fleet):
 
 def test_a_lost_receiver_frees_what_waited_for_it(fleet):
     context, link, receiver, threads = fill_the_sender(fleet)
-    waiting = far.max(far.ones(LIMIT - SIZE, dtype=far.uint8, device=W0))
+    waiting = far.max(far.ones(2 * SIZE, dtype=far.uint8, device=W0))
     receiver.kill()
     link.close()
     assert int(waiting) == 1

@@ -15,7 +15,7 @@ from ops.op_scaling import large_calls, prepared, small_calls
 
 from farside.errors import FarsideError
 from farside.ops import blocks
-from farside.ops.environment import census
+from farside.ops.environment import buffer_of
 from farside.ops.table import OPS
 
 NAMES = sorted(CASES.keys() & OPS.keys())
@@ -56,7 +56,8 @@ def test_a_kernel_allocates_no_more_than_is_reserved(name, small_buffers):
         ):  # made invalid, as a matrix is singular once its rows are broadcast
             continue
         if counted_afterwards:
-            reserved += census([*inputs, *(result if isinstance(result, list) else [result])])[1] - census(inputs)[1]
+            buffers = {id(x): x for x in map(buffer_of, result if isinstance(result, list) else [result])}
+            reserved += sum(x.nbytes for x in buffers.values() if not any(x is buffer_of(y) for y in inputs))
         call = [(x.dtype.name, x.shape, x.strides) for x in inputs], attrs
         assert peak <= reserved + SLACK, f"declare a workspace, or work in blocks: {call}"
         ran += 1

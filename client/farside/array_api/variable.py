@@ -48,7 +48,8 @@ class Variable(Tensor):
         else:
             # Only the worker can tell whether the name is taken by another shape or dtype, so wait for its answer.
             device = place(call, scope)
-            with Executor._of(device.cluster, False) if isinstance(device, RemoteDevice) else Executor(False):
+            executor = Executor._of(device.cluster, False) if isinstance(device, RemoteDevice) else Executor(False)
+            with scopes.restored(), executor:
                 (self._resource,) = dispatch(call)
         self._resource.known_spec()
         self._h = ABSENT
@@ -75,7 +76,7 @@ class Variable(Tensor):
         return id(self)
 
     def __copy__(self) -> Variable:
-        with scopes.device(self.device):
+        with scopes.restored(), scopes.device(self.device):
             return Variable(self)
 
     def __reduce__(self) -> tuple[Any, ...]:

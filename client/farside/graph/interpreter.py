@@ -7,15 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from farside.core.codec import cached_spec
 from farside.core.errors import translate
 from farside.core.tensor_spec import TensorSpec
 from farside.graph import scratch
 from farside.graph.program import Node, Program, infer
 from farside.ops.binding import bind, is_exclusive
-from farside.ops.environment import Environment, Resource
+from farside.ops.environment import Environment, buffer_of
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import VIEW, Kernel, infer_outputs, workspace_bytes
 from farside.ops.variables import READ
@@ -63,17 +61,11 @@ class _Meter(Allowance):
             self._users[buffer] -= 1
             self._live -= 0 if self._users[buffer] else nbytes
         for value in born:
-            buffer, nbytes = self._buffers[value] = _buffer(values[value])
+            owner = buffer_of(values[value])
+            buffer, nbytes = self._buffers[value] = id(owner), owner.nbytes
             self._live += 0 if self._users[buffer] else nbytes
             self._users[buffer] += 1
         self.used = self._live
-
-
-def _buffer(value: Any) -> tuple[int, int]:
-    array = value.array if isinstance(value, Resource) else value
-    while isinstance(getattr(array, "base", None), np.ndarray):
-        array = array.base
-    return id(array), array.nbytes
 
 
 class Interpreter:
@@ -139,8 +131,8 @@ class Interpreter:
             for value, array in program.constants.items()
         ]
         last_uses = program.last_uses()
-        buffer_of, layout = scratch.plan(program, specs, last_uses) if env.bind is bind else ({}, ())
-        places = {value: len(specs) + buffer for value, buffer in buffer_of.items()}  # the buffers follow the values
+        buffers, layout = scratch.plan(program, specs, last_uses) if env.bind is bind else ({}, ())
+        places = {value: len(specs) + buffer for value, buffer in buffers.items()}  # the buffers follow the values
         steps = []
         # Of the values that `_peak` leaves out: those that the meter has seen, and what has changed since it looked.
         counted: set[int] = set()

@@ -13,6 +13,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from farside.core.assigned import assigned
 from farside.core.attrs import decode_attr, encode_attr
 from farside.core.codec import cached_spec, decode_spec, decode_value, encode_spec, encode_value
 from farside.core.dtypes import Array
@@ -156,8 +157,7 @@ def infer(program: Program, inputs: Sequence[TensorSpec]) -> dict[int, TensorSpe
     specs.update((value, cached_spec(array.shape, array.dtype)) for value, array in program.constants.items())
     if _DEPTH.get() >= MAX_DEPTH:
         raise InvalidArgumentError(f"cond and while_loop are nested more than {MAX_DEPTH} deep")
-    token = _DEPTH.set(_DEPTH.get() + 1)
-    try:
+    with assigned({_DEPTH: _DEPTH.get() + 1}):
         for node in program.nodes:
             try:
                 outputs, _ = infer_outputs(node.op, [specs[value] for value in node.inputs], node.attrs)
@@ -166,8 +166,6 @@ def infer(program: Program, inputs: Sequence[TensorSpec]) -> dict[int, TensorSpe
             except FarsideError as error:
                 raise node.blame(error) from None
             specs.update(zip(node.outputs, outputs, strict=True))
-    finally:
-        _DEPTH.reset(token)
     return specs
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,13 +35,6 @@ def buffer_of(value: Any) -> Any:
     while isinstance(getattr(array, "base", None), np.ndarray):
         array = array.base
     return array
-
-
-def census(values: Iterable[Any]) -> tuple[int, int]:
-    """How many distinct tensors these are, and how many bytes they keep allocated."""
-    tensors = {id(value): value for value in values}
-    buffers = {id(buffer): buffer.nbytes for buffer in map(buffer_of, tensors.values())}
-    return len(tensors), sum(buffers.values())
 
 
 class Environment(Protocol):

@@ -214,7 +214,7 @@ def _components(names: Iterable[DeviceLike]) -> tuple[Device, ...]:
 
 
 def _find(name: DeviceLike) -> Device:
-    with scopes.device(None), scopes.device(name) as device:
+    with scopes.restored(), scopes.device(None), scopes.device(name) as device:
         if device is None:
             raise InvalidArgumentError(f"{name!r} names no device; write a name such as '/job:worker/task:0'")
         return device

@@ -22,14 +22,14 @@ from farside.runtime.local import run_locally
 from farside.runtime.operands import native, to_handles
 from farside.runtime.placement import check_copy, cluster_of, default_device, place
 from farside.runtime.remote_handle import RemoteHandle
-from farside.runtime.scopes import SCOPE, Scope, run_in
+from farside.runtime.scopes import SCOPE, Scope, within
 
 
 def dispatch(call: Call) -> tuple[Handle, ...]:
     """Give an op to the innermost interceptor, or if there is none, place it and run or issue it."""
     scope = SCOPE.get()
     if scope.interceptors:
-        try:  # `run_in`, less a call
+        try:
             SCOPE.set(scope.outer())
             return scope.interceptors[0]._intercept(call)
         finally:
@@ -45,7 +45,8 @@ def dispatch(call: Call) -> tuple[Handle, ...]:
     if isinstance(device, VirtualDevice):
         if call.device is None and scope.device is not None and call.target is None and not call.op.pinned:
             call.device = scope.device
-        return run_in(scope.bare(), device._intercept, call)
+        with within(scope.bare()):
+            return device._intercept(call)
     return _run_on_client(call, scope)
 
 
@@ -138,5 +139,6 @@ def peek(op: Op, handle: Handle, attrs: Attrs, timeout: float | None = None) -> 
     if isinstance(handle, RemoteHandle):
         handle.wait(timeout)
         scope.executors = (Executor._of(handle.device.cluster, True),)
-    alias = run_in(scope, copy_to, handle, handle.device)  # explicit, so that the tensor does not keep it
-    return run_in(scope, dispatch, Call(op, (alias,), attrs))[0].read(timeout)
+    with within(scope):
+        alias = copy_to(handle, handle.device)  # explicit, so that the tensor does not keep it
+        return dispatch(Call(op, (alias,), attrs))[0].read(timeout)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
+from farside.core.assigned import assigned
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import InvalidArgumentError
 from farside.runtime.devices import VIRTUAL, Device, DeviceLike, VirtualDevice, as_spec, resolve_device
@@ -17,8 +17,6 @@ from farside.runtime.devices import VIRTUAL, Device, DeviceLike, VirtualDevice, 
 if TYPE_CHECKING:
     from farside.runtime.call import Interceptor
     from farside.runtime.executor import Executor
-
-T = TypeVar("T")
 
 _SUSPENDS = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 POLICIES = ("silent", "warn", "explicit", "silent_for_int32")
@@ -156,24 +154,14 @@ def leave(owner: object) -> None:
     blocks.remove(block)
 
 
-def run_in(scope: Scope, work: Callable[..., T], *arguments: Any) -> T:
-    """Call a function in a scope. Unlike with a context manager, no interrupt can leave that scope in force."""
-    previous = SCOPE.get()
-    try:
-        SCOPE.set(scope)
-        return work(*arguments)
-    finally:
-        SCOPE.set(previous)
+def within(scope: Scope) -> assigned:
+    """Put a scope in force for a block of the library's own, which cannot be suspended."""
+    return assigned({SCOPE: scope})
 
 
-@contextlib.contextmanager
-def within(scope: Scope) -> Iterator[None]:
-    previous = SCOPE.get()
-    try:
-        SCOPE.set(scope)
-        yield
-    finally:
-        SCOPE.set(previous)
+def restored() -> assigned:
+    """Goes before the library's own uses of `device` and the like, so that an interrupt leaves none in force."""
+    return within(SCOPE.get())
 
 
 class _Entered(contextlib.ContextDecorator):

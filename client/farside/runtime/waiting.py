@@ -12,15 +12,18 @@ from __future__ import annotations
 import _thread
 import contextlib
 import functools
+import itertools
 import math
 import numbers
 import threading
 import time
-from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from farside.core.assigned import assigned
 from farside.core.errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
 
 P = ParamSpec("P")
@@ -75,9 +78,8 @@ def bounded(function: Callable[P, T]) -> Callable[P, T]:
         timeout: Any = kwargs.get("timeout")
         if timeout is None:
             return function(*args, **kwargs)
-        context = copy_context()  # so there is nothing to restore, which Ctrl-C could prevent
-        context.run(_ENCLOSING.set, Deadline(timeout))
-        return context.run(function, *args, **kwargs)
+        with assigned({_ENCLOSING: Deadline(timeout)}):
+            return function(*args, **kwargs)
 
     return call
 
@@ -128,6 +130,18 @@ class Promise(SimpleQueue[T | Exception], Generic[T]):
                 raise outcome
             finally:
                 del outcome  # or the traceback, and the tensors in its frames, would be left in a cycle
+
+
+def holding(locks: Iterable[threading.RLock], work: Callable[[], T]) -> T:
+    """Do work under several locks. They are taken in one order everywhere, and no interrupt leaves one held."""
+    ordered: list[Any] = sorted(set(locks), key=id)
+    taken: list[bool] = []
+    release = map(_thread.RLock.release, itertools.compress(ordered, taken))
+    try:
+        taken.extend(map(_thread.RLock.acquire, ordered))
+        return work()
+    finally:
+        deque(release, 0)
 
 
 def in_background(work: Callable[[], T]) -> Promise[T]:

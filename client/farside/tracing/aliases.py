@@ -19,9 +19,7 @@ _MAX_WORK = 10_000
 
 def root(x: Any) -> Any:
     """The tensor that owns a view's elements. Anything else is its own root."""
-    while (origin := getattr(x, "_origin", None)) is not None:
-        x = origin.base
-    return x
+    return x._root() if isinstance(x, Tensor) else x
 
 
 def path(x: Tensor) -> Path:

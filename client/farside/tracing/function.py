@@ -133,7 +133,7 @@ class Function:
                 f"read at {stale.site}; pass it as an argument, or make it a Variable and assign to that"
             )
         inputs += traced.captured()
-        return traced.deliver(routine(inputs, traced.written | variables if variables else traced.written), given)
+        return traced.call(routine, inputs, given, traced.written | variables if variables else traced.written)
 
     def _untraced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the Python itself, on tensors and giving tensors, as a trace would."""

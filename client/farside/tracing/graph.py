@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, Self
@@ -104,7 +105,7 @@ class Graph:
         call = Call(FUNCTION, tuple(arguments), {})
         inputs = arguments + traced.captured()
         if trace is not None:
-            return traced.deliver(replay(traced.program, inputs, variables, trace.place(call)), given)
+            return traced.call(functools.partial(replay, traced.program), inputs, given, variables, trace.place(call))
         here = place(call, scope)
         key = (here, scope.policy, current_cluster(), *[(x.known_spec(), x.literal or x.device) for x in inputs])
         if (routine := self._routines.get(key)) is None:
@@ -112,7 +113,7 @@ class Graph:
             if len(self._routines) >= _MAX_ROUTINES:
                 self._routines.clear()
             routine = self._routines[key] = specialized(traced.name, traced.program, inputs, here)
-        return traced.deliver(routine(inputs, variables), given)
+        return traced.call(routine, inputs, given, variables)
 
     def _check_separate(self, given: list[Any]) -> None:
         traced = self._traced

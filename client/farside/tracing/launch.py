@@ -19,7 +19,7 @@ from farside.runtime.executor import pipeline_for
 from farside.runtime.handles import Handle
 from farside.runtime.issue import copy_window, run_together
 from farside.runtime.placement import cluster_of, mixed_contexts
-from farside.runtime.scopes import SCOPE, run_in
+from farside.runtime.scopes import SCOPE, within
 from farside.tracing.replay import replay
 
 
@@ -69,7 +69,8 @@ class Launcher:
         scope = SCOPE.get()
         policy = scope.policy or (self._cluster.placement if self._cluster else "silent")
         if scope.interceptors or policy != "silent":  # The policy was applied to each op as it was traced.
-            return run_in(scope.replace(interceptors=(), policy="silent"), self.launch, inputs, variables)
+            with within(scope.replace(interceptors=(), policy="silent")):
+                return self.launch(inputs, variables)
         if self._stages is None:
             return replay(self._program, inputs, variables)
         for part in self._with_plugins:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from farside.array_api.tensor import Tensor
+from farside.core.assigned import assigned
 from farside.tracing import watches
 from farside.tracing.mentions import ATTRIBUTE, CONSTANT, GLOBAL, LOCAL, Mention, mentions
 from farside.tracing.watches import ATOMS, MISSING, Steps, Watch
@@ -65,21 +65,21 @@ class Observer:
         self._stored: set[tuple[int, Steps]] = set()
         self._meet(function)
 
-    @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
+    def call(self, work: Callable[[], Any]) -> Any:
         """A debugger keeps its hook. The profiler's then serves, which cannot tell which lines of a function ran."""
         free = sys.gettrace() in (None, _hook)
         get, install = (sys.gettrace, sys.settrace) if free else (sys.getprofile, sys.setprofile)
-        outermost, token = get() is None, OBSERVER.set(self)
-        try:
-            if outermost:
-                install(_hook)
-            yield
-        finally:
-            if outermost and get() is _hook:
-                install(None)
-            OBSERVER.reset(token)
+        outermost = OBSERVER.get() is None
+        with assigned({OBSERVER: self}):
+            try:
+                if get() is None:
+                    install(_hook)
+                result = work()
+            finally:
+                if outermost and get() is _hook:
+                    install(None)
         self._conclude()
+        return result
 
     def is_users(self, module: dict[str, Any]) -> bool:
         """Given a module's globals. An installed library counts only if the traced function is from it."""

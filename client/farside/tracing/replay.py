@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from farside.array_api.variable import Variable, variable_of
+from farside.core.assigned import assigned
 from farside.core.errors import FarsideError
 from farside.graph.program import Program
 from farside.runtime.call import Call
 from farside.runtime.devices import Device
 from farside.runtime.dispatch import dispatch
 from farside.runtime.handles import Handle, LocalHandle
-from farside.runtime.scopes import SCOPE, within
+from farside.runtime.scopes import SCOPE
 from farside.tracing.trace import REPLAYED_SITE
 from farside.tracing.values import ANYWHERE
 
@@ -23,23 +24,17 @@ def replay(
     values = dict(zip(program.inputs, inputs, strict=True))
     values.update((value, LocalHandle(array, literal=True)) for value, array in program.constants.items())
     named = {program.inputs[position]: variable for position, variable in variables.items()}
-    token = REPLAYED_SITE.set("")
-    try:
-        # Each op has its device, and passed the placement policy, from when it was first traced.
-        with within(SCOPE.get().replace(device=here, by_name=False, policy="silent")):
-            for node, dying in zip(program.nodes, program.last_uses(), strict=True):
-                REPLAYED_SITE.set(node.call_site)
-                writes = tuple([named[v] if v in named else variable_of(values[v], "Variable") for v in node.writes])
-                device = node.device if str(node.device) else here
-                try:
-                    outputs = dispatch(
-                        Call(node.op, tuple([values[v] for v in node.inputs]), node.attrs, device, writes)
-                    )
-                except FarsideError as error:
-                    raise node.blame(error) from error.__cause__
-                values.update(zip(node.outputs, outputs, strict=True))
-                for value in dying:
-                    del values[value]
-    finally:
-        REPLAYED_SITE.reset(token)
+    # Each op has its device, and passed the placement policy, from when it was first traced.
+    with assigned({SCOPE: SCOPE.get().replace(device=here, by_name=False, policy="silent"), REPLAYED_SITE: ""}):
+        for node, dying in zip(program.nodes, program.last_uses(), strict=True):
+            REPLAYED_SITE.set(node.call_site)
+            writes = tuple([named[v] if v in named else variable_of(values[v], "Variable") for v in node.writes])
+            device = node.device if str(node.device) else here
+            try:
+                outputs = dispatch(Call(node.op, tuple([values[v] for v in node.inputs]), node.attrs, device, writes))
+            except FarsideError as error:
+                raise node.blame(error) from error.__cause__
+            values.update(zip(node.outputs, outputs, strict=True))
+            for value in dying:
+                del values[value]
     return [values[value] for value in program.outputs]

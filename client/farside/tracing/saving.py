@@ -84,7 +84,7 @@ def from_bytes(data: bytes) -> Traced:
         elif kind == "tensor":
             captures.append(LocalHandle(decode_value(capture.tensor)))
         else:
-            with scopes.device(resolve_device(capture.device)):
+            with scopes.restored(), scopes.device(resolve_device(capture.device)):
                 written[position] = Variable(decode_value(capture.variable))
             captures.append(written[position]._resource)
         if not compatible(program.specs[position], ITERATION if kind == "stream" else captures[-1].spec):

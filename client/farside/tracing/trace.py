@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from farside.array_api.variable import Variable
+from farside.core.assigned import assigned
 from farside.core.dtypes import Array
 from farside.core.errors import FailedPreconditionError, FarsideError
 from farside.core.tensor_spec import TensorSpec
@@ -28,7 +28,7 @@ from farside.runtime.devices import LOCAL, Device, RemoteDevice, VirtualDevice
 from farside.runtime.handles import Handle, LocalHandle
 from farside.runtime.local import check_in_place
 from farside.runtime.placement import check_copy, chosen_device, default_device, mixed_contexts
-from farside.runtime.scopes import SCOPE, within
+from farside.runtime.scopes import SCOPE
 from farside.tracing.values import ANYWHERE, OPEN, TracedHandle
 
 # A larger array is an input, which a worker keeps a copy of, and a larger result is computed when the program runs.
@@ -69,16 +69,10 @@ class Trace:
         self._captured: dict[Handle, int] = {}
         self._own_draws: dict[int, tuple[weakref.ref[Any], int]] = {}
 
-    @contextlib.contextmanager
-    def recording(self, *, beside: Sequence[Trace] = (), **scope: Any) -> Iterator[None]:
+    def recording(self, *, beside: Sequence[Trace] = (), **scope: Any) -> assigned:
         """No enclosing tape sees the ops. Values of the traces `beside` can be captured, though those are over."""
         self._beside = beside
-        token = OPEN.set((self, *beside, *OPEN.get()))
-        try:
-            with within(SCOPE.get().replace(interceptors=(self,), **scope)):
-                yield
-        finally:
-            OPEN.reset(token)
+        return assigned({OPEN: (self, *beside, *OPEN.get()), SCOPE: SCOPE.get().replace(interceptors=(self,), **scope)})
 
     def argument(self, spec: TensorSpec, device: Device, *, literal: bool = False) -> TracedHandle:
         handle = self._handle(spec, device, current_site(), literal)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from farside.core.tensor_spec import TensorSpec
 from farside.graph.program import Program
 from farside.runtime.devices import Device
 from farside.runtime.handles import Handle
+from farside.runtime.waiting import holding
 from farside.tracing import aliases
 from farside.tracing.equality import exact
 from farside.tracing.observer import Observer
@@ -25,6 +27,7 @@ from farside.tracing.trace import Trace, current_trace, draw_number
 from farside.tracing.watches import MISSING, Watch
 
 TENSOR: Any = type("Tensor", (), {"__repr__": lambda self: "<tensor>"})()  # among leaves: the next input or output
+_HOST_MEMORY = threading.RLock()  # stands for every NumPy array that a call writes back into
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,22 @@ class Traced:
         arrays = [given[position] for position in self.changed] + [reference() for reference in self.outside]
         return any(other >= count for _, other in aliases.overlapping(arrays, range(count)))
 
-    def deliver(self, outputs: Sequence[Handle], given: Sequence[Any]) -> Any:
-        """The results of a call, which had these tensor arguments."""
+    def call(self, run: Callable[..., Sequence[Handle]], inputs: list[Handle], given: Sequence[Any], *rest: Any) -> Any:
+        """The results of `run(inputs, *rest)`, for these tensor arguments. Like any write, it is one step to threads."""
+        if not self.changed:
+            return self._deliver(run(inputs, *rest), given)
+
+        def step() -> Any:
+            for position in self.changed:
+                if isinstance(given[position], Tensor):
+                    inputs[position] = given[position]._handle()  # afresh, since it was read without the lock
+            return self._deliver(run(inputs, *rest), given)
+
+        locks = [x._lock() for x in given if isinstance(x, Tensor)]
+        on_host = any(not isinstance(x := given[n], Tensor) or x._root()._h.shared for n in self.changed)
+        return holding(locks + [_HOST_MEMORY] * on_host, step)
+
+    def _deliver(self, outputs: Sequence[Handle], given: Sequence[Any]) -> Any:
         remaining = iter(outputs)
         leaves = [wrap(next(remaining)) if leaf is TENSOR else leaf for leaf in self.results.leaves]
         for position in self.changed:
@@ -137,8 +154,7 @@ def trace_function(
         args, kwargs = nest.unflatten(layout, stand_ins)
         before = _entries(args, kwargs)
         observer = Observer(function, [leaf for leaf in leaves if not isinstance(leaf, Placeholder)])
-        with observer.observing():
-            results, result_layout = nest.flatten(function(*args, **kwargs))
+        results, result_layout = nest.flatten(observer.call(lambda: function(*args, **kwargs)))
         lost = [*_rebound(before, _entries(args, kwargs)), *observer.lost]
         arrays = [isinstance(result, Tensor | np.ndarray) for result in results]
         returned = [
