@@ -26,12 +26,21 @@ def test_bad_names_are_refused_with_an_example(name):
         DeviceSpec.parse(name)
 
 
+@pytest.mark.parametrize("job", ["x:y", "worker:task:0", "worker:", ":"])
+def test_a_job_name_holds_no_colon(job):
+    with pytest.raises(InvalidArgumentError, match=r"is not a device name.*holds a colon"):
+        DeviceSpec.parse(f"/job:{job}")
+    for arguments in [({job: "a:1"},), ({"w": "a:1"}, job)]:
+        with pytest.raises(InvalidArgumentError, match=r"cannot be part of a device name.*':'"):
+            ServerDef(*arguments)
+
+
 @pytest.mark.parametrize("case", NAMES["merge"])
 def test_scopes_merge_field_by_field(case):
     assert str(reduce(DeviceSpec.merge, map(DeviceSpec.parse, case["scopes"]))) == case["result"]
 
 
-@pytest.mark.parametrize("job", ["my-job.2", "2nd", "cpu", "task", "two words", "a:b", "rechenknecht-ü"])
+@pytest.mark.parametrize("job", ["my-job.2", "2nd", "cpu", "task", "two words", "rechenknecht-ü"])
 def test_every_job_of_a_cluster_has_a_name(job):
     (name,) = ServerDef({job: "localhost:1"}).cluster
     assert DeviceSpec.parse(f"/job:{name}/task:0") == DeviceSpec(job=job, task=0)

@@ -7,10 +7,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from google.protobuf import json_format, text_format
 
 from farside.core.config_syntax import MAX_BYTES
 from farside.core.errors import FarsideError, InvalidArgumentError, NotFoundError
 from farside.core.server_def import ServerDef, as_server_def
+from farside_protos.server_def_pb2 import ClusterDef
 
 DATA = Path(__file__).parents[1] / "data" / "server_defs"
 EXPECTED = json.loads((DATA / "expected.json").read_text())
@@ -82,6 +84,20 @@ def test_other_session_options_are_skipped(load, name, content):
     assert load(name, content) == ServerDef({"w": "a:1"}, log_device_placement=True)
 
 
+@pytest.mark.parametrize("job", ["worker", "ps", "job", "cluster"])  # the bytes of "ps" are also a valid message
+def test_a_bare_cluster_def(load, job):
+    message = ClusterDef(job=[{"name": job, "tasks": {0: "node-a:2222", 3: "node-b:2222"}}])
+    forms = {
+        "pbtxt": f"# cluster\n\n{text_format.MessageToString(message)}",
+        "txtpb": text_format.MessageToString(message, as_one_line=True, pointy_brackets=True),
+        "json": json_format.MessageToJson(message),
+        "pb": message.SerializeToString(),
+    }
+    for suffix, content in forms.items():
+        expected = ServerDef({job: {0: "node-a:2222", 3: "node-b:2222"}})
+        assert load(f"c.{suffix}", content) == load("no_suffix", content) == expected
+
+
 def test_tf_config(monkeypatch):
     config = {"cluster": CLUSTER, "task": {"type": "ps", "index": "5", "trial": 1}, "environment": "cloud", "job": {}}
     monkeypatch.setenv("TF_CONFIG", json.dumps(config))
@@ -109,9 +125,9 @@ def test_yaml_anchors_and_merges(load):
     assert load("c.yaml", text).cluster == {"w": {0: "a:1"}, "ps": {10: "a:3"}}
 
 
-@pytest.mark.parametrize("text", ["token_file: secret\nw: [a:1]", "token_file: secret\ncluster: {w: [a:1]}"])
+@pytest.mark.parametrize("text", ["w: [a:1]", "cluster: {w: [a:1]}", "job: [{name: w, tasks: {0: a:1}}]"])
 def test_token_file_is_relative_to_the_cluster_file(load, tmp_path, text):
-    assert load("c.yaml", text) == ServerDef({"w": "a:1"}, token_file=tmp_path / "secret")
+    assert load("c.yaml", f"token_file: secret\n{text}") == ServerDef({"w": "a:1"}, token_file=tmp_path / "secret")
 
 
 def test_every_form_that_connect_takes(tmp_path):
@@ -174,6 +190,8 @@ MISTAKES = [
     ("pbtxt", ONE_JOB + "default_session_config { a: 1 }\ntask_idnex: 1", "line 3.*task_idnex"),
     ("pbtxt", ONE_JOB.replace("value", "valeu"), "valeu"),
     ("pbtxt", ONE_JOB.replace("tasks", 'tasks { value: "a:2" } tasks'), "same key"),
+    ("pbtxt", 'job { name: "w" tasks { value: "a:1" } tasks { value: "a:2" } }', "have the same key"),
+    ("pbtxt", 'job { name: "w" tasks { value: "a:1" } }\njob_name: "w"', "ClusterDef text: line 2.*job_name"),
     ("pbtxt", ONE_JOB + 'protocol: "grpc+verbs"', "use 'grpc'"),
     ("pbtxt", ONE_JOB + "port: 70000", "port is too large"),
     ("pbtxt", ONE_JOB + 'default_session_config { device_filters: "ps" }', "device_filters: 'ps' is not a device"),

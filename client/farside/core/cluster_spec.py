@@ -51,10 +51,10 @@ def checked_job_name(name: object) -> str:
     name = name.strip()
     if not name:
         raise InvalidArgumentError("a job has no name; give it one, such as 'worker'")
-    if "/" in name or name == "*" or not name.isprintable():
+    if "/" in name or ":" in name or name == "*" or not name.isprintable():
         raise InvalidArgumentError(
             f"the job name {name!r:.80} cannot be part of a device name; "
-            "choose one that is not '*' and has no '/' or control characters"
+            "choose one that is not '*' and has no '/', ':' or control characters"
         )
     return name
 

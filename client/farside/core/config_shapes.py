@@ -1,7 +1,7 @@
 """From a parsed document to the fields of a `ServerDef`.
 
-A document is a list of addresses, a `{job: addresses}` table, or has a `cluster` section. Beside that section stand
-TF_CONFIG's `task`, or a ServerDef's fields under their proto or JSON names.
+A document is a list of addresses, a `{job: addresses}` table, a ClusterDef, or has a `cluster` section. Beside that
+section stand TF_CONFIG's `task`, or a ServerDef's fields under their proto or JSON names.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ def server_def_fields(document: object) -> dict[str, Any]:
         raise InvalidArgumentError(
             f'holds {document!r:.60}, not a cluster; map jobs to addresses, like {{"worker": ["localhost:2222"]}}'
         )
-    if _is_cluster_def(document):
-        document = {"cluster": document}
+    if _is_cluster_def(jobs := {key: value for key, value in document.items() if key != "token_file"}):
+        document = {"cluster": jobs, "token_file": document.get("token_file")}
     section = document.get("cluster")
     if not isinstance(section, Mapping) or _is_sparse_job(section):
         return _bare_table(document)

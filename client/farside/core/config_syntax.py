@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -75,7 +76,7 @@ def decode_text(data: bytes) -> str | None:
 
 
 def parse_bytes(data: bytes, suffix: str) -> Any:
-    """The document in a file. A ServerDef message comes out as its JSON form would."""
+    """The document in a file. A ServerDef or ClusterDef message comes out as its JSON form would."""
     text = decode_text(data)
     if text is None:
         return _parse_binary(data)
@@ -236,15 +237,17 @@ class _YamlBuilder:
 def _parse_binary(data: bytes) -> Any:
     from google.protobuf import json_format, message
 
-    from farside_protos.server_def_pb2 import ServerDef
+    from farside_protos.server_def_pb2 import ClusterDef, ServerDef
 
-    try:
-        document = json_format.MessageToDict(ServerDef.FromString(data), preserving_proto_field_name=True)
-    except (message.DecodeError, UnicodeDecodeError):
-        document = {}
-    if "cluster" not in document:
-        raise InvalidArgumentError("is neither text nor a whole binary ServerDef with a cluster; write the file again")
-    return document
+    # Either message may parse as the other. But a ServerDef read as a ClusterDef has no tasks, so that is tried first.
+    with contextlib.suppress(message.DecodeError, UnicodeDecodeError):
+        cluster = ClusterDef.FromString(data)
+        if any(job.tasks for job in cluster.job):
+            return json_format.MessageToDict(cluster)
+    with contextlib.suppress(message.DecodeError, UnicodeDecodeError):
+        if (server := ServerDef.FromString(data)).HasField("cluster"):
+            return json_format.MessageToDict(server, preserving_proto_field_name=True)
+    raise InvalidArgumentError("is neither text nor a whole binary ServerDef or ClusterDef; write the file again")
 
 
 def _parse_text_proto(text: str) -> Any:
@@ -253,12 +256,14 @@ def _parse_text_proto(text: str) -> Any:
     from farside_protos.server_def_pb2 import ServerDef
 
     strict_part, task_entries = _without_session_config(text)
+    parsed = ServerDef()
+    target = parsed.cluster if re.match(r"(?:\s|#.*)*+job\b", text) else parsed
     try:
-        text_format.Parse(strict_part, ServerDef())
-        parsed = text_format.Parse(text, ServerDef(), allow_unknown_field=True)
+        text_format.Parse(strict_part, type(target)())
+        text_format.Parse(text, target, allow_unknown_field=True)
     except (text_format.ParseError, ValueError) as error:
         problem = re.sub(r"^(\d+):(\d+) :", r"line \1, column \2:", str(error))
-        raise _malformed("ServerDef text", problem, "correct the spelling or syntax there") from None
+        raise _malformed(f"{target.DESCRIPTOR.name} text", problem, "correct the spelling or syntax there") from None
     kept = sum(len(job.tasks) for job in parsed.cluster.job)
     if task_entries > kept + sum(len(job.tasks) for job in parsed.cluster_device_filters.jobs):
         raise InvalidArgumentError("two `tasks` of one job have the same key (none means 0); give each its own `key`")

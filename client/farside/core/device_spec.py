@@ -68,6 +68,8 @@ def _parse(text: str) -> DeviceSpec:
         job = fields.get("job")
         if job == "":
             raise ValueError("the job has no name")
+        if job and ":" in job:
+            raise ValueError(f"the job name {job!r} holds a colon, and parts are separated by '/'")
         device_type, device_index = _device(fields["device"]) if "device" in fields else (None, None)
         return DeviceSpec(
             None if job == "*" else job,
