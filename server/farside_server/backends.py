@@ -43,16 +43,16 @@ class Device:
     shared: MutableMapping[str, Any] = field(default_factory=weakref.WeakValueDictionary)
 
 
-def make_devices(cpu_count: int, backend: str | None) -> list[Device]:
+def make_devices(cpu_count: int, backend: str | None, max_gpus: int | None = None) -> list[Device]:
     """The CPU devices, then any GPUs. With no back end named, torch is imported only where there may be a GPU."""
     if backend not in (None, "numpy", "torch"):
         raise InvalidArgumentError(f"the back end is 'numpy' or 'torch', not {backend!r}")
     devices = {("CPU", index): Device("CPU", index) for index in range(cpu_count)}
     if backend == "torch" or (
-        backend is None and os.path.exists("/dev/nvidiactl") and importlib.util.find_spec("torch")
+        backend is None and max_gpus != 0 and os.path.exists("/dev/nvidiactl") and importlib.util.find_spec("torch")
     ):
         from farside_server.torch_backend import offer
 
-        for kind, index, offered in offer(cpu_count, backend == "torch"):
+        for kind, index, offered in offer(cpu_count, backend == "torch", max_gpus):
             devices[kind, index] = Device(kind, index, offered)
     return list(devices.values())

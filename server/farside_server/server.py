@@ -282,5 +282,6 @@ def _configure(
         allow_soft_placement=definition.allow_soft_placement,
         log_device_placement=definition.log_device_placement,
         operation_timeout=definition.operation_timeout,
+        max_gpus=definition.device_count.get("GPU"),
         **sizes,
     )

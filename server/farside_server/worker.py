@@ -56,13 +56,14 @@ class Config:
     operation_timeout: float | None = None
     data_dir: str | None = None
     backend: str | None = None
+    max_gpus: int | None = None
 
 
 class Worker:
     def __init__(self, config: Config, dialer: Dialer) -> None:
         self.config = config
         self.dialer = dialer
-        self.devices = make_devices(config.devices, config.backend)
+        self.devices = make_devices(config.devices, config.backend, config.max_gpus)
         self.peer_traffic = TrafficMeter()  # what this worker sends to others
         self.served_traffic = TrafficMeter()  # the calls that it answers
         self.rings = RingPool()

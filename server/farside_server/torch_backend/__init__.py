@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("farside.worker")
 
 
-def offer(cpu_devices: int, on_cpu: bool) -> list[tuple[str, int, Backend]]:
-    """The kind, index and back end of each GPU that CUDA finds, and with `on_cpu` of the CPU devices."""
+def offer(cpu_devices: int, on_cpu: bool, max_gpus: int | None = None) -> list[tuple[str, int, Backend]]:
+    """The kind, index and back end of each GPU that CUDA finds up to `max_gpus`, and with `on_cpu` of the CPU devices."""
     try:
         import torch
     except Exception as error:
@@ -29,8 +29,8 @@ def offer(cpu_devices: int, on_cpu: bool) -> list[tuple[str, int, Backend]]:
     if on_cpu:
         backend = TorchBackend(torch.device("cpu"))
         offered += [("CPU", index, backend) for index in range(cpu_devices)]
-    if torch.cuda.is_available():
-        for index in range(torch.cuda.device_count()):
+    if max_gpus != 0 and torch.cuda.is_available():
+        for index in range(torch.cuda.device_count())[:max_gpus]:
             _log.info("GPU:%d is %s", index, torch.cuda.get_device_name(index))
             offered.append(("GPU", index, TorchBackend(torch.device("cuda", index))))
     elif not on_cpu:
