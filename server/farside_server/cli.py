@@ -89,12 +89,16 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
     Give it --server-def, or --cluster with --job and --task, or TF_CONFIG in the environment. With only --listen, it
     takes its name from each client's cluster.
     """
+    from farside.core import cores
+
     if die_with_parent:
         daemon.die_with_parent()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
     logging.getLogger("farside").setLevel(log_level.upper())
     if flags["threads"] is not None:
         os.environ.update(dict.fromkeys(_BLAS_VARIABLES, str(flags["threads"])))
+    elif (quota := cores.usable_cores()) < cores.visible_cores():
+        os.environ.setdefault("OMP_NUM_THREADS", str(quota))  # each library reads this unless its own variable is set
     # gRPC's own log lines repeat, less clearly, what the worker reports.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE" if log_level != "debug" else "INFO")
 

@@ -150,7 +150,7 @@ def test_a_bad_size_is_refused(jobs):
 
 
 def test_cores_are_shared_out(monkeypatch):
-    monkeypatch.setattr(local, "_usable_cores", lambda: 8)
+    monkeypatch.setattr(local, "usable_cores", lambda: 8)
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     assert [local._fair_share(workers) for workers in (1, 3, 16)] == [8, 2, 1]

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
+from farside.core.cores import usable_cores
 from farside.launch.base import LaunchedCluster, PathOrName, tasks_of, worker_arguments
 from farside.launch.process import Command
 
@@ -54,17 +52,6 @@ def child_command(arguments: Iterable[str]) -> Command:
 
 
 def _fair_share(workers: int) -> int:
-    share = max(1, _usable_cores() // workers)
+    share = max(1, usable_cores() // workers)
     limits = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"))
     return min([share, *(int(limit) for limit in limits if limit.isdecimal() and int(limit) > 0)])
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container's CPU quota, under cgroup v2 and v1. "max" and -1 mean that there is none.
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = (int(word) for file in files for word in Path("/sys/fs/cgroup", file).read_text().split())
-            if quota > 0:
-                return min(cores, math.ceil(quota / period))
-    return cores
