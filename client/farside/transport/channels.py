@@ -18,7 +18,7 @@ from farside.core.errors import (
     ResourceExhaustedError,
     UnauthenticatedError,
 )
-from farside.transport.credentials import TLS, TOKEN_KEY, read_pem, token_bytes
+from farside.transport.credentials import TLS, TOKEN_KEY, read_pem, system_roots, token_bytes
 from farside.transport.options import Options, channel_options
 
 SERVICE = "farside.Worker"
@@ -76,7 +76,7 @@ class Dialer:
         self._options: Options = []
         if tls is not None:
             ca, cert, key = read_pem(tls)
-            self._credentials = grpc.ssl_channel_credentials(ca, key, cert)
+            self._credentials = grpc.ssl_channel_credentials(ca or system_roots(), key, cert)
             if tls.server_name:
                 self._options = [("grpc.ssl_target_name_override", tls.server_name)]
 

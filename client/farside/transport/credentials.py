@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +57,36 @@ def read_pem(tls: TLS) -> tuple[bytes | None, bytes | None, bytes | None]:
             f"{tls.cert} and {tls.key} are not a PEM certificate and its unencrypted key"
         ) from None
     return ca, cert, key
+
+
+def system_roots() -> bytes | None:
+    """The authorities that Python's `ssl` trusts by default, in PEM.
+
+    None leaves it to gRPC, which reads the file that its own variable names, or else the bundle that it ships.
+    """
+    import ssl
+
+    if os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):
+        return None
+    # A context lists the authorities in Windows' stores and in OpenSSL's file, but not those in its folders, nor a
+    # server's own certificate that the file pins.
+    listed = ssl.create_default_context().get_ca_certs(binary_form=True)
+    roots = [ssl.DER_cert_to_PEM_cert(certificate).encode() for certificate in listed]
+    paths = ssl.get_default_verify_paths()
+    files = [paths.cafile] if paths.cafile else []
+    for folder in filter(None, os.environ.get(paths.openssl_capath_env, paths.openssl_capath).split(os.pathsep)):
+        files += glob.glob(os.path.join(glob.escape(folder), "[0-9a-f]" * 8 + ".[0-9]*"))
+    for file in files:
+        with contextlib.suppress(OSError):
+            roots.append(Path(file).read_bytes())
+    pem = b"\n".join(dict.fromkeys(roots))
+    if b"CERTIFICATE-----" in pem:
+        return pem
+    if named := [name for name in (paths.openssl_cafile_env, paths.openssl_capath_env) if name in os.environ]:
+        raise InvalidArgumentError(
+            f"found no certificate through {' or '.join(named)}; correct that, or give TLS a CA with ca= or --tls-ca"
+        )
+    return None
 
 
 def _read(path: str | os.PathLike[str], what: str) -> bytes:
