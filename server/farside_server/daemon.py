@@ -68,8 +68,10 @@ class Daemon:
         """Start `server`, announce it, and drain it when told to stop."""
         server.start()
         self._serving = True
+        # Launchers read the line's first two words and its last three, so a note can stand only between them.
+        note = server._confined_to and f"(bound to {server._confined_to}, for this machine only)"
         with contextlib.suppress(OSError):
-            print(f"farside worker {server.name + ' ' if server.name else ''}listening on {server.target}", flush=True)
+            print(*filter(None, ["farside worker", server.name, note, "listening on", server.target]), flush=True)
         reason = os.read(self._reasons, 100).decode()
         threading.Thread(target=self._exit_when_overdue, name="farside deadline", daemon=True).start()
         _log.info("%s: stopping within %g s", reason, self._drain_timeout)

@@ -84,6 +84,7 @@ class Server:
         self._metrics_port = _count("metrics_port", metrics_port, None, 65535, least=0)
         self._metrics: list[MetricsPort] = []
         self._insecure = insecure
+        self._confined_to = ""  # the addresses bound, if a name that others may dial gave only loopback ones
         self._threads = _count("threads", threads, definition.intra_op_threads if definition else None)
         for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
             from farside.ops.plugins import load_library
@@ -189,6 +190,8 @@ class Server:
             self._close_metrics()
             raise
         self._worker.rings.port = self._port
+        if all(map(is_loopback, hosts)) and not is_loopback(self._host):
+            self._confined_to = " and ".join(join_address(host, self._port) for host in hosts)
         return servicer
 
     def _close_metrics(self) -> None:
@@ -235,6 +238,14 @@ class Server:
             "with" if self._token else "without",
             "with" if self._tls else "without",
         )
+        if self._confined_to:
+            _log.warning(
+                "bound only %s, which no other machine can reach, since %s is a loopback name here (see /etc/hosts); "
+                "to serve others, pass --listen 0.0.0.0:%d or this machine's address, with a token",
+                self._confined_to,
+                self._host,
+                self._port,
+            )
         if self._metrics:
             _log.info("serving metrics, without a token, at %s", self.metrics_url)
 

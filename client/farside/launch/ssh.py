@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,8 @@ from farside.launch.base import LaunchedCluster, PathOrName, Task, interpreter, 
 from farside.launch.process import Command
 from farside.launch.ssh_login import Login
 from farside.launch.ssh_tunnel import Tunnel, free_ports
+
+_log = logging.getLogger("farside.launch")
 
 Hosts = str | Iterable[str]
 
@@ -85,6 +88,7 @@ class SSHCluster(LaunchedCluster):
         super().__init__(commands, timeout=timeout)
 
     def _finish_launch(self) -> None:
+        self._warn_of_loopback_among_others()
         if not self._tunnel:
             return
         self.peer_addresses = {job: dict(tasks) for job, tasks in self.cluster.items()}
@@ -96,6 +100,18 @@ class SSHCluster(LaunchedCluster):
         self._start(tunnels)
         for tunnel in tunnels:
             tunnel.check()
+
+    def _warn_of_loopback_among_others(self) -> None:
+        """On Debian, ssh reaches the client's own machine by its name at 127.0.1.1, and the worker binds that."""
+        workers = list(self._workers.values())
+        confined = [worker for worker in workers if is_loopback(split_address(worker.address or "")[0])]
+        if 0 < len(confined) < len(workers):
+            _log.warning(
+                "%s bound %s, where ssh reached it, so workers on other machines cannot send to it; name that machine "
+                "by an address that they can reach, or pass interface=",
+                confined[0].name,
+                confined[0].address,
+            )
 
     def _advice(self, output: str) -> str:
         if "Permission denied (" in output or "Host key verification failed" in output:
