@@ -89,8 +89,9 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
     Give it --server-def, or --cluster with --job and --task, or TF_CONFIG in the environment. With only --listen, it
     takes its name from each client's cluster.
     """
-    from farside.core import cores
+    from farside.core import cores, system
 
+    system.check_can_serve()
     if die_with_parent:
         daemon.die_with_parent()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
@@ -131,6 +132,9 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
 @click.option("--data-dir", type=click.Path(file_okay=False), help="The folder that clients may read and write.")
 def up(workers: int, cluster_file: str, **options: Any) -> None:
     """Run workers on this machine until Ctrl-C, with a cluster file for other processes."""
+    from farside.core.system import check_can_serve
+
+    check_can_serve()
     from farside_server.up import run
 
     run(workers, cluster_file, options)

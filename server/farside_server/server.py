@@ -21,6 +21,7 @@ from farside.core.errors import (
     UnavailableError,
 )
 from farside.core.server_def import MAX_DEVICES, ServerDef, as_server_def
+from farside.core.system import check_can_serve
 from farside.transport.channels import Dialer
 from farside.transport.credentials import TLS, default_token, token_bytes
 from farside_server.machine import default_limit
@@ -71,6 +72,7 @@ class Server:
         metrics_port: int | None = None,
         backend: str | None = None,
     ) -> None:
+        check_can_serve()
         definition = None if server_def is None and listen is not None else as_server_def(server_def)
         if definition is not None and (listen is None or definition.job_name is not None):
             own_address = definition.own_address()

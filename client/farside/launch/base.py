@@ -18,6 +18,7 @@ from typing import Any, Self
 from farside.core.addresses import join_address, split_address
 from farside.core.cluster_spec import Cluster, checked_job_name, whole_number
 from farside.core.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
+from farside.core.system import POSIX
 from farside.launch.process import Command, WorkerProcess, describe_exit
 from farside.runtime.waiting import check_seconds
 
@@ -233,4 +234,5 @@ def _disown_all() -> None:
 
 
 atexit.register(_close_all)
-os.register_at_fork(after_in_child=_disown_all)
+if POSIX:
+    os.register_at_fork(after_in_child=_disown_all)

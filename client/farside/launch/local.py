@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping
 
 from farside.core.cores import usable_cores
+from farside.core.system import check_can_serve
 from farside.launch.base import LaunchedCluster, PathOrName, tasks_of, worker_arguments
 from farside.launch.process import Command
 
@@ -47,6 +48,7 @@ class LocalCluster(LaunchedCluster):
 
 def child_command(arguments: Iterable[str]) -> Command:
     """A worker that dies with this process and imports what it would: the same Farside, and the same plug-ins."""
+    check_can_serve()
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
     return Command([sys.executable, *arguments, "--die-with-parent"], env)
 

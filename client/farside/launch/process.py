@@ -21,8 +21,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
 
+from farside.core.system import POSIX
+
 _log = logging.getLogger("farside.launch")
 READY = re.compile(r"farside worker .*listening on (\S+:[0-9]+)$")
+_KILLED = -9  # the exit status after SIGKILL
 _KEPT_LINES = 40
 _LONGEST_LINE = 4096
 
@@ -103,9 +106,9 @@ class WorkerProcess:
         if self.started:
             self._spawned.wait()
         self.drop_lifeline()
-        self._signal(signal.SIGCONT)
+        self._signal("SIGCONT")
         if not self.ready:
-            self._signal(signal.SIGTERM)
+            self._signal("SIGTERM")
 
     def reap(self, timeout: float) -> None:
         """Wait for the command to end, and kill it and its children after `timeout` seconds or on an interrupt."""
@@ -115,7 +118,7 @@ class WorkerProcess:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(timeout)
         finally:
-            self._signal(signal.SIGKILL)
+            self._signal("SIGKILL")
             self._process.wait()
         self._thread.join(1.0)
 
@@ -134,10 +137,13 @@ class WorkerProcess:
         self._lines.append(line)
         _log.info("%s: %s", self.name, line)
 
-    def _signal(self, number: int) -> None:
+    def _signal(self, name: str) -> None:
         if self._process is not None and self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, number)
+                if POSIX:
+                    os.killpg(self._process.pid, signal.Signals[name])
+                elif name != "SIGCONT":
+                    self._process.terminate()
 
     def _run(self, command: Command, token: str) -> None:
         try:
@@ -145,7 +151,7 @@ class WorkerProcess:
             self._lifeline = open(writer, "wb", buffering=0)  # noqa: SIM115 - open for as long as the worker should live
             with open(reader, "rb", buffering=0) as stdin:
                 self._lifeline.write(f"{token}\n".encode())
-                # A session of its own keeps the terminal's Ctrl-C away from the worker.
+                # A session of its own, or on Windows a group, keeps the terminal's Ctrl-C away from the worker.
                 self._process = subprocess.Popen(
                     command.argv,
                     env=command.env,
@@ -153,6 +159,7 @@ class WorkerProcess:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
                     start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
                 )
         except (OSError, ValueError) as error:
             self._lines.append(f"cannot run {command.argv[0]}: {error}")
@@ -172,7 +179,7 @@ class WorkerProcess:
                 else:
                     self._keep(line)
         status = process.wait()
-        if self.ready and not self._stopping and status not in (0, -signal.SIGKILL):
+        if self.ready and not self._stopping and status not in (0, _KILLED):
             _log.warning("%s crashed (%s). It wrote:\n%s", self.name, describe_exit(status), self.output())
 
 

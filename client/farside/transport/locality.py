@@ -10,12 +10,14 @@ from pathlib import Path
 
 @functools.cache
 def _place() -> bytes:
+    if not hasattr(os, "memfd_create"):
+        return b""
     try:
         parts = [Path("/proc/sys/kernel/random/boot_id").read_text(), os.geteuid()]
         parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
     except OSError:
         return b""
-    return repr(parts).encode() if hasattr(os, "memfd_create") else b""
+    return repr(parts).encode()
 
 
 def locality(port: int) -> bytes:
