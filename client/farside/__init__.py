@@ -7,7 +7,17 @@ This module is a Python Array API namespace. Its names load on first use, becaus
 # ruff: noqa: F403
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+
+# Queues and tables are shared between threads with no lock, and a buffer is overwritten when its reference count says
+# that nothing else sees it. A free-threaded build counts references differently even while its GIL is on.
+if "free-threading" in _sys.version:
+    raise ImportError(
+        f"Farside relies on the GIL, and {_sys.executable} is a free-threaded build of Python; "
+        "use a standard build, since PYTHON_GIL=1 is not enough",
+        name=__name__,
+    )
 
 __version__ = "0.1.0"
 __array_api_version__ = "2024.12"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import logging
 import os
 import re
@@ -173,6 +174,10 @@ def main() -> None:
     """Run the command line. A user's mistake is one line on standard error: status 2 for bad input, else 1."""
     if len(sys.argv) == 1:
         sys.argv.append("--help")
+    try:
+        importlib.import_module("farside")
+    except ImportError as error:  # it refuses this Python
+        _fail(str(error), 1)
     try:
         sys.exit(farside.main(prog_name="farside", standalone_mode=False))
     except click.ClickException as error:
