@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterable
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
 from farside.core import protocol
@@ -24,6 +25,7 @@ from farside.core.server_def import MAX_DEVICES, ServerDef, as_server_def
 from farside.core.system import check_can_serve
 from farside.transport.channels import Dialer
 from farside.transport.credentials import TLS, default_token, token_bytes
+from farside.transport.green import cooperate
 from farside_server.machine import default_limit
 from farside_server.servicer import Servicer
 from farside_server.worker import Config, Worker
@@ -73,6 +75,7 @@ class Server:
         backend: str | None = None,
     ) -> None:
         check_can_serve()
+        cooperate(SimpleQueue)
         definition = None if server_def is None and listen is not None else as_server_def(server_def)
         if definition is not None and (listen is None or definition.job_name is not None):
             own_address = definition.own_address()

@@ -138,6 +138,8 @@ class LaunchedCluster:
         """What to do about a command that wrote `output` and failed, on a line of its own."""
         if "No module named" in output and "farside_server" in output:
             return "\nInstall Farside on that machine, or pass python= with an interpreter that has it."
+        if "child watchers are only available on the default loop" in output:
+            return "\ngevent has patched subprocess but not threads; have patch_all() patch both, or neither."
         return ""
 
 

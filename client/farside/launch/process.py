@@ -161,7 +161,7 @@ class WorkerProcess:
                     start_new_session=True,
                     creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
                 )
-        except (OSError, ValueError) as error:
+        except Exception as error:
             self._lines.append(f"cannot run {command.argv[0]}: {error}")
         finally:
             self._spawned.set()

@@ -16,7 +16,7 @@ from farside.runtime import context_display, registry, scopes
 from farside.runtime.cluster import Cluster, Member
 from farside.runtime.devices import LOCAL, Device, DeviceLike, as_spec, resolve_device
 from farside.runtime.executor import pipeline_for
-from farside.runtime.waiting import Deadline, check_seconds
+from farside.runtime.waiting import Deadline, Promise, check_seconds
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -238,8 +238,10 @@ def connect(
     """
     from farside.transport.channels import Dialer  # imports gRPC
     from farside.transport.credentials import default_token
+    from farside.transport.green import cooperate
 
     registry.check_not_forked()
+    cooperate(Promise)
     server_def = as_server_def(cluster)
     if token is None:
         token = getattr(cluster, "token", None)

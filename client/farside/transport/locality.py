@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+import socket
 from pathlib import Path
 
 
@@ -26,5 +27,7 @@ def locality(port: int) -> bytes:
     A caller that goes through a proxy or a tunnel dials another port, and its tensors take the route that it chose.
     """
     if os.environ.get("FARSIDE_SHARED_MEMORY", "1").strip().lower() in ("0", "false", "no", "off") or not _place():
+        return b""
+    if socket.socket.__module__.startswith("gevent"):  # its sockets serve only the thread that made them
         return b""
     return hashlib.blake2b(_place() + str(port).encode(), digest_size=16).digest()
