@@ -11,7 +11,7 @@ from farside_server.torch_backend import offer
 
 def test_asking_for_torch_without_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(errors.FailedPreconditionError, match=r"pip install 'farside\[torch\]'"):
+    with pytest.raises(errors.FailedPreconditionError, match="pip install torch"):
         Server(listen="127.0.0.1:0", backend="torch")
 
 

@@ -14,11 +14,11 @@ _log = logging.getLogger("farside.worker")
 
 
 def offer(cpu_devices: int, on_cpu: bool, max_gpus: int | None = None) -> list[tuple[str, int, Backend]]:
-    """The kind, index and back end of each GPU that CUDA finds up to `max_gpus`, and with `on_cpu` of the CPU devices."""
+    """The kind, index and back end of CUDA's first `max_gpus` GPUs, and with `on_cpu` of the CPU devices."""
     try:
         import torch
     except Exception as error:
-        problem = f"torch cannot be imported ({type(error).__name__}: {error}); pip install 'farside[torch]'"
+        problem = f"torch cannot be imported ({type(error).__name__}: {error}); pip install torch"
         if on_cpu:
             raise FailedPreconditionError(f"the torch back end is not available: {problem}") from error
         _log.warning("serving no GPU: %s", problem)
