@@ -146,7 +146,7 @@ class Worker:
         if len(hello.session) != 16 or not hello.keep_alive >= 0 or not hello.heartbeat_timeout > 0:
             raise InvalidArgumentError("the greeting has no valid session id, keep_alive or heartbeat_timeout")
         task = protocol.task_name(hello.job[:200], hello.task, config.replica)
-        DeviceSpec.parse(task)
+        DeviceSpec.parse(protocol.task_name(hello.job[:200].replace(":", "_"), hello.task))  # older clients allow one
         if config.job is not None and (config.job, config.task) != (hello.job, hello.task):
             own = protocol.task_name(config.job, config.task, config.replica)
             raise InvalidArgumentError(

@@ -1,5 +1,6 @@
 """Connections that break, stall or cannot be made."""
 
+import itertools
 import socket
 import subprocess
 import sys
@@ -115,31 +116,35 @@ print(far.ones(200_000, device="/task:0").to_device("/task:1").numpy().sum())
             trap.accept()
 
 
+@pytest.mark.timeout(240)  # about 500 threads, which share the cores with whatever else runs
 def test_32_clients_copy_both_ways_while_health_checks_answer(fleet):
+    """They go on until the checks are answered, so it is their order that is tested, and not the machine's speed."""
     workers = fleet.workers(2)
-    contexts = [fleet.connect(*workers) for _ in range(32)]
-    start = threading.Barrier(33)
+    contexts = [fleet.connect(*workers, timeout=None) for _ in range(32)]
+    under_way, answered = threading.Barrier(33), threading.Event()
 
     def copy(number):
         first, second = contexts[number].devices()
-        start.wait()
         tensors = [far.full(size, number, device=device) for size in (3, 100_000) for device in (first, second)]
-        for _ in range(4):
+        for rounds in itertools.count(1):
             tensors = [x.to_device(second if x.device is first else first) + 1 for x in tensors]
-        return {int(value) for x in tensors for value in np.unique(x.numpy())}
+            if rounds == 2:
+                under_way.wait()
+            elif rounds > 2:
+                far.wait()
+            if rounds >= 4 and answered.is_set():
+                return {int(value) - rounds for x in tensors for value in np.unique(x.numpy())}
 
     clients = [in_thread(lambda number=number: copy(number)) for number in range(32)]
-    results = in_thread(lambda: [client.result() for client in clients])
-    start.wait()
-    with grpc.insecure_channel(workers[0].address, [("grpc.enable_http_proxy", 0)]) as channel:
-        check = health_pb2_grpc.HealthStub(channel).Check
-
-        def healthy_until_done():
-            assert check(health_pb2.HealthCheckRequest(), timeout=10).status == health_pb2.HealthCheckResponse.SERVING
-            return results.done()
-
-        eventually(healthy_until_done, "the copies", timeout=50)
-    assert results.result() == [{number + 4} for number in range(32)]
+    try:
+        under_way.wait()
+        with grpc.insecure_channel(workers[0].address, [("grpc.enable_http_proxy", 0)]) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            for _ in range(3):
+                assert check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
+    finally:
+        answered.set()
+    assert [client.result(timeout=200) for client in clients] == [{number} for number in range(32)]
 
 
 def test_a_transfer_that_has_outlasted_the_heartbeat_timeout_still_resumes(fleet, monkeypatch):

@@ -26,7 +26,7 @@ class assigned:
 
     __slots__ = ("__enter__", "__exit__")
 
-    __enter__: Callable[[], object]
+    __enter__: Callable[..., object]
     __exit__: Callable[..., None]
 
     def __init__(self, values: dict[ContextVar[Any], Any]) -> None:

@@ -12,6 +12,7 @@ from farside.core import nest
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import choice, integer, one_axis
 from farside.parallel.custom import CustomDevice
+from farside.runtime import scopes
 from farside.runtime.placement import default_device
 
 __all__ = ["all_gather", "all_reduce", "broadcast"]
@@ -28,7 +29,7 @@ def all_reduce(t: Any, op: str = "sum") -> Any:
     if not given:
         return nest.unflatten(layout, leaves)
     device, tensors = _entered("all_reduce", given)
-    with device:
+    with scopes.restored(), device:
         results = iter(call_many("all_reduce", *tensors, reduction=op, verify=any(None in x.shape for x in tensors)))
     return nest.unflatten(layout, [None if leaf is None else next(results) for leaf in leaves])
 

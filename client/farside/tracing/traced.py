@@ -102,7 +102,7 @@ class Traced:
         return any(other >= count for _, other in aliases.overlapping(arrays, range(count)))
 
     def call(self, run: Callable[..., Sequence[Handle]], inputs: list[Handle], given: Sequence[Any], *rest: Any) -> Any:
-        """The results of `run(inputs, *rest)`, for these tensor arguments. Like any write, it is one step to threads."""
+        """The results of `run(inputs, *rest)` for these tensor arguments. Its writes are one step to threads."""
         if not self.changed:
             return self._deliver(run(inputs, *rest), given)
 
