@@ -18,8 +18,13 @@ class at_boundary:
     def __init__(self, number, action):
         self._left, self._action = number, action
 
+    @property
+    def reached(self):
+        return self._left < 0
+
     def _hook(self, frame, event, argument):
-        if event in ("call", "c_return") and _STATEFUL.search(frame.f_code.co_filename):
+        code = frame.f_code  # a generator expression is also "called" to be closed, where no handler runs
+        if event in ("call", "c_return") and _STATEFUL.search(code.co_filename) and code.co_name != "<genexpr>":
             self._left -= 1
             if self._left < 0:
                 sys.setprofile(None)

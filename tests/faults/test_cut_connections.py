@@ -130,8 +130,8 @@ def test_32_clients_copy_both_ways_while_health_checks_answer(fleet):
             tensors = [x.to_device(second if x.device is first else first) + 1 for x in tensors]
             if rounds == 2:
                 under_way.wait()
-            elif rounds > 2:
-                far.wait()
+            elif rounds > 3:
+                tensors[-1].wait()
             if rounds >= 4 and answered.is_set():
                 return {int(value) - rounds for x in tensors for value in np.unique(x.numpy())}
 

@@ -9,13 +9,18 @@ from harness import W0, W1, eventually
 from interrupts import at_boundary
 
 import farside as far
+from farside.core import protocol
 from farside.runtime.scopes import SCOPE
 
-LARGE = np.ones((4 << 20) + 8, np.uint8)
+LARGE = np.ones(300_000, np.uint8)
 
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+def value(x):
+    return (x.device.unpack(x)[1] if isinstance(getattr(x, "device", None), far.ParallelDevice) else x).tolist()
 
 
 def writing_through_a_view(x):
@@ -26,6 +31,11 @@ def writing_through_a_view(x):
         return x
 
     return act, lambda: view.tolist() + other.tolist() == x.tolist() in ([5, 2], [1, 2])
+
+
+def downloading(x):
+    large = far.ones(len(LARGE), dtype=far.uint8, device=W1)
+    return lambda: large.numpy()[:2]
 
 
 def recovering(x):
@@ -56,7 +66,9 @@ def taped(x):
 
 def on_both(x):
     parallel = far.ParallelDevice([W0, W1])
-    return lambda: parallel.unpack(far.all_reduce(x.to_device(parallel)))[1]
+    with far.Executor():
+        both = x.to_device(parallel)
+    return lambda: far.all_reduce(both)
 
 
 def with_a_variable(x):
@@ -70,7 +82,8 @@ PATHS = {
     "first op": (lambda x: lambda: far.full(2, 7, device=W1), [7, 7]),
     "input of another executor": (lambda x: lambda: x + 1, [2, 3]),
     "copy": (lambda x: lambda: far.execute("negative", x, device=W1), [-1, -2]),
-    "upload and download": (lambda x: lambda: far.asarray(LARGE, device=W1)[:300_000].numpy()[:2], [1, 1]),
+    "upload": (lambda x: lambda: far.asarray(LARGE, device=W1)[:2], [1, 1]),
+    "download": (downloading, [1, 1]),
     "view": (writing_through_a_view, [5, 2]),
     "mask": (lambda x: lambda: x[x > 1] + 1, [3]),
     "variable": (with_a_variable, [1, 2]),
@@ -85,7 +98,8 @@ PATHS = {
 @pytest.mark.parametrize(
     ("path", "asynchronous"), [*[(path, True) for path in PATHS], ("first op", False), ("view", False)]
 )
-def test_an_interrupt_anywhere_in_a_first_call_loses_nothing(context, path, asynchronous):
+def test_an_interrupt_anywhere_in_a_first_call_loses_nothing(context, monkeypatch, path, asynchronous):
+    monkeypatch.setattr(protocol, "MAX_INLINE_UPLOAD_BYTES", 1000)
     prepare, expected = PATHS[path]
     before = sum(context.worker_status(task).live_tensors for task in (W0, W1))
     old, executors = [far.arange(3, device=device) for device in (W0, W1)], []
@@ -94,16 +108,16 @@ def test_an_interrupt_anywhere_in_a_first_call_loses_nothing(context, path, asyn
         executors.append(far.Executor(asynchronous))  # kept, so that the next has new queues too
         with executors[-1]:
             act, whole = prepared if isinstance(prepared := prepare(x), tuple) else (prepared, lambda: True)
-            scope, interrupted = SCOPE.get(), None
+            scope, point, interrupted = SCOPE.get(), at_boundary(boundary, interrupt), None
             try:
-                with at_boundary(boundary, interrupt):
+                with point:
                     act()
             except KeyboardInterrupt as error:
                 interrupted = error  # as a notebook keeps it
-            assert SCOPE.get() is scope, boundary
+            assert SCOPE.get() is scope and point.reached == (interrupted is not None), boundary
             report = far.clear_error(timeout=20)
             assert report is None or path in ("clear_error", "cancel"), boundary
-            assert whole() and act().tolist() == expected, boundary
+            assert whole() and value(act()) == expected, boundary
         if interrupted is None and boundary < 1 << 30:
             break
     assert boundary > 50
