@@ -3,17 +3,22 @@
 The model runs every op in issue order with NumPy. The rules leave one thing open: an op issued after a failure, on
 another device, may have run or been discarded. So the model says which outcomes are allowed, and the check then holds
 the rest of the program to the outcome that the runtime chose.
+
+A second kind of program has threads that write at once, through views and traced functions, to rows of their own in
+shared tensors. Each thread's rows then have one right value, however the threads interleave.
 """
 
+import contextlib
 import gc
 import random
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
 from gated_ops import fail
-from harness import eventually
+from harness import eventually, in_thread
 
 import farside as far
 from farside import errors
@@ -30,20 +35,30 @@ class Step:
     causes: set = field(default_factory=set)  # empty if it ran; else the failures that it may blame
 
 
+@far.function
+def difference(a, b):
+    return a - far.flip(b)
+
+
 def issue(rng, executors, devices, pool, label):
     """One random op, or None if it was refused at the call."""
     number, device = rng.randrange(len(executors)), rng.choice(devices)
     a, b = rng.choice(pool), rng.choice(pool)
-    kind, scalar, injected = rng.choice(["add", "add", "scale", "negate", "write", "fail", "add"]), rng.random(), None
+    kinds = ["add", "add", "scale", "negate", "write", "fail", "add", "traced", "view"]
+    kind, scalar, injected = rng.choice(kinds), rng.random(), None
     if kind == "fail" and rng.random() < 0.6:
         kind = "add"
-    inputs = [a, b] if kind == "add" else [a]
+    inputs, device = [a, b] if kind in ("add", "traced") else [a], a.device if kind == "view" else device
     try:
         with executors[number], far.device(device):
             if kind == "add":
                 tensor, value = a.tensor + b.tensor, a.value + b.value
             elif kind == "scale":
                 tensor, value = a.tensor * scalar, a.value * scalar
+            elif kind == "traced":
+                tensor, value = difference(a.tensor, b.tensor), a.value - b.value[::-1]
+            elif kind == "view":
+                tensor, value = a.tensor[::-1], a.value[::-1]
             elif kind == "negate":
                 tensor, value = -a.tensor, -a.value
             elif kind == "write":
@@ -114,9 +129,100 @@ def run_program(context, rng):
             step.inputs = []
 
 
+@pytest.mark.filterwarnings("ignore:.* keeps being retraced")
 @pytest.mark.parametrize("seed", range(40))
 def test_random_programs_follow_the_rules(pair, seed):
     run_program(pair, random.Random(seed))
+    check_all_freed(pair)
+
+
+THREADS, ROWS, COLUMNS = 3, 4, 4
+PRIME = 10_007
+
+
+def mix(target, source):
+    target += source[::-1]
+    target %= PRIME
+
+
+def mix_own_rows(whole, source, first):
+    mix(whole[first::THREADS], source)
+
+
+def by_way_of(source, device):
+    return (source.to_device(device) if isinstance(source, far.Tensor) else source) * 3 % PRIME
+
+
+def random_view(rng, pair, first):
+    """The same view of a tensor and of its model, within one thread's rows, by one of several routes."""
+    keys = rng.choice(
+        [[np.s_[first::THREADS]], [np.s_[:, :], np.s_[first::THREADS]], [np.s_[first:], np.s_[::THREADS]]]
+    )
+    for key in keys + rng.choice([[], [np.s_[::-1]], [np.s_[:, ::-1], np.s_[...]]]):
+        pair = [x[key] for x in pair]
+    return pair
+
+
+def write_at_random(rng, first, shared, devices, traced):
+    """One thread's program. Each step is done to tensors and to arrays, and older views have to keep up."""
+    views = [random_view(rng, pair, first) for pair in shared]
+    for _ in range(25):
+        views[rng.randrange(len(views))] = random_view(rng, rng.choice(shared), first)
+        (target, source), whole = rng.choices(views, k=2), rng.choice(shared)
+        kind, row, device = rng.randrange(7), rng.randrange(ROWS), rng.choice(devices)
+        for side, run in enumerate((traced.get, lambda function: function)):
+            if kind == 0:
+                target[side][row] = source[side][0] + row
+            elif kind == 1:
+                mix(target[side], source[side] + 1)
+            elif kind == 2:
+                run(mix)(target[side], source[side] + 2)
+            elif kind == 3:
+                run(mix_own_rows)(whole[side], source[side] + 3, first)
+            elif kind == 4:
+                target[side][...] = run(by_way_of)(source[side], device)
+            elif kind == 5:
+                target[side][target[side] % 3 == 0] = row
+        if kind == 6:  # a failure on another executor touches none of it
+            with far.Executor(asynchronous=False), pytest.raises(errors.OutOfRangeError):
+                fail(source[0])
+        if rng.random() < 0.2:
+            np.testing.assert_array_equal(target[0].numpy(), target[1])
+
+
+def run_threads(context, rng):
+    devices = [str(device) for device in context.devices()][:3]
+    arrays = [np.arange(THREADS * ROWS * COLUMNS).reshape(-1, COLUMNS) * n for n in (1, 2, 3)]
+    shared = [(far.asarray(array, device=rng.choice([*devices, "/job:localhost"])), array) for array in arrays]
+    traced = {function: far.function(function) for function in (mix, mix_own_rows, by_way_of)}
+    executors = [contextlib.nullcontext(), far.Executor(), far.Executor(asynchronous=False)]
+
+    def start(first, seed, executor):
+        def work():
+            with executor:
+                write_at_random(random.Random(seed), first, shared, devices, traced)
+
+        return in_thread(work)
+
+    for thread in [start(first, rng.random(), rng.choice(executors)) for first in range(THREADS)]:
+        thread.result()
+    for tensor, array in shared:
+        np.testing.assert_array_equal(tensor.numpy(), array)
+
+
+@pytest.mark.filterwarnings("ignore:.* keeps being retraced")
+@pytest.mark.parametrize("seed", range(12))
+def test_threads_that_write_through_views_and_traces_lose_nothing(pair, seed):
+    interval = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(1e-5)
+        run_threads(pair, random.Random(seed))
+    finally:
+        sys.setswitchinterval(interval)
+    check_all_freed(pair)
+
+
+def check_all_freed(pair):
     gc.collect(1)
     eventually(
         lambda: all(pair.worker_status(task).live_tensors == 0 for task in ("/task:0", "/task:1")) or gc.collect() < 0,
