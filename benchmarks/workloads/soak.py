@@ -1,7 +1,8 @@
 """Clients that check every value while workers are killed and frozen and connections are cut.
 
 Time is divided into episodes. Each strikes with one or two faults at once, undoes them, and ends when every client
-has done a whole round without an error. If that takes too long, it is a hang. No wait of the clients has a timeout.
+has done a whole round without an error. If that takes too long, it is a hang. The clients wait with no timeout, but
+for saves that they abandon on purpose.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import faulthandler
 import os
 import random
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -19,24 +21,35 @@ from concurrent.futures import ThreadPoolExecutor
 
 import farside as far
 from benchmarks.job import Figure, Job
+from benchmarks.tools import memory
 from benchmarks.tools.children import daemon, proxy
 from benchmarks.tools.ports import free_addresses
 from benchmarks.workloads.soak_client import Client
 
 _HEARTBEAT_SECONDS = 3.0
 _HANG_SECONDS = 45.0
+_LIMIT_MIB = 320
+_UNCOUNTED_MIB = 150  # the process itself and its buffers, as docs/memory.md says
 
 
 class _Target:
     """A worker behind a proxy, through which its peers reach it too."""
 
-    def __init__(self, stack: contextlib.ExitStack, **environment: str) -> None:
+    def __init__(self, stack: contextlib.ExitStack, data_dir: str, **environment: str) -> None:
         (address,) = free_addresses(1)
-        self.worker = stack.enter_context(daemon(address, **environment))
+        flags = ("--memory-limit", f"{_LIMIT_MIB}MiB", "--data-dir", data_dir)
+        self.worker = stack.enter_context(daemon(address, *flags, **environment))
         self.proxy = stack.enter_context(proxy(address))
         self.lives = 0
+        self._peak = 0.0
+
+    def peak(self) -> float:
+        """Its largest resident size in any of its lives, in MiB."""
+        self._peak = max(self._peak, memory.peak(self.worker.process.pid))
+        return self._peak
 
     def kill(self, chance: random.Random) -> None:
+        self.peak()
         self.worker.kill()
         self.lives += 1
         time.sleep(chance.uniform(0, 1))
@@ -59,7 +72,8 @@ def soak(job: Job) -> Iterator[Figure]:
     survived: collections.Counter[str] = collections.Counter()
     hangs = errors_of_cuts = 0
     with contextlib.ExitStack() as stack:
-        targets = [_Target(stack), _Target(stack), _Target(stack, FARSIDE_SHARED_MEMORY="0")]
+        data = stack.enter_context(tempfile.TemporaryDirectory())
+        targets = [_Target(stack, data), _Target(stack, data), _Target(stack, data, FARSIDE_SHARED_MEMORY="0")]
         context = far.connect([target.proxy.address for target in targets], heartbeat_timeout=_HEARTBEAT_SECONDS)
         stop = threading.Event()
         lives = {
@@ -91,12 +105,18 @@ def soak(job: Job) -> Iterator[Figure]:
         kinds = ", ".join(f"{count} {kind}s" for kind, count in sorted(survived.items()))
         yield Figure(f"Faults survived in {job.soak_seconds:g} s", "faults", [survived.total()], kinds)
         cleared = f"{sum(client.errors for client in clients)} errors were raised and cleared"
-        yield Figure("Values checked", "values", [sum(client.values for client in clients)], cleared)
+        values = sum((client.values for client in clients), collections.Counter[str]())
+        checked = ", ".join(f"{count} {kind}" for kind, count in sorted(values.items()))
+        yield Figure("Values checked", "values", [values.total()], f"{checked}; {cleared}")
+        peaks, most = [target.peak() for target in targets], _LIMIT_MIB + _UNCOUNTED_MIB
+        each = f"{', '.join(f'{peak:.0f}' for peak in peaks)} MiB, each under a limit of {_LIMIT_MIB} MiB"
+        yield Figure("Largest resident size of a worker", "MiB", [max(peaks)], each, at_most=most)
         yield Figure("Hangs", "hangs", [hangs], at_most=0)
         yield Figure("Wrong values", "values", [wrong], at_most=0)
         yield Figure("Errors that no fault explains", "errors", [strange], at_most=0)
-        if hangs or wrong or strange:
+        if hangs or wrong or strange or max(peaks) > most:
             print(f"the soak with seed {job.seed} failed: {hangs} hangs, {wrong} wrong values, {strange} other errors")
+            print(f"the workers peaked at {each}")
             os._exit(1)  # a context that hangs would not close
         context.close()
 

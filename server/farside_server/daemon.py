@@ -66,6 +66,9 @@ class Daemon:
 
     def serve(self, server: Server) -> NoReturn:
         """Start `server`, announce it, and drain it when told to stop."""
+        from farside_server.heap import limit_arenas
+
+        limit_arenas(server._worker.config.memory_limit)
         server.start()
         self._serving = True
         # Launchers read the line's first two words and its last three, so a note can stand only between them.

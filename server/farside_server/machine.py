@@ -8,18 +8,17 @@ reads the claims of the others. A claim is the name of a Unix socket that accept
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
 import os
 import re
 import secrets
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from farside.core import cgroups
 from farside.core.protocol import MIB
+from farside_server.heap import resident
 
 MEMINFO = Path("/proc/meminfo")
 
@@ -80,13 +79,6 @@ def pools() -> list[Pool]:
     return found
 
 
-def _untouched(counted: int) -> int:
-    with contextlib.suppress(OSError):
-        resident, shared = map(int, Path("/proc/self/statm").read_text().split()[1:3])
-        return max(0, counted - (resident - shared) * os.sysconf("SC_PAGE_SIZE"))
-    return 0
-
-
 @dataclass(frozen=True)
 class Room:
     """What would be left of the tightest pool."""
@@ -110,7 +102,7 @@ class Machine:
 
     def claim(self, counted: int, wanted: int = 0) -> Room | None:
         """Claim what is untouched of the `counted` bytes, and `wanted` more. Gives the room that this would leave."""
-        ours = _untouched(counted) + wanted
+        ours = max(0, counted - (resident() or counted)) + wanted
         stale, self._claim = self._claim, None
         if any(ours > pool.margin // 4 for pool in self._pools):
             keys = ",".join(pool.key for pool in self._pools[:_MAX_CLAIMED_POOLS])
@@ -131,14 +123,3 @@ class Machine:
             claims = _CLAIM.findall(Path("/proc/net/unix").read_text(errors="replace"))
             return [(int(nbytes), keys.split(",")) for name, nbytes, keys in claims if not name.startswith(self._name)]
         return []
-
-
-@functools.cache
-def _malloc_trim() -> Callable[[int], int] | None:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None)
-
-
-def return_free_memory() -> None:
-    """Give the system what glibc has kept of freed tensors."""
-    if trim := _malloc_trim():
-        trim(0)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 from farside.core.errors import ResourceExhaustedError
 from farside.core.protocol import MIB
 from farside.core.units import format_bytes
+from farside_server.heap import Heap, return_free_memory
 from farside_server.ledger import Ledger
-from farside_server.machine import Machine, return_free_memory
+from farside_server.machine import Machine
 from farside_server.outflow import Outflow
 from farside_server.queue import Queue
 
@@ -62,6 +63,7 @@ class MemoryBudget:
         self._evict_client = evict_client
         self._on_host = on_host
         self._machine = Machine()
+        self._heap = Heap(limit)
         self._lock = threading.Lock()
         self._at_most = 0
         self._promised = 0  # reserved, and not yet where a count would find it
@@ -97,6 +99,7 @@ class MemoryBudget:
                 )
             if look and (shortage := self._ask_machine(nbytes)):
                 return shortage
+            self._heap.expect(nbytes)
             self._leeway -= nbytes
             self._at_most += nbytes
             self._promised += nbytes

@@ -20,7 +20,7 @@ from farside_protos import worker_pb2 as pb
 from farside_server.accounts import Event, Totals
 from farside_server.backends import Device
 from farside_server.background import Background
-from farside_server.machine import return_free_memory
+from farside_server.heap import return_free_memory
 from farside_server.plans import SMALL_BYTES, Plan, Route, compile_plan
 from farside_server.queue import Inherited, Queue, Stopped
 from farside_server.reassembly import Reassembly, directive_width

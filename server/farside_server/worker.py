@@ -28,7 +28,7 @@ from farside.transport.ring import RingPool
 from farside_protos import worker_pb2 as pb
 from farside_server.accounts import Totals
 from farside_server.backends import make_devices
-from farside_server.machine import return_free_memory
+from farside_server.heap import return_free_memory
 from farside_server.memory import Check, MemoryBudget
 from farside_server.queue import Queue
 from farside_server.replies import Stream

@@ -162,3 +162,20 @@ def test_dead_executors_leave_no_signatures_and_are_not_looked_at():
         assert len(session.runners) <= 101
         results.clear()
         eventually(lambda: context.worker_status(W0).live_tensors == 0, "tensors of dead executors to be freed")
+
+
+def test_what_the_allocator_keeps_of_freed_tensors_stays_near_the_limit(fleet):
+    worker = fleet.worker("--memory-limit", "160MiB")
+    fleet.connect(worker, device=W0)
+    idle, executors, pins = worker.resident(), [far.Executor() for _ in range(8)], []
+    for executor in executors:  # each has a thread, to which glibc would give a heap of its own
+        with executor:
+            far.ones(16 * MIB, dtype=far.uint8).wait()  # after which it keeps smaller blocks when they are freed
+            blocks = []
+            for _ in range(18):
+                blocks.append(far.ones(8 * MIB, dtype=far.uint8))
+                pins.append(far.ones(10_000))
+            blocks.clear()
+            far.ones(140 * MIB, dtype=far.uint8).wait()
+            far.ones(1).wait()
+    assert worker.peak() - idle < (160 + 64) * MIB, (worker.peak() - idle) / MIB
