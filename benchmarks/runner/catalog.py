@@ -51,6 +51,7 @@ WORKLOADS = {
     "training-memory": Workload("rest", "training_memory:training_memory"),
     "pca": Workload("rest", "pca:pca"),
     "in-place": Workload("rest", "in_place:in_place"),
+    "crowded": Workload("rest", "crowded:crowded"),
     "all-reduce": Workload("rest", "all_reduce:all_reduce", ("farside", "farside-grpc", "torch")),
     "all-reduce-bytes": Workload("rest", "parallel:bytes_sent"),
     "fan-out": Workload("rest", "parallel:client_cost"),

@@ -99,11 +99,14 @@ class MemoryBudget:
                 )
             if look and (shortage := self._ask_machine(nbytes)):
                 return shortage
-            self._heap.expect(nbytes)
-            self._leeway -= nbytes
-            self._at_most += nbytes
+            self._charge(nbytes)
             self._promised += nbytes
             return None
+
+    def _charge(self, nbytes: int) -> None:
+        self._heap.expect(nbytes)
+        self._leeway -= nbytes
+        self._at_most += nbytes
 
     def _ask_machine(self, nbytes: int) -> _Shortage | None:
         for last in (False, True):
@@ -127,12 +130,15 @@ class MemoryBudget:
         )
         return _Shortage(-spare, reason, room.contested >= -spare)
 
-    def offers(self, nbytes: int) -> bool:
-        """Reserve memory if it is free. Call `settle` with the same number once it is in a store, or is not needed."""
-        return self._take(nbytes) is None
+    def credit(self, most: int) -> int:
+        """Hand out up to this much of what is known to be free, for small ops to draw on without asking."""
+        with self._lock:
+            nbytes = max(0, min(most, self.limit - self._at_most, self._leeway))
+            self._charge(nbytes)
+            return nbytes
 
     def reserve(self, nbytes: int, session: object, check: Check | None = None) -> None:
-        """As `offers`, but make room if need be, and raise if that is not enough.
+        """Make room if need be, or raise. Call `settle` with the same number once it is in a store, or is not needed.
 
         An op, which gives `check`, waits for sends. An arriving tensor does not: two workers would wait for each other.
         """

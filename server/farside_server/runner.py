@@ -191,12 +191,9 @@ class Runner:
 
     def _refill(self, op_id: int, charge: int) -> None:
         self._credit, self._surroundings.op_id = 0, op_id
-        amount = charge + _CREDIT_BYTES
-        if not self._budget.offers(amount):
-            amount = charge
-            self._budget.reserve(amount, self._session, self._surroundings.check_cancelled)
-        self._budget.settle(amount)
-        self._credit = amount - charge
+        self._budget.reserve(charge, self._session, self._surroundings.check_cancelled)
+        self._credit = self._budget.credit(_CREDIT_BYTES)
+        self._budget.settle(charge)
 
     def _gather(self, plan: Plan, code: bytes, words: memoryview, position: int) -> list[Any]:
         store, arrays = self.queue.store, []
