@@ -119,6 +119,14 @@ def test_fields_decide_the_dtype_and_sign_of_a_result():
     assert [bool(sign(float(text))) for text in ("nan", "-nan", "nan")] == [False, True, False]
 
 
+def test_an_argument_keeps_its_trace_while_fields_that_equality_ignores_change():
+    scale, config = far.function(lambda x, c: x * c.value), Frozen(2)
+    history = vars(config)["history"] = []
+    for _ in range(3):
+        history.append(float(scale(far.ones(()), config)))
+    assert history == [2, 2, 2] and len(scale._traces) == 1
+
+
 def test_any_hashable_value_can_be_an_argument():
     web = [Frozen(n) for n in range(200)]
     for node in web:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import decimal
-import enum
 import functools
 import math
 import os
@@ -15,54 +14,73 @@ import numpy as np
 from farside.array_api.tensor import Tensor
 
 _PLAIN = frozenset({int, bool, str, bytes, type(None)})
-_MAX_DEPTH = 32
+_INEXACT = (float, complex, np.inexact)
 
 
-def exact(value: Any, depth: int = 0, seen: dict[int, tuple[int, Any]] | None = None) -> Any:
-    """A key that two values share only if they are of the same types throughout.
-
-    At depth 0 it holds the value itself, and so can be hashed only if that can.
-    """
+def exact(value: Any) -> Any:
+    """A key that two values share only if they are the `same`. It can be hashed only if the value can."""
     kind: Any = type(value)
     if kind in _PLAIN or (kind is float and abs(value) > 0) or kind.__eq__ is object.__eq__:
         return kind, value
-    if isinstance(value, float | complex | np.inexact):  # Zero and NaN have signs, and NaN is not equal to itself.
-        return kind, repr(value), math.copysign(1, value.real), math.copysign(1, value.imag)
-    if isinstance(value, decimal.Decimal | datetime.datetime | datetime.time | range):
-        return kind, repr(value)
-    if isinstance(value, slice):
-        value = (value.start, value.stop, value.step)
-    if isinstance(value, enum.Enum | os.PathLike) or (not depth and kind is not slice and kind.__hash__ is None):
-        return kind, value
-    if isinstance(value, Tensor | np.ndarray):
-        return kind, id(value)  # The trace keeps its arguments alive.
-    if depth > _MAX_DEPTH:
-        return kind
-    seen = {} if seen is None else seen
-    if not isinstance(value, tuple | frozenset):  # Others may refer to each other.
-        if id(value) in seen:
-            return seen[id(value)][0]
-        seen[id(value)] = len(seen), value
-    if isinstance(value, tuple | list | set | frozenset | dict):
-        return kind, *[exact(item, depth + 1, seen) for item in (value.items() if isinstance(value, dict) else value)]
-    fields = [(name, exact(item, depth + 1, seen)) for name, item in _fields(value).items()]
-    return kind, value if not depth or _is_hashable(value) else None, *fields
+    return _Key(value)
 
 
-def _is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
+class _Key:
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return 0 if isinstance(self.value, (slice, *_INEXACT)) else hash(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Key and (self.value is other.value or same(self.value, other.value))
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether they are equal and of one type throughout. What they share is not looked into."""
+    pending, seen = [(first, second)], set()
+    for a, b in pending:
+        if a is b or (id(a), id(b)) in seen:
+            continue
+        seen.add((id(a), id(b)))
+        if type(a) is not type(b) or not _equal(a, b):
+            return False
+        left, right = _parts(a), _parts(b)
+        if len(left) != len(right):
+            return False
+        pending += zip(left, right, strict=True)
     return True
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    """Its attributes, without the caches that come and go."""
+def _equal(a: Any, b: Any) -> bool:
+    """As far as their parts do not show."""
+    if isinstance(a, _INEXACT):  # Zero and NaN have signs, and NaN is not equal to itself.
+        left, right = [(repr(x), math.copysign(1, x.real), math.copysign(1, x.imag)) for x in (a, b)]
+        return left == right
+    if isinstance(a, decimal.Decimal | datetime.datetime | datetime.time | range):
+        return repr(a) == repr(b)
+    if isinstance(a, Tensor | np.ndarray):
+        return False
+    try:
+        return isinstance(a, tuple | list | set | frozenset | dict | slice) or bool(a == b)
+    except Exception:  # such as another library's arrays
+        return False
+
+
+def _parts(value: Any) -> list[Any]:
+    """Its members, or its attributes without the caches that come and go."""
+    if isinstance(value, slice):
+        return [value.start, value.stop, value.step]
+    if isinstance(value, tuple | list | set | frozenset | dict):
+        return list(value.items() if isinstance(value, dict) else value)
+    if type(value) in _PLAIN or isinstance(value, os.PathLike):
+        return []
     state: Any = object.__getstate__(value)
     fields = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
-    return {
-        name: item
-        for name, item in fields.items()
+    return [
+        (name, fields[name])
+        for name in sorted(fields)
         if not name.endswith("_hash") and not isinstance(getattr(type(value), name, None), functools.cached_property)
-    }
+    ]

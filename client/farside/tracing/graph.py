@@ -28,7 +28,7 @@ from farside.runtime.placement import check_copy, place
 from farside.runtime.registry import current_cluster
 from farside.runtime.scopes import SCOPE
 from farside.tracing import saving
-from farside.tracing.equality import exact
+from farside.tracing.equality import same
 from farside.tracing.replay import replay
 from farside.tracing.routine import Routine, specialized
 from farside.tracing.trace import current_trace
@@ -162,10 +162,10 @@ class Graph:
             shown = ", ".join([*map(repr, positional), *[f"{key}={item!r}" for key, item in named.items()]])
             raise DTypeError(f"this graph is called as {name}({shown}), or with just its {count} tensors in order")
         for leaf, traced_with in zip(leaves, expected.leaves, strict=True):
-            if traced_with is TENSOR or leaf is traced_with:
+            if traced_with is TENSOR:
                 continue
             is_array = isinstance(leaf, Tensor | np.ndarray)
-            if is_array or exact(leaf) != exact(traced_with):
+            if is_array or not same(leaf, traced_with):
                 complaint = f"{name} was traced with {traced_with!r}, not {leaf!r}; trace it again"
                 if is_array or leaf != traced_with:
                     raise InvalidArgumentError(complaint)

@@ -21,7 +21,7 @@ from farside.runtime.devices import Device
 from farside.runtime.handles import Handle
 from farside.runtime.waiting import holding
 from farside.tracing import aliases
-from farside.tracing.equality import exact
+from farside.tracing.equality import same
 from farside.tracing.observer import Observer
 from farside.tracing.trace import Trace, current_trace, draw_number
 from farside.tracing.watches import MISSING, Watch
@@ -241,6 +241,6 @@ def _rebound(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
         old, new = before.get(name, MISSING), after.get(name, MISSING)
         if type(old) is not type(new):
             return [name]
-        if old is not new and not isinstance(old, tuple | list | dict) and exact(old, 1) != exact(new, 1):
+        if not isinstance(old, tuple | list | dict) and not same(old, new):
             return [name]
     return []

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from farside.tracing.equality import exact
+from farside.tracing.equality import same
 
 Steps: TypeAlias = tuple[tuple[Callable[[Any, Any], Any], Any], ...]  # each is called with a value and its own key
 
@@ -77,7 +77,7 @@ def fits(mark: Any, value: Any) -> bool:
         if not isinstance(value, (tuple, list, dict)) or len(value) != mark.length:
             return False
         return all(map(fits, mark.marks, value if type(value) is list else _items(value)))
-    return mark is value or mark is _ANYTHING or (type(mark) is type(value) and exact(mark) == exact(value))
+    return mark is value or mark is _ANYTHING or same(mark, value)
 
 
 def first_stale(watches: Iterable[Watch]) -> Watch | None:
