@@ -277,3 +277,18 @@ def test_watching_keeps_no_instance_alive_and_leaves_a_debugger_its_hook():
     del model
     gc.collect()
     assert reference() is None and sys.gettrace() is previous
+
+
+def test_a_long_python_loop_is_followed_only_at_first():
+    rates = list(range(3000))
+
+    @far.function
+    def function(x):
+        total = 0
+        for n in range(3000):
+            total += rates[n]
+        return x + total * SCALE
+
+    assert float(function(far.ones(()))) == 1 + 2999 * 3000
+    (entry,) = function._traces.values()
+    assert len(entry.watches) < 1010 and "SCALE" in [watch.name for watch in entry.watches]

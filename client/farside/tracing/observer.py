@@ -7,6 +7,7 @@ import inspect
 import operator
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
@@ -23,6 +24,7 @@ from farside.tracing.watches import ATOMS, MISSING, Steps, Watch
 OBSERVER: ContextVar[Observer | None] = ContextVar("farside.observer", default=None)
 
 _WHOLE = ("__iter__", "items", "keys", "values")
+_MAX_VISITS = 1000  # Following a line takes hundreds of times as long as running it.
 
 
 class _Place(NamedTuple):
@@ -46,7 +48,8 @@ def _hook(frame: FrameType, event: str, argument: Any) -> Any:
     if observer is not None and event == "call" and observer.is_users(frame.f_globals):
         if sys.gettrace() is _hook:
             return observer.on_line
-        observer.note(frame, [entry for line in mentions(frame.f_code).values() for entry in line])
+        for line in mentions(frame.f_code):
+            observer.note(frame, line)
     return None
 
 
@@ -58,6 +61,7 @@ class Observer:
         self.lost: list[str] = []  # what it changes, and would have to change on every call
         self._package = str(getattr(function, "__module__", None)).partition(".")[0]
         self._users: dict[int, bool] = {}
+        self._visits: Counter[tuple[int, int | None]] = Counter()
         # These hold objects only until the function returns.
         self._arguments = {id(x): _Place(x, x) for x in arguments if not isinstance(x, ATOMS)}
         self._places = dict(self._arguments)
@@ -92,11 +96,15 @@ class Observer:
 
     def on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "line" and OBSERVER.get() is self:  # A generator may go on afterwards.
-            self.note(frame, mentions(frame.f_code).get(frame.f_lineno, ()))
+            self.note(frame, frame.f_lineno)
         return self.on_line
 
-    def note(self, frame: FrameType, found: Sequence[tuple[Mention, bool]]) -> None:
-        for mention, stored in found:
+    def note(self, frame: FrameType, line: int | None) -> None:
+        key = id(frame.f_code), line
+        self._visits[key] = visits = self._visits[key] + 1
+        if visits > _MAX_VISITS:
+            return
+        for mention, stored in mentions(frame.f_code).get(line, ()):
             with contextlib.suppress(Exception):  # Objects can fail in any way when inspected.
                 self._note(frame, mention, stored)
         # Before 3.13, Python copies this back after a hook. Unless it is fresh, that undoes other threads' assignments.
