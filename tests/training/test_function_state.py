@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import logging
 import sys
 import types
 import warnings
@@ -292,3 +293,42 @@ def test_a_long_python_loop_is_followed_only_at_first():
     assert float(function(far.ones(()))) == 1 + 2999 * 3000
     (entry,) = function._traces.values()
     assert len(entry.watches) < 1010 and "SCALE" in [watch.name for watch in entry.watches]
+
+
+def test_scratch_state_and_arguments_that_are_returned_get_no_warning():
+    @far.function
+    def step(params, layer):
+        total = 0
+
+        def add(x):
+            nonlocal total
+            total = total + x
+
+        if not layer.built:
+            layer.built, layer.shape = True, params["w"].shape
+        layer.input = params["w"]
+        add(layer.input)
+        params["w"] = params["w"] + total
+        return params, total
+
+    params, layer = {"w": far.ones(())}, Layer()
+    layer.built = False
+    for _ in range(3):
+        params, total = step(params, layer)
+    assert (float(params["w"]), float(total)) == (8, 4)
+
+
+def test_what_is_only_printed_or_logged_is_not_watched():
+    layer, log, step = Layer(), logging.getLogger(__name__), 0
+
+    @far.function
+    def function(x):
+        print("tracing at", step, layer.rate)
+        log.debug(f"tracing at {step}")
+        return layer(x)
+
+    for step in range(2):
+        assert float(function(far.asarray(step))) == step
+    layer.rate = 2
+    with one_warning("self.rate has changed"):
+        function(far.asarray(0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import logging
 import operator
 import sys
 import weakref
@@ -58,7 +59,7 @@ class Observer:
         self.watches: list[Watch] = []
         self.inherited: list[Watch] = []  # those of the traced functions that it calls
         self.arrays: dict[int, weakref.ref[Any]] = {}  # the tensors and NumPy arrays that the code has named
-        self.lost: list[str] = []  # what it changes, and would have to change on every call
+        self.lost: list[Watch] = []  # what it changes, and would have to change on every call
         self._package = str(getattr(function, "__module__", None)).partition(".")[0]
         self._users: dict[int, bool] = {}
         self._visits: Counter[tuple[int, int | None]] = Counter()
@@ -106,9 +107,20 @@ class Observer:
             return
         for mention, stored in mentions(frame.f_code).get(line, ()):
             with contextlib.suppress(Exception):  # Objects can fail in any way when inspected.
+                if self._reports(frame, mention):
+                    break
                 self._note(frame, mention, stored)
         # Before 3.13, Python copies this back after a hook. Unless it is fresh, that undoes other threads' assignments.
         frame.f_locals  # noqa: B018
+
+    def _reports(self, frame: FrameType, mention: Mention) -> bool:
+        """Whether it is `print` or a logger's method. What the rest of its line reads is then no part of the trace."""
+        if mention.kind != ATTRIBUTE:
+            return mention == (GLOBAL, "print", None)
+        if mention.key not in ("debug", "info", "warning", "error", "log"):
+            return False
+        owner = self._reach(frame, mention.owner)[0].value
+        return owner is logging or isinstance(owner, logging.Logger | logging.LoggerAdapter)
 
     def _note(self, frame: FrameType, mention: Mention, stored: bool) -> None:
         place, reached = self._reach(frame, mention)
@@ -192,11 +204,9 @@ class Observer:
             new = watch.read()
             if watches.fits(watch.mark, new):
                 self.watches += [] if key in self._stored else [watch]
-            elif id(root) in self._arguments:
-                counter = read and type(old) is type(new) is int
-                self.lost += [] if counter or (old is new and isinstance(old, list)) else [watch.name]
-            elif read and type(new) is Tensor and old is not None and old is not MISSING:
-                self.lost.append(watch.name)
+            elif read and not any(old is unset for unset in (None, MISSING, False)):  # Those are set on first use.
+                tally = type(old) is type(new) is int or (old is new and isinstance(old, list))
+                self.lost += [watch] if type(new) is Tensor or (id(root) in self._arguments and not tally) else []
         for watch in self.inherited:
             if (id(watch.root()), watch.steps) not in self._stored and watches.fits(watch.mark, watch.read()):
                 self.watches.append(watch)

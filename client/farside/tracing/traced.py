@@ -154,8 +154,10 @@ def trace_function(
         args, kwargs = nest.unflatten(layout, stand_ins)
         before = _entries(args, kwargs)
         observer = Observer(function, [leaf for leaf in leaves if not isinstance(leaf, Placeholder)])
-        results, result_layout = nest.flatten(observer.call(lambda: function(*args, **kwargs)))
-        lost = [*_rebound(before, _entries(args, kwargs)), *observer.lost]
+        result = observer.call(lambda: function(*args, **kwargs))
+        results, result_layout = nest.flatten(result)
+        lost = _rebound(before, _entries(args, kwargs), result)
+        lost += [watch.name for watch in observer.lost if watch.root() is not None]
         arrays = [isinstance(result, Tensor | np.ndarray) for result in results]
         returned = [
             asarray(x) if isinstance(x, np.ndarray) else x for x in results if isinstance(x, Tensor | np.ndarray)
@@ -235,9 +237,13 @@ def _entries(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     return entries
 
 
-def _rebound(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    """The first entry that differs, if any. One stands for all, since the remedy is the same."""
+def _rebound(before: dict[str, Any], after: dict[str, Any], result: Any) -> list[str]:
+    """The first entry that differs, outside what is returned. One stands for all, since the remedy is the same."""
+    containers = {id(x) for x in _entries([result], {}).values() if isinstance(x, list | dict)}
+    returned = tuple([f"{name}[" for name, x in before.items() if id(x) in containers])
     for name in before | after:
+        if name.startswith(returned):
+            continue
         old, new = before.get(name, MISSING), after.get(name, MISSING)
         if type(old) is not type(new):
             return [name]
