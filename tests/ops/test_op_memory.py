@@ -95,3 +95,10 @@ def test_a_long_sort_keeps_signed_zeros_in_order(small_buffers):
         result = OPS["sort"].kernel(x, descending=descending)
         np.testing.assert_array_equal(result, np.sort(x)[:: -1 if descending else 1])
         assert result[result == 0].tobytes() == x[x == 0].tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_the_unique_values_of_many_small_integers(dtype):
+    values = [np.iinfo(dtype).min, 1, 100, np.iinfo(dtype).max]
+    result = OPS["unique_values"].kernel(np.tile(np.array(values, dtype), (20_000, 1)).T[::-1])
+    assert (result.dtype, result.tolist()) == (dtype, values)

@@ -22,7 +22,7 @@ import numpy as np
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape, TensorSpec
-from farside.ops.blocks import by_element, shortcut
+from farside.ops.blocks import by_element, fits, shortcut
 from farside.ops.shapes import (
     INDEX,
     broadcast,
@@ -241,8 +241,8 @@ def _take(x: Array, indices: Array, /, *, axis: int | None = None) -> Any:
 
 def _take_without_copies(x: Array, indices: Array, /, *, axis: int | None = None) -> Any:
     """`take` needs both of its inputs contiguous, and converts all the indices at once."""
-    if x.flags.c_contiguous and indices.flags.carray and indices.dtype == np.intp:
-        return x.take(indices, axis)
+    if x.flags.c_contiguous and (fits(indices) or (indices.flags.carray and indices.dtype == np.intp)):
+        return _take(x, indices, axis=axis)
     if axis is None:
         flat = x.reshape(-1) if x.flags.c_contiguous else x.flat
         return by_element(lambda block: flat[block.astype(np.intp)], [indices], x.dtype)

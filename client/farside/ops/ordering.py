@@ -124,6 +124,10 @@ def _runs(x: Array) -> tuple[Array, Array]:
 
 
 def _unique_values(x: Array, /) -> Array:
+    if x.dtype.kind in "iu" and x.size > 256**x.itemsize:  # A table of every value is quicker than sorting.
+        present = np.zeros(256**x.itemsize, bool)
+        present[x] = True
+        return np.sort(np.flatnonzero(present).astype(x.dtype))
     ordered, first = _runs(x)  # NumPy's own does not always sort, and may build a hash table many times the size of x
     return ordered[first]
 
