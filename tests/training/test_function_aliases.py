@@ -199,3 +199,13 @@ def test_random_programs_with_views_and_writes_match_numpy(context, form):
         else:
             assert got == expected, f"seed {seed}"
     assert refused < len(seeds) / 2
+
+
+@pytest.mark.parametrize("module", [np, far])
+def test_many_rows_are_not_compared_each_with_each(module, monkeypatch):
+    x, compared = module.zeros((200, 4)), []
+    for name in ("_IN_MEMORY", "_IN_TENSOR"):
+        *others, overlap = getattr(aliases, name)
+        monkeypatch.setattr(aliases, name, (*others, lambda *pair, f=overlap: compared.append(1) or f(*pair)))
+    views = [*[x[row] for row in range(200)], x[7, 1:]]
+    assert set(aliases.overlapping(views, range(201))) == {(7, 200), (200, 7)} and len(compared) < 1000

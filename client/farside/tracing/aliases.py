@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from farside.array_api.tensor import Tensor
 from farside.graph.program import Program
@@ -44,11 +46,20 @@ def overlapping(arrays: Sequence[Any], chosen: Collection[int]) -> Iterator[tupl
     groups: dict[int, list[int]] = {}
     for position, owner in enumerate(owners):
         groups.setdefault(owner, []).append(position)
-    for first in chosen:
-        overlap = _memory_overlaps if owners[first] == _HOST else _views_overlap
-        for second in groups[owners[first]]:
-            if first != second and overlap(arrays[first], arrays[second]):
-                yield first, second
+    chosen = set(chosen)
+    for owner, group in groups.items():
+        if len(group) < 2 or chosen.isdisjoint(group) or not isinstance(arrays[group[0]], Tensor | np.ndarray):
+            continue
+        part_of, span, overlap = _IN_MEMORY if owner == _HOST else _IN_TENSOR
+        parts = {position: part_of(arrays[position]) for position in group}
+        begun: list[tuple[Any, int]] = []  # Only those whose spans meet are compared, so many rows are not slow.
+        for (start, end), first in sorted([(span(parts[position]), position) for position in group]):
+            begun = [other for other in begun if other[0] >= start]
+            for _, second in begun:
+                pairs = [pair for pair in ((second, first), (first, second)) if pair[0] in chosen]
+                if pairs and overlap(parts[first], parts[second]):
+                    yield from pairs
+            begun.append((end, first))
 
 
 def _owner(x: Any) -> int:
@@ -58,22 +69,36 @@ def _owner(x: Any) -> int:
     return _HOST if base._h.shared else id(base)
 
 
-def _memory_overlaps(*pair: Any) -> bool:
-    first, second = [x._export() if isinstance(x, Tensor) else x for x in pair]
+def _memory(x: Any) -> Any:
+    return x._export() if isinstance(x, Tensor) else x
+
+
+def _memory_overlaps(first: Any, second: Any) -> bool:
     try:
         return bool(np.shares_memory(first, second, max_work=_MAX_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
-def _views_overlap(*pair: Any) -> bool:
-    """Of two tensors with one root."""
-    if not isinstance(pair[0], Tensor):
-        return False
-    if any(x._origin is None or x._origin.key.selection is None or x._origin.base._origin for x in pair):
-        return True
-    first, second = [[_ascending(entry) for entry in x._origin.key.selection if entry is not None] for x in pair]
+def _ranges(x: Tensor) -> list[range]:
+    """What a view takes of each axis of its root. Empty if that is everything, or is not known."""
+    view = x._origin
+    if view is None or view.key.selection is None or view.base._origin:
+        return []
+    return [_ascending(entry) for entry in view.key.selection if entry is not None]
+
+
+def _corners(ranges: list[range]) -> tuple[list[float], list[float]]:
+    return [axis.start for axis in ranges], [axis[-1] for axis in ranges] or [math.inf]
+
+
+def _ranges_overlap(first: list[range], second: list[range]) -> bool:
     return all(map(_meet, first, second))
+
+
+# For those with one owner: the part of it that each is, that part's first and last place, and whether two parts meet.
+_IN_MEMORY: Any = _memory, byte_bounds, _memory_overlaps
+_IN_TENSOR: Any = _ranges, _corners, _ranges_overlap
 
 
 def _ascending(entry: int | range) -> range:
