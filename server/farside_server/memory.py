@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import threading
 import time
@@ -28,6 +29,7 @@ _LARGE_BYTES = MIB
 _LOOK_SHARE = 16
 _LOOK_SECONDS = 0.1
 _CONTESTS = 3
+_RECALL_SHARE = 16  # of the limit is asked of clients at least, so that small copies do not cost a round trip each
 _EXTRA_ROUNDS = 1000  # an op waits for this many later sends at most, or a busy sender could keep it for ever
 
 
@@ -54,7 +56,10 @@ class MemoryBudget:
         evict_client: Callable[[object], bool],
         on_host: bool,
     ) -> None:
-        """The two functions free what they can, and say whether they did. `on_host`: no tensor is on a GPU."""
+        """The two functions free what they can, and say whether they did.
+
+        The machine is asked only if every device is `on_host`, since one budget covers a GPU's tensors too.
+        """
         self.limit = limit
         self.ledger = Ledger()
         self.outflow = Outflow()
@@ -110,7 +115,8 @@ class MemoryBudget:
 
     def _ask_machine(self, nbytes: int) -> _Shortage | None:
         for last in (False, True):
-            room, self._looked_at = self._machine.claim(self._at_most * self._on_host, nbytes), time.monotonic()
+            room = self._machine.claim(self._at_most, nbytes) if self._on_host else None
+            self._looked_at = time.monotonic()
             if room is None:
                 self._leeway = self.limit
                 return None
@@ -121,7 +127,7 @@ class MemoryBudget:
             if not last:
                 return_free_memory()
         self._leeway = 0
-        self._machine.claim(self._at_most * self._on_host)
+        self._machine.claim(self._at_most)
         assert room is not None
         reason = (
             f"{room.pool.name} has only {format_bytes(max(0, spare + nbytes))} to spare, of "
@@ -137,33 +143,47 @@ class MemoryBudget:
             self._charge(nbytes)
             return nbytes
 
-    def reserve(self, nbytes: int, session: object, check: Check | None = None) -> None:
+    def reserve(
+        self, nbytes: int, session: object, check: Check | None = None, patience: Callable[[], bool] | None = None
+    ) -> None:
         """Make room if need be, or raise. Call `settle` with the same number once it is in a store, or is not needed.
 
-        An op, which gives `check`, waits for sends. An arriving tensor does not: two workers would wait for each other.
+        An op gives `check`, and waits for sends as long as they take. An arriving tensor gives `patience`, which says
+        whether to go on waiting and has to say no in the end, or two workers could wait for each other for ever.
         """
         outflow, contests = self.outflow, 0
         seen = outflow.rounds
         last_round = seen + len(outflow) + _EXTRA_ROUNDS
         while shortage := self._take(nbytes):
-            helped = False
+            leaving = outflow.nbytes >= shortage.nbytes or outflow.rounds != seen
             if shortage.contested and contests < _CONTESTS:  # they may be backing off too, so not all at one time
-                contests, helped = contests + 1, True
+                contests += 1
                 time.sleep(random.uniform(0.1, 0.4))
-            elif shortage.nbytes <= self._at_most:
-                leaving = outflow.nbytes >= shortage.nbytes or outflow.rounds != seen
-                if check is not None and leaving and seen < last_round:
-                    outflow.wait_until(lambda seen=seen: outflow.rounds != seen, check)  # type: ignore[misc]
-                    seen, helped = outflow.rounds, True
-                else:
-                    helped = self._recall_copies(shortage.nbytes, check) or self._evict_client(session)
-            if not helped:
-                if shortage := self._take(nbytes):  # asking the clients took time, and brought their releases
-                    what = format_bytes(nbytes) if nbytes else "the result"
-                    raise ResourceExhaustedError(
-                        f"cannot allocate {what}: the worker holds {format_bytes(self._at_most)} and {shortage.reason}"
-                    )
-                return
+            elif shortage.nbytes > self._at_most:
+                raise self._refusal(nbytes, shortage)
+            elif check is not None and leaving and seen < last_round:
+                seen = outflow.next_round(seen, check)
+            elif not self._recall_copies(max(shortage.nbytes, self.limit // _RECALL_SHARE), check):
+                if patience is not None and self._take_while(patience, nbytes):
+                    return
+                if not self._evict_client(session):
+                    gc.collect()  # a failure's traceback may hold a tensor in a cycle
+                    if shortage := self._take(nbytes):
+                        raise self._refusal(nbytes, shortage)
+                    return
+
+    def _take_while(self, patience: Callable[[], bool], nbytes: int) -> bool:
+        pause = 0.001
+        while patience():
+            time.sleep(pause)
+            if self._take(nbytes) is None:
+                return True
+            pause = min(2 * pause, 0.05)
+        return False
+
+    def _refusal(self, nbytes: int, shortage: _Shortage) -> ResourceExhaustedError:
+        what, held = format_bytes(nbytes) if nbytes else "the result", format_bytes(self._at_most)
+        return ResourceExhaustedError(f"cannot allocate {what}: the worker holds {held} and {shortage.reason}")
 
     def settle(self, nbytes: int) -> None:
         with self._lock:
@@ -186,4 +206,4 @@ class MemoryBudget:
         with self._lock:
             if self._machine.claiming:
                 self._count()
-                self._machine.claim(0 if stopping else self._at_most * self._on_host)
+                self._machine.claim(0 if stopping else self._at_most)

@@ -28,7 +28,7 @@ class Item:
 
 
 class Outflow:
-    """An item is delivered or given up whatever any op does, so a wait for one cannot deadlock."""
+    """An item is delivered or given up in the end, whatever any op does, so a wait for one cannot deadlock."""
 
     def __init__(self) -> None:
         self.nbytes = 0  # at most this much is freed when all have gone
@@ -58,3 +58,7 @@ class Outflow:
             while not ready():
                 check()
                 self._changed.wait(_POLL)
+
+    def next_round(self, seen: int, check: Callable[[], None]) -> int:
+        self.wait_until(lambda: self.rounds != seen, check)
+        return self.rounds

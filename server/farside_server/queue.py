@@ -55,6 +55,7 @@ class Queue:
         self.limit = NEVER  # ops with higher ids are discarded
         self.next_watch = NEVER
         self.closed = False
+        self._awaited = (0, 0)  # the op and the slot of the latest receive
 
         self._changed = threading.Condition(threading.Lock())
         self._inbox = Inbox()
@@ -134,6 +135,10 @@ class Queue:
         with self._changed:
             return self._inbox.slot(op_id, slot) if op_id > self.done and not self.closed else None
 
+    def is_early(self, op_id: int, slot: int) -> bool:
+        """Whether a value would have to wait for its op, while the queue gets on with work that may free memory."""
+        return op_id > self.done and not self.closed and self._awaited != (op_id, slot)
+
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
@@ -162,6 +167,7 @@ class Queue:
         return self._last_failure or encode_failure(InvalidArgumentError(f"there is no tensor with id {tensor}"))
 
     def receive(self, op_id: int, slot: int, source: str) -> Any:
+        self._awaited = (op_id, slot)
         with self._changed:
             while True:
                 arrival = self._inbox.find(op_id, slot)

@@ -12,7 +12,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -259,14 +259,26 @@ class Session:
                 )
             return self._couriers.get(key)
 
-    def deliver(self, delivery: pb.Delivery) -> None:
+    def _patience(self, place: pb.Delivery | pb.PutHeader, until: float) -> Callable[[], bool]:
+        """A tensor for which there is no room waits while its op is not ready for it, or sends may make room."""
+        queue, outflow = self.runner(place.queue).queue if place.op_id else None, self.worker.budget.outflow
+
+        def patience() -> bool:
+            early = queue is not None and queue.is_early(place.op_id, place.slot)
+            wanted = self.farewell is None and (queue is None or queue.done < place.op_id)
+            return wanted and time.monotonic() < until and (early or outflow.nbytes > 0)
+
+        return patience
+
+    def deliver(self, delivery: pb.Delivery, until: float = 0.0) -> None:
+        """`until` is how long it may wait for memory."""
         queue, value, budget = self.runner(delivery.queue).queue, delivery.value, self.worker.budget
         charge = value.ByteSize() + TENSOR_OVERHEAD
         try:
             if value.HasField("failure"):
                 arrival = Arrival(failure=detached(value.failure))
             else:
-                budget.reserve(charge, self)
+                budget.reserve(charge, self, patience=self._patience(delivery, until))
                 budget.settle(charge)
                 arrival = Arrival(decode_value(value))
                 budget.hold(arrival.value)
@@ -274,10 +286,10 @@ class Session:
             arrival = Arrival(failure=encode_failure(translate(error)))
         queue.deliver(delivery.op_id, delivery.slot, arrival)
 
-    def allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
+    def allocate(self, header: pb.PutHeader, until: float, shape: tuple[int, ...], dtype: DType) -> Array:
         """A buffer for a tensor that is about to arrive."""
         budget, charge = self.worker.budget, math.prod(shape) * dtype.itemsize + TENSOR_OVERHEAD
-        budget.reserve(charge, self)
+        budget.reserve(charge, self, patience=self._patience(header, until))
         try:
             array = np.empty(shape, dtype)
             budget.ledger.add(array)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
@@ -16,6 +18,9 @@ from farside_protos import worker_pb2 as pb
 from farside_server.worker import Worker
 
 WhenOver: TypeAlias = Callable[[Callable[[], None]], None]  # has a function called when the gRPC call ends
+# How long a tensor waits for memory. Its sender's later tensors wait behind it, and the op that would make room may
+# need one of those, so this is what breaks such a deadlock.
+_ROOM_SECONDS = 10.0
 
 
 def _refusal(error: Exception) -> pb.Failure:
@@ -26,8 +31,9 @@ def deliver(worker: Worker, data: bytes) -> bytes:
     try:
         parcel = pb.Parcel.FromString(data)
         session = worker.session(parcel.session, parcel.task)
+        until = time.monotonic() + _ROOM_SECONDS
         for delivery in parcel.deliveries:
-            session.deliver(delivery)
+            session.deliver(delivery, until)
     except (FarsideError, DecodeError) as error:
         return pb.Receipt(refusal=_refusal(error)).SerializeToString()
     return b""
@@ -51,7 +57,8 @@ def _fill(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Ite
     if nbytes >> 63:
         raise InvalidArgumentError("the tensor is too large to exist")
     arrival = session.expect(header)
-    held = nbytes if arrival is None else arrival.open(header.spec, writer, session.allocate)
+    allocate = functools.partial(session.allocate, header, time.monotonic() + _ROOM_SECONDS)
+    held = nbytes if arrival is None else arrival.open(header.spec, writer, allocate)
 
     def store(offset: int, data: memoryview) -> bool:
         nonlocal held

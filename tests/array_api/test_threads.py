@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import W0, in_thread
+from harness import W0, eventually, in_thread
 from interrupts import at_boundary
 
 import farside as far
@@ -131,3 +131,22 @@ def test_tensors_that_are_written_from_each_others_views_do_not_deadlock(context
     for thread in [in_thread(lambda: add(a, b)), in_thread(lambda: add(b, a))]:
         thread.result()
     assert (a[1].tolist(), b[1].tolist()) == ([200] * 3, [100] * 3)
+
+
+def test_reading_a_view_keeps_its_timeout_while_another_thread_is_writing(pair, gate):
+    held, x = gate(), far.zeros((2, 2), device=W0)
+    view, operand = x[0], held(far.ones(2, device=W0))
+    x += 0
+
+    def write():
+        with far.Executor(asynchronous=False):
+            x[...] += operand
+
+    writer = in_thread(write)
+    eventually(lambda: not x._lock().acquire(blocking=False) or x._lock().release(), "the write to begin")
+    for read in (view.numpy, view.wait):
+        with pytest.raises(far.errors.DeadlineExceededError):
+            read(timeout=0.05)
+    held.open()
+    writer.result()
+    assert view.tolist() == [1, 1]

@@ -23,7 +23,10 @@ except far.errors.UnavailableError:
 """
 LAUNCH = """
 with far.LocalCluster(1) as first, connect(first), far.LocalCluster(2) as second, connect(second):
-    print(float(far.ones((), device="/job:worker/task:1")))
+    x = far.zeros(2, device="/job:worker/task:1")
+    first = x[:1]
+    far.function(lambda x: x.__iadd__(1))(x)
+    print(float(first))
 """
 
 

@@ -1,11 +1,18 @@
 """A fast sender, and a slow link or a slow receiver: the work waits, and no worker passes its limit."""
 
+import gc
+import random
+
 import numpy as np
 import pytest
 from harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
+from farside.graph.exchange import Room, by_device
+from farside.graph.ops import RECEIVE, SEND
+from farside.graph.program import Node, Program
+from farside.ops.table import OPS
 
 MIB = 1 << 20
 SIZE = 8 * MIB
@@ -167,6 +174,29 @@ def test_a_function_keeps_values_on_their_sender_until_they_are_needed(fleet):
     assert int(backwards()) == sum(range(12))
 
 
+def test_a_function_takes_large_values_from_several_senders_in_turn(fleet):
+    context = fleet.connect(fleet.worker("--memory-limit", LIMIT), fleet.worker("--devices", 4))
+
+    @far.function
+    def gather():
+        made = [far.full(3 * SIZE, n, dtype=far.uint8, device=device) for n, device in enumerate(context.devices()[1:])]
+        return sum(far.max(x.to_device(W0)) for x in reversed(made))
+
+    assert int(gather()) == 6
+
+
+def test_a_function_does_not_keep_more_on_a_sender_than_it_can_hold(fleet):
+    fleet.connect(fleet.worker("--memory-limit", LIMIT), fleet.worker("--memory-limit", 4 * LIMIT))
+
+    @far.function
+    def joined():
+        made = [make(value) for value in range(15)]
+        with far.device(W1):
+            return far.max(far.concat(made))
+
+    assert int(joined()) == 14
+
+
 def test_a_function_counts_what_it_has_received(setting):
     @far.function
     def hoard():
@@ -227,3 +257,63 @@ def test_one_device_of_a_worker_does_not_run_ahead_of_another(fleet, gate):
     eventually(lambda: context.worker_status(first).live_bytes >= SIZE, "a value to wait")
     held.open()
     assert int(calls.result()) == sum(range(30))
+
+
+def test_tensors_that_take_most_of_the_limit_pass_back_and_forth(fleet):
+    fleet.connect(*fleet.workers(2, "--memory-limit", LIMIT))
+    x = far.ones(36 * MIB, dtype=far.uint8, device=W0)
+    for device in [W1, W0] * 8:
+        x = x.to_device(device)
+    assert int(far.max(x)) == 1
+    parallel = far.ParallelDevice([W0, W1])
+    x = far.ones(19 * MIB, dtype=far.uint8, device=parallel)
+    for _ in range(7):
+        x = far.all_reduce(x)
+    assert [int(part) for part in parallel.unpack(far.max(x))] == [128, 128]
+
+
+def test_a_tensor_that_comes_early_waits_for_the_ops_that_make_room(setting, gate):
+    held, large = gate(), far.ones(LIMIT - SIZE // 2, dtype=far.uint8, device=W1)
+    held(large[0])
+    held.wait_until_entered()
+    del large
+    before, copy = setting.link.carried, make(7).to_device(W1)
+    eventually(lambda: setting.link.carried > before + 100, "the sender to call")
+    setting.context.check_alive(W1)
+    held.open()
+    assert int(far.max(copy)) == 7
+
+
+def test_a_send_that_fails_keeps_no_memory(fleet):
+    sender, receiver = fleet.worker("--memory-limit", LIMIT), fleet.worker()
+    context = fleet.connect(sender, receiver, asynchronous=False, heartbeat_timeout=1)
+    context._cluster.links[1].peer_address = fleet.free_address()
+    with pytest.raises(errors.UnavailableError):
+        make(1).to_device(W1)
+    gc.collect()
+    eventually(lambda: context.worker_status(W0).live_bytes == 0, "the sender to let go")
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_the_parts_of_a_function_never_wait_for_each_other_nor_pass_the_window(seed):
+    """Random programs are divided, and their parts run in a random order, with no network."""
+    rng, specs, nodes, window = random.Random(seed), {}, [], 100
+    for value in range(rng.randint(2, 30)):
+        inputs = tuple(rng.sample(range(value), min(value, rng.randint(0, 2))))
+        specs[value] = far.TensorSpec([rng.choice([1, 30, 60, 150])], far.uint8)
+        nodes.append(Node(OPS["add"], inputs, {}, (value,), device=rng.choice("abc")))
+    parts = by_device(Program([], {}, nodes, [], specs), nodes, set(), lambda device: Room(window, 1 << 40))
+    todo, waiting, ran = [list(part.nodes) for part in parts.values()], [{} for _ in parts], []
+    while any(todo):
+        ready = [n for n, part in enumerate(todo) if part]
+        n = rng.choice([n for n in ready if todo[n][0].op is not RECEIVE or todo[n][0].attrs["slot"] in waiting[n]])
+        node = todo[n].pop(0)
+        if node.op is SEND:
+            inbox = waiting[node.attrs["peer"]]
+            inbox[node.attrs["slot"]] = specs[node.inputs[0]].nbytes if node.inputs[0] in specs else 0
+            assert sum(inbox.values()) <= max(window, 150) + 2 * 150  # beyond it, only the inputs of one node
+        elif node.op is RECEIVE:
+            del waiting[n][node.attrs["slot"]]
+        else:
+            ran += node.outputs
+    assert sorted(ran) == list(specs) and not any(waiting)

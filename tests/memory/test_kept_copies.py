@@ -89,3 +89,18 @@ def test_copies_are_given_up_under_threads_that_use_and_write_their_sources(flee
 
     for thread in [in_thread(lambda seed=seed: work(seed)) for seed in range(3)]:
         assert all(n == result for n, result in thread.result())
+
+
+def test_small_copies_are_given_up_many_at_a_time(fleet, monkeypatch):
+    context = fleet.connect(fleet.worker("--memory-limit", "1MiB"))
+    session, requests = context._cluster.links[0].session, []
+    answer = session.give_up_copies
+    monkeypatch.setattr(session, "give_up_copies", lambda wanted: (requests.append(wanted), answer(wanted)))
+    tensors = [far.full(128, n) for n in range(1500)]
+    with far.device(W0):
+        total = far.asarray(0)
+        for n, x in enumerate(tensors):
+            total += far.max(x)
+            if n % 50 == 0:
+                total.wait()
+    assert (int(total), 0 < len(requests) < 50) == (sum(range(1500)), True)

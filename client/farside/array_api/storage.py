@@ -24,7 +24,7 @@ import numpy as np
 from farside.array_api import keys
 from farside.array_api.keys import Key
 from farside.core.dtypes import Array
-from farside.core.errors import DTypeError, FarsideError, InvalidArgumentError, translate
+from farside.core.errors import DeadlineExceededError, DTypeError, FarsideError, InvalidArgumentError, translate
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops.indexing import ELLIPSIS, numpy_key
 from farside.ops.table import OPS, Attrs, Op
@@ -32,6 +32,7 @@ from farside.runtime.devices import Device
 from farside.runtime.dispatch import apply, peek, update
 from farside.runtime.handles import ABSENT, Handle, Operand
 from farside.runtime.operands import UnsupportedOperand
+from farside.runtime.waiting import bounded, holding
 
 _GETITEM, _GATHER, _SETITEM = OPS["getitem"], OPS["gather"], OPS["setitem"]
 
@@ -64,9 +65,13 @@ class Storage(Operand):
     def _handle(self) -> Handle:
         handle = self._h
         if handle is ABSENT and self._origin is not None:
-            with self._lock():
-                return self._refresh()[-1]
+            return holding([self._lock()], self._refresh)[-1]
         return handle
+
+    @bounded
+    def _handle_by(self, *, timeout: float | None) -> Handle:
+        """Taking a view afresh may have to wait, for another thread's write or for room to issue."""
+        return self._handle()
 
     def _refresh(self, *, whole: bool = False) -> list[Handle]:
         """The handles of the chain of bases that ends in this array: from the nearest at hand, or else the root's."""
@@ -176,7 +181,9 @@ class Storage(Operand):
 
     def _read(self, timeout: float | None = None) -> Array:
         try:
-            handle = self._handle()
+            handle = self._handle() if timeout is None else self._handle_by(timeout=timeout)
+        except DeadlineExceededError:
+            raise
         except FarsideError:
             # No op can be issued while the executor is in its error state, but a view of a good base is readable.
             if self._origin is None or self._origin.key.selection is None:

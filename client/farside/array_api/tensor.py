@@ -86,7 +86,7 @@ class Tensor(operators.Operators):
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block until the tensor is computed, and raise if it failed. Nothing is downloaded."""
-        self._handle().wait(timeout)
+        self._handle_by(timeout=timeout).wait(timeout)
         return self
 
     # Reading the elements

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from farside.graph.exchange import by_device
+from farside.graph.exchange import Room, by_device
 from farside.graph.ops import CUSTOM_GRADIENT
 from farside.graph.program import Node, Program
 from farside.ops.variables import READS
@@ -50,7 +50,9 @@ def without_gradients(program: Program) -> Program:
     )
 
 
-def split(program: Program, is_client: Callable[[Any], bool], window: int) -> list[dict[Any, Program]]:
+def split(
+    program: Program, is_client: Callable[[Any], bool], room_of: Callable[[Any], Room]
+) -> list[dict[Any, Program]]:
     """Stages to issue one after the other, each a program for each of its devices. Values keep their numbers.
 
     The programs of a stage exchange values while they run, as `by_device` says. The client cannot take part in that, so
@@ -70,4 +72,4 @@ def split(program: Program, is_client: Callable[[Any], bool], window: int) -> li
     exported = set(program.outputs)
     for stage, nodes in stages.items():
         exported.update(value for node in nodes for value in node.inputs if stage_of.get(value, stage) != stage)
-    return [by_device(program, stages[stage], exported, window) for stage in sorted(stages)]
+    return [by_device(program, stages[stage], exported, room_of) for stage in sorted(stages)]

@@ -20,6 +20,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from operator import methodcaller
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -63,8 +64,14 @@ class Deadline:
         """How long to sleep before looking again. Raises once the time is up."""
         left = self._end - time.monotonic()
         if left <= 0:
-            raise DeadlineExceededError(f"gave up waiting for {what} after {self.timeout:g} s; the work goes on")
+            raise self.exceeded(what)
         return min(left, _SLICE)
+
+    def left(self) -> float:
+        return max(0.0, min(self._end - time.monotonic(), threading.TIMEOUT_MAX))
+
+    def exceeded(self, what: str) -> DeadlineExceededError:
+        return DeadlineExceededError(f"gave up waiting for {what} after {self.timeout:g} s; the work goes on")
 
 
 _ENCLOSING: ContextVar[Deadline | None] = ContextVar("farside.deadline", default=None)
@@ -134,11 +141,14 @@ class Promise(SimpleQueue[T | Exception], Generic[T]):
 
 def holding(locks: Iterable[threading.RLock], work: Callable[[], T]) -> T:
     """Do work under several locks. They are taken in one order everywhere, and no interrupt leaves one held."""
-    ordered: list[Any] = sorted(set(locks), key=id)
+    ordered, deadline = sorted(set(locks), key=id), _ENCLOSING.get()
     taken: list[bool] = []
-    release = map(_thread.RLock.release, itertools.compress(ordered, taken))
+    acquire = methodcaller("acquire", timeout=-1 if deadline is None else deadline.left())
+    release = map(methodcaller("release"), itertools.compress(ordered, taken))
     try:
-        taken.extend(map(_thread.RLock.acquire, ordered))
+        taken.extend(map(acquire, ordered))
+        if deadline is not None and not all(taken):
+            raise deadline.exceeded("another thread's write")
         return work()
     finally:
         deque(release, 0)

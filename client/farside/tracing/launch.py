@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.array_api.variable import Variable
-from farside.graph.exchange import traffic
+from farside.graph.exchange import Room, traffic
 from farside.graph.ops import FUNCTION, ops_in
 from farside.graph.passes import split, without_gradients
 from farside.graph.program import Program, encode
@@ -46,12 +46,12 @@ class Launcher:
         self._cluster = clusters[0] if clusters else None
         self._stages: list[list[_Part]] | None = None
         if not crosses and _runs_whole(program, devices):
-            self._divide(program, _window(devices))
+            self._divide(program)
 
-    def _divide(self, program: Program, window: int) -> None:
+    def _divide(self, program: Program) -> None:
         places = {value: place for place, value in enumerate(program.inputs)}
         self._stages = []
-        for stage in split(program, lambda device: device.is_local, window):
+        for stage in split(program, lambda device: device.is_local, _room_of):
             self._stages.append([])
             for device, part in stage.items():
                 ops = set(ops_in(part))
@@ -86,11 +86,11 @@ class Launcher:
         return [values[place] for place in self._outputs]
 
 
-def _window(devices: set[Device]) -> int:
-    """The bytes that one device may send ahead to another, so that all together stay within what copies may."""
-    members = [member for device in devices for member in getattr(device, "devices", (device,))]
-    links = [member.link for member in members if isinstance(member, RemoteDevice)]
-    return copy_window(*links) // max(1, len(links) - 1)
+def _room_of(device: Device) -> Room:
+    """A component of a parallel device may be sent a value by each of the others at once."""
+    links = [member.link for member in getattr(device, "devices", (device,)) if isinstance(member, RemoteDevice)]
+    limit = min([link.welcome.memory_limit for link in links], default=0)
+    return Room(copy_window(*links) // max(1, len(links) - 1), limit * 3 // 4)
 
 
 def _runs_whole(program: Program, devices: set[Device]) -> bool:

@@ -213,5 +213,5 @@ class Transfer:
                     stalled_since -= self._patience * 0.75
             patience = min(self._patience, _REFUSED_PATIENCE) if broken.fault is Fault.REFUSED else self._patience
             if self._cancelled or now - stalled_since >= patience:
-                raise broken
+                raise Broken(broken.fault, broken.reason)  # not a local's, whose cycle would keep the tensor alive
             time.sleep(_PAUSE)
