@@ -119,9 +119,9 @@ class Storage(Operand):
         """Replace the value by `op(self, *operands)`. Every write comes through here."""
         operands = tuple([x._handle() if isinstance(x, Storage) and x._origin else x for x in operands])
         with self._lock():
+            root = self
             if self._origin is not None:
-                op, operands, attrs = self._as_write_to_root(op, operands, attrs)
-            root = self._root()
+                root, (op, operands, attrs) = self._origin.root, self._as_write_to_root(op, operands, attrs)
             if root._views:
                 root._recall()
             update(op, root, operands, attrs)

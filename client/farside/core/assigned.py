@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-
-def _setter(variables: Iterable[ContextVar[Any]], values: Iterable[Any]) -> Callable[..., Any]:
-    """A callable with no Python in it that sets the variables, ignores its arguments and gives a false value.
-
-    `str.format` is the one built-in that ignores arguments. Looking up its field does the work, and it gives "".
-    """
-    return partial("{0[0]!s:.0}".format, defaultdict(partial(deque, map(ContextVar.set, variables, values), 0)))
+# The one built-in that ignores surplus arguments, as an `__exit__` has to. It looks up `first[0]`, and gives "".
+_LOOK_UP = "{0[0].maxlen!s:.0}".format
 
 
 class assigned:
@@ -27,8 +22,10 @@ class assigned:
     __slots__ = ("__enter__", "__exit__")
 
     __enter__: Callable[..., object]
-    __exit__: Callable[..., None]
+    __exit__: Callable[..., Any]
 
     def __init__(self, values: dict[ContextVar[Any], Any]) -> None:
-        self.__enter__ = _setter(values, values.values())
-        self.__exit__ = _setter(values, [variable.get() for variable in values])
+        before = [variable.get() for variable in values]
+        self.__enter__ = partial(deque, map(ContextVar.set, values, values.values()), 0)
+        restore = partial(deque, map(ContextVar.set, values, before), 0)
+        self.__exit__ = partial(_LOOK_UP, defaultdict(restore))  # the look-up misses, and so calls `restore`

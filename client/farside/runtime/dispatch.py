@@ -45,8 +45,11 @@ def dispatch(call: Call) -> tuple[Handle, ...]:
     if isinstance(device, VirtualDevice):
         if call.device is None and scope.device is not None and call.target is None and not call.op.pinned:
             call.device = scope.device
-        with within(scope.bare()):
+        try:  # `within` would cost a tenth of the op
+            SCOPE.set(scope.bare())
             return device._intercept(call)
+        finally:
+            SCOPE.set(scope)
     return _run_on_client(call, scope)
 
 

@@ -112,7 +112,8 @@ def _append(
         op_id = pipeline.last_id = pipeline.last_id + (len(plan.outputs) or 1)
         outputs = _outputs(lane, op_id, plan.outputs)
         instruction = plan.pack(plan.slot, op_id, *words)
-        _note_uses(inputs, op_id)
+        if lane.queue.kept:
+            _note_uses(inputs, op_id)
         order = None if control is None else control(op_id)
         # No call from here to the end of the block. Python runs signal handlers only at calls and loops, so Ctrl-C
         # finds the op wholly issued or not at all.
@@ -310,7 +311,8 @@ def _issue_together(
         steps: list[tuple[Callable[[Any], None], Any]] = []
         shares = [total] + [0] * (len(lanes) - 1)
         for (call, lane, inputs, _), plan in zip(prepared, plans, strict=True):
-            _note_uses(inputs, op_id)
+            if lane.queue.kept:
+                _note_uses(inputs, op_id)
             steps.append((lane.log.extend, (op_id, plan, frame.f_code, frame.f_lasti)))
             steps.append((lane.append, plan.pack(plan.slot, op_id, *_words(inputs))))
             if call.writes:
