@@ -7,7 +7,7 @@ import pytest
 from doc_blocks import ROOT, block, blocks, run_python
 
 import farside as far
-from farside_server import cli
+from farside_server.cli import commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The Python of any other page is run here.
@@ -92,7 +92,7 @@ def test_the_cluster_files_mean_what_the_manual_says(tmp_path):
 @pytest.mark.parametrize(("command", "page"), [("worker", "clusters.md"), ("up", "local.md"), ("status", "insight.md")])
 def test_every_flag_is_on_its_commands_page(command, page):
     text = (ROOT / "docs" / page).read_text()
-    flags = [option.opts[0] for option in cli.farside.commands[command].params if not option.hidden]
+    flags = [option.opts[0] for option in commands.farside.commands[command].params if not option.hidden]
     assert [flag for flag in flags if not re.search(f"`{flag}[` ]", text)] == []
 
 

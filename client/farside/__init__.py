@@ -35,14 +35,14 @@ _SUBMODULES = (
 # A new public name needs a line here and one under TYPE_CHECKING below.
 _EXPORTS = {
     "core.device_spec": "DeviceSpec",
-    "core.server_def": "ServerDef",
+    "core.config.server_def": "ServerDef",
     "core.tensor_spec": "TensorSpec",
     "ops.plugins": "load_library register_op",
     "runtime.context": "Context connect",
     "runtime.executor": "Executor clear_error wait",
     "runtime.scopes": "device placement_policy",
-    "storage.loading": "load",
-    "storage.saving": "save",
+    "checkpoints.loading": "load",
+    "checkpoints.saving": "save",
     "transport.credentials": "TLS",
     "launch.local": "LocalCluster",
     "launch.ray": "RayCluster",
@@ -115,8 +115,10 @@ if _typing.TYPE_CHECKING:
     from farside.autodiff.custom import stop_gradient as stop_gradient
     from farside.autodiff.registry import register_gradient as register_gradient
     from farside.autodiff.tape import GradientTape as GradientTape
+    from farside.checkpoints.loading import *
+    from farside.checkpoints.saving import *
+    from farside.core.config.server_def import ServerDef as ServerDef
     from farside.core.device_spec import DeviceSpec as DeviceSpec
-    from farside.core.server_def import ServerDef as ServerDef
     from farside.core.tensor_spec import TensorSpec as TensorSpec
     from farside.insight.profile import profile as profile
     from farside.launch.local import LocalCluster as LocalCluster
@@ -135,8 +137,6 @@ if _typing.TYPE_CHECKING:
     from farside.runtime.executor import wait as wait
     from farside.runtime.scopes import device as device
     from farside.runtime.scopes import placement_policy as placement_policy
-    from farside.storage.loading import *
-    from farside.storage.saving import *
     from farside.tracing.control import cond as cond
     from farside.tracing.control import while_loop as while_loop
     from farside.tracing.function import function as function

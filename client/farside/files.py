@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from farside.checkpoints.errand import Errand, PathLike, encode_path, file_device
+from farside.core.call_site import current_site
 from farside.core.errors import PermissionDeniedError
+from farside.core.waiting import bounded
 from farside.ops.files import kernels
 from farside.ops.table import Op
-from farside.runtime.call_site import current_site
 from farside.runtime.devices import DeviceLike
-from farside.runtime.waiting import bounded
-from farside.storage.errand import Errand, PathLike, encode_path, file_device
 
 __all__ = ["exists", "listdir", "makedirs", "rmtree"]
 

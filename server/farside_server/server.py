@@ -13,25 +13,26 @@ from collections.abc import Iterable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
-from farside.core import protocol
 from farside.core.addresses import is_loopback, join_address, split_address
+from farside.core.config.server_def import MAX_DEVICES, ServerDef, as_server_def
 from farside.core.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     PermissionDeniedError,
     UnavailableError,
 )
-from farside.core.server_def import MAX_DEVICES, ServerDef, as_server_def
 from farside.core.system import check_can_serve
+from farside.core.wire import protocol
 from farside.transport.channels import Dialer
 from farside.transport.credentials import TLS, default_token, token_bytes
 from farside.transport.green import cooperate
-from farside_server.machine import default_limit
-from farside_server.servicer import Servicer
-from farside_server.worker import Config, Worker
+from farside_server.config import Config
+from farside_server.execution.machine import default_limit
+from farside_server.rpc.servicer import Servicer
+from farside_server.sessions.worker import Worker
 
 if TYPE_CHECKING:
-    from farside_server.metrics_port import MetricsPort
+    from farside_server.insight.metrics_port import MetricsPort
 
 _log = logging.getLogger("farside.worker")
 
@@ -185,7 +186,7 @@ class Server:
                 except RuntimeError:
                     raise UnavailableError(f"cannot listen on {self.target}; is the port in use?") from None
                 if self._metrics_port is not None:
-                    from farside_server.metrics_port import MetricsPort
+                    from farside_server.insight.metrics_port import MetricsPort
 
                     self._metrics.append(MetricsPort(self._worker, host, self._metrics_port))
                     self._metrics_port = self._metrics[-1].port

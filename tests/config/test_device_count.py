@@ -9,7 +9,7 @@ STAND_INS = {
 import os, sys, types
 exists = os.path.exists
 os.path.exists = lambda path: path == "/dev/nvidiactl" or exists(path)
-sys.modules["farside_server.torch_backend.backend"] = types.SimpleNamespace(TorchBackend=lambda device: None)
+sys.modules["farside_server.backends.torch.backend"] = types.SimpleNamespace(TorchBackend=lambda device: None)
 """,
     "torch.py": """
 import sys, types

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from farside.core.config.server_def import ServerDef
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import InvalidArgumentError
-from farside.core.server_def import ServerDef
 
 NAMES = json.loads((Path(__file__).parents[1] / "data" / "device_names.json").read_text())
 

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 from google.protobuf import json_format, text_format
 
-from farside.core.config_syntax import MAX_BYTES
+from farside.core.config.server_def import ServerDef, as_server_def
+from farside.core.config.syntax import MAX_BYTES
 from farside.core.errors import FarsideError, InvalidArgumentError, NotFoundError
-from farside.core.server_def import ServerDef, as_server_def
 from farside_protos.server_def_pb2 import ClusterDef
 
 DATA = Path(__file__).parents[1] / "data" / "server_defs"
@@ -229,5 +229,5 @@ def test_damaged_files_load_or_get_one_line(load):
 
 
 def test_parsers_are_imported_only_when_needed():
-    code = "import sys, farside.core.server_def; print({'yaml', 'grpc', 'google.protobuf'} & set(sys.modules))"
+    code = "import sys, farside.core.config.server_def; print({'yaml', 'grpc', 'google.protobuf'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -15,8 +15,8 @@ from harness import W0, W1, Fleet, eventually, in_thread
 
 import farside as far
 from farside import errors
+from farside.core import waiting
 from farside.ops.files import kernels
-from farside.runtime import waiting
 from farside_server import Server
 
 W2 = "/job:worker/task:2"

@@ -6,7 +6,7 @@ import pytest
 
 from farside import errors
 from farside_server import Server
-from farside_server.torch_backend import offer
+from farside_server.backends.torch import offer
 
 
 def test_asking_for_torch_without_it_says_what_to_install(monkeypatch):

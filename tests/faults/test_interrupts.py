@@ -9,7 +9,7 @@ from harness import W0, W1, eventually
 from interrupts import at_boundary
 
 import farside as far
-from farside.core import protocol
+from farside.core.wire import protocol
 from farside.runtime.scopes import SCOPE
 
 LARGE = np.ones(300_000, np.uint8)

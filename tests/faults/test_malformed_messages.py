@@ -9,16 +9,17 @@ import numpy as np
 import pytest
 from harness import eventually
 
-from farside.core import protocol
-from farside.core.attrs import encode_attr
-from farside.core.codec import decode_value, encode_value
 from farside.core.errors import FarsideError
+from farside.core.wire import protocol
+from farside.core.wire.attrs import encode_attr
+from farside.core.wire.codec import decode_value, encode_value
 from farside.ops.table import OPS
 from farside.transport.channels import Dialer
 from farside.transport.chunks import encode_chunks
 from farside_protos import worker_pb2 as pb
-from farside_server import transfers
-from farside_server.worker import Config, Worker
+from farside_server.config import Config
+from farside_server.rpc import transfers
+from farside_server.sessions.worker import Worker
 
 NUMBERS = [0, 1, 2, 3, 4, 8, 9, -1, -2, 255, 1 << 20, 1 << 40, (1 << 63) - 1, -(1 << 63)]
 ATTRS = [None, 0, -1, 5, 1 << 70, 0.5, True, "x", b"x", (), (0, 0), (1 << 40, 1 << 40), ((),), np.dtype("int8")]

@@ -14,7 +14,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from harness import W0, eventually
 
 import farside as far
-from farside_server import Server, health
+from farside_server import Server
+from farside_server.rpc import health
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
 

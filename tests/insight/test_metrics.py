@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import farside as far
 from farside.core.worker_metrics import COUNTERS, GAUGES
-from farside_server import Server, metrics_port
+from farside_server import Server
+from farside_server.insight import metrics_port
 
 PLUGIN = """
 import farside as far

@@ -16,7 +16,8 @@ from farside.insight.spans import CLIENT, Kind, Span
 from farside.insight.summary import summarize
 from farside_protos import insight_pb2
 from farside_protos.worker_pb2 import Query
-from farside_server import Server, insight
+from farside_server import Server
+from farside_server.insight import description as insight
 
 
 def here():

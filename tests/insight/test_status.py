@@ -18,10 +18,10 @@ from harness import W0, eventually, in_thread
 from rich.console import Console
 
 import farside as far
-from farside.runtime import progress
+from farside.core import progress
 from farside_server import Server, cli
-from farside_server.status import Report, State
-from farside_server.status_table import render
+from farside_server.cli.status import Report, State
+from farside_server.cli.status_table import render
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_the_dockerfile_copies_all_that_a_build_needs(tmp_path):
     run([sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "--no-index", "."], tmp_path)
     (wheel,) = tmp_path.glob("farside-*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert {"farside/__init__.py", "farside_server/cli.py", "farside_protos/worker_pb2.py"} < set(
+        assert {"farside/__init__.py", "farside_server/cli/commands.py", "farside_protos/worker_pb2.py"} < set(
             archive.namelist()
         )
 

@@ -18,7 +18,7 @@ from werkzeug import Response
 
 import farside as far
 from farside import errors
-from farside.runtime import waiting
+from farside.core import waiting
 from farside_server import Server
 
 LARGE = 7_000_000  # elements, enough for an upload in several pieces

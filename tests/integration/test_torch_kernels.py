@@ -15,9 +15,9 @@ from farside import errors
 from farside.ops.binding import bind
 from farside.ops.indexing import OPERAND
 from farside.ops.table import OPS, infer_outputs
-from farside_server.torch_backend import offer, values
-from farside_server.torch_backend.backend import IDENTITIES, TorchBackend
-from farside_server.torch_backend.table import KERNELS
+from farside_server.backends.torch import offer, values
+from farside_server.backends.torch.backend import IDENTITIES, TorchBackend
+from farside_server.backends.torch.table import KERNELS
 
 CUDA = pytest.param(
     "cuda:0", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -179,7 +179,9 @@ def test_on_cuda_only_large_ops_are_waited_for_and_integer_products_go_to_the_ho
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda device: SimpleNamespace(synchronize=lambda: waits.append(1))
     )
-    monkeypatch.setattr("farside_server.torch_backend.backend.to_tensor", lambda value, device: torch.from_numpy(value))
+    monkeypatch.setattr(
+        "farside_server.backends.torch.backend.to_tensor", lambda value, device: torch.from_numpy(value)
+    )
     backend = TorchBackend(torch.device("cuda:0"))
     for size, expected in ((10, []), (1 << 20, [1])):
         spec = far.TensorSpec((size,), far.float64)

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from farside.core.errors import FarsideError
-from farside_server import cli
-from farside_server.worker_flags import server_arguments
+from farside_server.cli import commands
+from farside_server.cli.worker_flags import server_arguments
 
 CLUSTER = json.dumps({"worker": ["127.0.0.1:0", "127.0.0.1:0"], "ps": {"3": "127.0.0.1:0"}})
 
@@ -24,7 +24,7 @@ def _plain_environment(monkeypatch):
 
 
 def arguments(*flags):
-    return server_arguments(cli.worker.make_context("worker", list(map(str, flags))).params)
+    return server_arguments(commands.worker.make_context("worker", list(map(str, flags))).params)
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def test_sizes(text, size):
 @pytest.mark.parametrize("text", ["", "0", "-1", "much", "1,5GB", "2GBs", "nan"])
 def test_bad_sizes(text):
     with pytest.raises(click.BadParameter, match="like 512MiB"):
-        cli.parse_size(text)
+        commands.parse_size(text)
 
 
 def test_where_a_worker_gets_its_name(monkeypatch):
@@ -133,7 +133,7 @@ def test_a_small_worker_reports_its_port_and_stops_cleanly(stop):
 
 def test_a_stuck_drain_still_exits_0():
     prelude = (
-        "import threading, farside_server.server as server, farside_server.daemon as daemon\n"
+        "import threading, farside_server.server as server, farside_server.cli.daemon as daemon\n"
         "server.Server.stop = lambda self, grace: threading.Event().wait()"
     )
     with daemon("--listen", "127.0.0.1:0", "--drain-timeout", "0", prelude=prelude) as process:
@@ -146,7 +146,7 @@ def test_a_stuck_drain_still_exits_0():
 def test_a_worker_whose_gil_is_held_is_killed():
     # PyDLL keeps the GIL during a call. The shell announces that the call has begun, then waits for its input to end.
     prelude = (
-        "import ctypes, os, threading, farside_server.daemon as daemon\n"
+        "import ctypes, os, threading, farside_server.cli.daemon as daemon\n"
         "daemon._MARGIN_SECONDS = 0.1\n"
         "def hold(): os.read(0, 1); ctypes.PyDLL(None).system(b'echo held; read line')\n"
         "threading.Thread(target=hold, daemon=True).start()"

@@ -12,7 +12,8 @@ from harness import W0, eventually
 import farside as far
 from farside import errors
 from farside.core import cgroups
-from farside_server import Server, ledger, machine
+from farside_server import Server
+from farside_server.execution import ledger, machine
 
 MIB = 1 << 20
 

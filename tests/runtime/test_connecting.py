@@ -12,7 +12,7 @@ from harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
-from farside.core import protocol
+from farside.core.wire import protocol
 from farside_server import Server
 
 
@@ -189,8 +189,8 @@ def test_too_many_queues_are_refused_at_the_call(context, monkeypatch):
 
 
 def test_a_tiny_op_is_reported_at_once_while_another_queue_is_busy(fleet, gate, monkeypatch):
-    monkeypatch.setattr("farside_server.replies._TICK", 3600)
-    monkeypatch.setattr("farside_server.replies._DOZE_AFTER", 3600)
+    monkeypatch.setattr("farside_server.sessions.replies._TICK", 3600)
+    monkeypatch.setattr("farside_server.sessions.replies._DOZE_AFTER", 3600)
     with Server(listen="127.0.0.1:0") as server, far.connect(server.target, device=W0):
         slow = gate()
         slow(far.ones(2))

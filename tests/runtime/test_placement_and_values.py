@@ -9,7 +9,7 @@ from harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
-from farside.core import protocol
+from farside.core.wire import protocol
 
 PS = "/job:ps/replica:0/task:0/device:CPU:0"
 CLIENT = "/job:localhost/replica:0/task:0/device:CPU:0"

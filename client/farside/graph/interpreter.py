@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
-from farside.core.codec import cached_spec
 from farside.core.errors import translate
 from farside.core.tensor_spec import TensorSpec
+from farside.core.wire.codec import cached_spec
 from farside.graph import scratch
 from farside.graph.program import Node, Program, infer
 from farside.ops.binding import bind, is_exclusive

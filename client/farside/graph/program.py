@@ -14,11 +14,11 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from farside.core.assigned import assigned
-from farside.core.attrs import decode_attr, encode_attr
-from farside.core.codec import cached_spec, decode_spec, decode_value, encode_spec, encode_value
 from farside.core.dtypes import Array
 from farside.core.errors import FarsideError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
+from farside.core.wire.attrs import decode_attr, encode_attr
+from farside.core.wire.codec import cached_spec, decode_spec, decode_value, encode_spec, encode_value
 from farside.ops.table import OPS, Attrs, Op, infer_outputs, lookup
 from farside_protos import graph_pb2 as pb
 

@@ -10,15 +10,15 @@ import time
 from collections import deque
 from typing import Self
 
+from farside.core.call_site import current_site
 from farside.core.errors import FailedPreconditionError, FarsideError, InvalidArgumentError
+from farside.core.waiting import WAIT_OBSERVERS, Deadline, check_seconds
 from farside.insight.chrome_trace import write_trace
 from farside.insight.recording import MAX_CLIENT_SPANS, Recording, is_own_wait
 from farside.insight.spans import CLIENT, Kind, Span
 from farside.insight.summary import summarize
 from farside.runtime import context, registry
-from farside.runtime.call_site import current_site
 from farside.runtime.cluster import Cluster
-from farside.runtime.waiting import WAIT_OBSERVERS, Deadline, check_seconds
 
 # When the block or a context is ending for another reason, how long work is waited for, and then each answer.
 _HURRIED_SECONDS = 2.0

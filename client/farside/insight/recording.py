@@ -8,15 +8,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
+from farside.core.call_site import current_site
+from farside.core.waiting import Deadline, in_background
 from farside.insight.sites import Sites
 from farside.insight.spans import Kind, Span
 from farside.insight.timeline import Move, Timeline
 from farside.insight.worker_log import WorkerLog
-from farside.runtime.call_site import current_site
 from farside.runtime.cluster import Cluster
 from farside.runtime.link import Link
 from farside.runtime.remote_handle import RemoteHandle
-from farside.runtime.waiting import Deadline, in_background
 
 _OWN_WAIT = "the profile"
 _errand = threading.local()  # has `running` on the threads that talk to workers for a profile

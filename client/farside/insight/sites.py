@@ -7,8 +7,8 @@ from collections import defaultdict, deque
 from types import CodeType
 from typing import Any, TypeAlias
 
+from farside.core.call_site import format_site
 from farside.insight.spans import Shapes
-from farside.runtime.call_site import format_site
 from farside.runtime.lane import Lane
 from farside.runtime.link import Link
 from farside.runtime.queue import Plan

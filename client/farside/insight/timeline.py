@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from farside.core.protocol import split_queue_id
+from farside.core.wire.protocol import split_queue_id
 from farside.insight.sites import SitesByQueue
 from farside.insight.spans import Kind, Span
 from farside.insight.worker_log import WorkerLog

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 
 from farside.core.errors import DeadlineExceededError, FarsideError
+from farside.core.waiting import Deadline
 from farside.insight.clocks import Reading, converter, read_clock
 from farside.runtime.insight_queries import ask, tell
 from farside.runtime.link import Link
-from farside.runtime.waiting import Deadline
 from farside_protos import insight_pb2 as pb
 
 _Request = pb.InsightRequest

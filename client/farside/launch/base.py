@@ -16,11 +16,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from farside.core.addresses import join_address, split_address
-from farside.core.cluster_spec import Cluster, checked_job_name, whole_number
+from farside.core.config.cluster_spec import Cluster, checked_job_name, whole_number
 from farside.core.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
 from farside.core.system import POSIX
+from farside.core.waiting import check_seconds
 from farside.launch.process import Command, WorkerProcess, describe_exit
-from farside.runtime.waiting import check_seconds
 
 Task = tuple[str, int]
 PathOrName = str | os.PathLike[str]

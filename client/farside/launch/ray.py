@@ -15,7 +15,7 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from farside.core.cluster_spec import Cluster
+from farside.core.config.cluster_spec import Cluster
 from farside.core.errors import (
     DeadlineExceededError,
     FailedPreconditionError,

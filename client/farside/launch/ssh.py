@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 
 from farside.core.addresses import is_loopback, join_address, split_address
-from farside.core.cluster_spec import Cluster, checked_job_name
+from farside.core.config.cluster_spec import Cluster, checked_job_name
 from farside.core.errors import InvalidArgumentError
 from farside.launch.base import LaunchedCluster, PathOrName, Task, interpreter, options, worker_arguments
 from farside.launch.process import Command

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.attrs import decode_attr, encode_attr
 from farside.core.dtypes import Array
 from farside.core.errors import DTypeError, InternalError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
+from farside.core.wire.attrs import decode_attr, encode_attr
 from farside.ops.binding import is_exclusive
 from farside.ops.table import Attrs, Kernel, Rule
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol, Self
 
 from farside.array_api.creation import asarray
 from farside.array_api.tensor import Tensor, TensorLike, wrap
+from farside.core.call_site import current_site
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import AlreadyExistsError, DTypeError, FarsideError, InvalidArgumentError
 from farside.ops.collectives import PACK, UNPACK, UNREPLICATE, check_equal_shapes
@@ -21,7 +22,6 @@ from farside.parallel.operation import Operation
 from farside.parallel.parts import PartsHandle, take_apart
 from farside.runtime import scopes
 from farside.runtime.call import Call
-from farside.runtime.call_site import current_site
 from farside.runtime.devices import (
     LOCAL,
     VIRTUAL,

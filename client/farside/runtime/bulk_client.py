@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from farside.core.codec import decode_layout, encode_value
 from farside.core.dtypes import Array
 from farside.core.errors import UnavailableError
+from farside.core.progress import ProgressBar
+from farside.core.waiting import Deadline, in_background
+from farside.core.wire.codec import decode_layout, encode_value
 from farside.runtime.link import Link
-from farside.runtime.progress import ProgressBar
-from farside.runtime.waiting import Deadline, in_background
 from farside.transport.bulk import Transfer, TransferChannel
 from farside.transport.channels import Broken, Dialer
 from farside_protos import worker_pb2 as pb

@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from farside.core.codec import detached
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import (
     DeadlineExceededError,
@@ -19,12 +18,13 @@ from farside.core.errors import (
     UnavailableError,
 )
 from farside.core.traffic import TrafficMeter
+from farside.core.waiting import Deadline, Signal
+from farside.core.wire.codec import detached
 from farside.runtime.devices import Device, RemoteDevice
 from farside.runtime.incident import Cause
 from farside.runtime.lane import Lane
 from farside.runtime.link import Link
 from farside.runtime.pipeline import Pipeline
-from farside.runtime.waiting import Deadline, Signal
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ import time
 from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 
-from farside.core import protocol
 from farside.core.addresses import split_address
-from farside.core.codec import decode_failure
 from farside.core.errors import FarsideError, UnavailableError
+from farside.core.wire import protocol
+from farside.core.wire.codec import decode_failure
 from farside.runtime.link import Link
 from farside.runtime.session import Session
 from farside.transport.channels import Broken, Dialer, Fault

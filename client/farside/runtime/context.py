@@ -8,15 +8,15 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+from farside.core.config.server_def import ServerDef, as_server_def
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import DeadlineExceededError, FarsideError, InvalidArgumentError, UnavailableError
-from farside.core.server_def import ServerDef, as_server_def
 from farside.core.traffic import Traffic
+from farside.core.waiting import Deadline, Promise, check_seconds
 from farside.runtime import context_display, registry, scopes
 from farside.runtime.cluster import Cluster, Member
 from farside.runtime.devices import LOCAL, Device, DeviceLike, as_spec, resolve_device
 from farside.runtime.executor import pipeline_for
-from farside.runtime.waiting import Deadline, Promise, check_seconds
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:

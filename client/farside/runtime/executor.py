@@ -6,12 +6,12 @@ import contextlib
 from typing import Self
 
 from farside.core.errors import DeadlineExceededError, FarsideError, UnavailableError
+from farside.core.waiting import Deadline
 from farside.runtime import scopes
 from farside.runtime.cluster import Cluster
 from farside.runtime.incident import ErrorReport
 from farside.runtime.pipeline import Pipeline
 from farside.runtime.registry import current_cluster
-from farside.runtime.waiting import Deadline
 from farside_protos import worker_pb2 as pb
 
 

@@ -14,12 +14,12 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
 
-from farside.core.attrs import attrs_key
+from farside.core.call_site import user_frame
 from farside.core.dtypes import NAMES
-from farside.core.protocol import pack_word
+from farside.core.wire.attrs import attrs_key
+from farside.core.wire.protocol import pack_word
 from farside.ops.table import Op
 from farside.runtime.call import Call
-from farside.runtime.call_site import user_frame
 from farside.runtime.handles import Handle, Operand
 from farside.runtime.issue import plan_for
 from farside.runtime.lane import Lane

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from farside.core.codec import cached_spec
 from farside.core.dtypes import Array
 from farside.core.errors import FailedPreconditionError
 from farside.core.tensor_spec import TensorSpec
+from farside.core.wire.codec import cached_spec
 from farside.ops.binding import is_exclusive
 from farside.runtime.devices import LOCAL, Device
 

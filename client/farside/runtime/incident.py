@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from farside.core.codec import decode_failure
 from farside.core.errors import FarsideError, UnavailableError
+from farside.core.wire.codec import decode_failure
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from farside.core.codec import decode_failure
+from farside.core.waiting import Deadline
+from farside.core.wire.codec import decode_failure
 from farside.runtime.link import Link
-from farside.runtime.waiting import Deadline
 from farside_protos import insight_pb2 as pb
 from farside_protos.worker_pb2 import Query
 

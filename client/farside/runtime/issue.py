@@ -13,13 +13,13 @@ from collections.abc import Callable, Sequence
 from operator import call as invoke
 from typing import Any
 
-from farside.core import protocol
-from farside.core.attrs import attrs_key
+from farside.core.call_site import current_site, user_frame
 from farside.core.errors import DeadlineExceededError, FarsideError, UnavailableError
 from farside.core.tensor_spec import TensorSpec
+from farside.core.wire import protocol
+from farside.core.wire.attrs import attrs_key
 from farside.ops.state import RECEIVE, TO_DEVICE
 from farside.runtime.call import Call
-from farside.runtime.call_site import current_site, user_frame
 from farside.runtime.devices import RemoteDevice
 from farside.runtime.executor import pipeline_for
 from farside.runtime.handles import Handle, LocalHandle

@@ -14,10 +14,10 @@ from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from farside.core.call_site import format_site
 from farside.core.errors import FarsideError
-from farside.core.protocol import NEVER
 from farside.core.tensor_spec import TensorSpec
-from farside.runtime.call_site import format_site
+from farside.core.wire.protocol import NEVER
 from farside.runtime.incident import Cause, Incident, IssuedOp
 from farside.runtime.queue import Plan, Queue
 

@@ -10,9 +10,9 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from farside.core.errors import FarsideError, UnavailableError
-from farside.core.protocol import task_name
+from farside.core.waiting import Deadline, Promise
+from farside.core.wire.protocol import task_name
 from farside.runtime.session import Session
-from farside.runtime.waiting import Deadline, Promise
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:

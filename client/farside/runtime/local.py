@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.attrs import attrs_key
+from farside.core.call_site import current_site
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError, UnimplementedError, translate
 from farside.core.tensor_spec import TensorSpec
+from farside.core.wire.attrs import attrs_key
 from farside.ops.binding import bind, is_exclusive
 from farside.ops.environment import Resource
 from farside.ops.table import Kernel, infer_outputs
 from farside.runtime.call import Call
-from farside.runtime.call_site import current_site
 from farside.runtime.devices import LOCAL
 from farside.runtime.handles import Handle, LocalHandle
 

@@ -13,15 +13,15 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
-from farside.core import protocol
-from farside.core.codec import encode_failure
+from farside.core.call_site import current_site
 from farside.core.errors import CancelledError, ResourceExhaustedError, UnavailableError
-from farside.runtime.call_site import current_site
+from farside.core.waiting import Deadline, Signal
+from farside.core.wire import protocol
+from farside.core.wire.codec import encode_failure
 from farside.runtime.devices import RemoteDevice
 from farside.runtime.incident import Cause, ErrorReport, Incident
 from farside.runtime.lane import Lane
 from farside.runtime.queue import Queue
-from farside.runtime.waiting import Deadline, Signal
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:

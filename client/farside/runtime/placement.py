@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from farside.core.call_site import current_site, warn
 from farside.core.device_spec import DeviceSpec
 from farside.core.dtypes import BY_NAME
 from farside.core.errors import FailedPreconditionError, InvalidArgumentError
 from farside.ops.state import TO_DEVICE
 from farside.runtime.call import Call
-from farside.runtime.call_site import current_site, warn
 from farside.runtime.cluster import Cluster
 from farside.runtime.devices import LOCAL, Device, RemoteDevice, VirtualDevice, resolve_device
 from farside.runtime.handles import Handle

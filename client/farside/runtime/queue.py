@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from farside.core import protocol
-from farside.core.attrs import encode_attr
-from farside.core.codec import encode_spec
 from farside.core.errors import ResourceExhaustedError, UnavailableError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
+from farside.core.wire import protocol
+from farside.core.wire.attrs import encode_attr
+from farside.core.wire.codec import encode_spec
 from farside.ops.state import RECEIVE
 from farside.ops.table import Attrs, Op, infer_outputs
 from farside.runtime.devices import RemoteDevice

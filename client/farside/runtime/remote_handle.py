@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from types import MethodType
 
-from farside.core.codec import decode_spec, decode_value
 from farside.core.dtypes import Array
 from farside.core.errors import UnavailableError
-from farside.core.protocol import pack_word
 from farside.core.tensor_spec import TensorSpec
+from farside.core.waiting import Deadline
+from farside.core.wire.codec import decode_spec, decode_value
+from farside.core.wire.protocol import pack_word
 from farside.runtime.devices import RemoteDevice
 from farside.runtime.handles import DebugInfo, Handle
 from farside.runtime.lane import Lane
-from farside.runtime.waiting import Deadline
 from farside_protos import worker_pb2 as pb
 
 

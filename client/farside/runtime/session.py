@@ -8,8 +8,8 @@ import threading
 from collections import deque
 from typing import TYPE_CHECKING, TypeVar
 
-from farside.core.outbox import Outbox
-from farside.core.protocol import BATCH_BYTES
+from farside.core.wire.outbox import Outbox
+from farside.core.wire.protocol import BATCH_BYTES
 from farside.runtime.kept import give_up
 from farside_protos import worker_pb2 as pb
 

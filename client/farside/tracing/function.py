@@ -16,10 +16,10 @@ from farside.array_api.creation import asarray
 from farside.array_api.tensor import Tensor, wrap
 from farside.array_api.variable import Variable
 from farside.core import nest
+from farside.core.call_site import warn
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.ops import FUNCTION
-from farside.runtime.call_site import warn
 from farside.runtime.devices import Device
 from farside.runtime.handles import Handle
 from farside.runtime.operands import to_handles

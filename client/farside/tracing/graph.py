@@ -13,6 +13,7 @@ import numpy as np
 from farside.array_api.tensor import Tensor
 from farside.array_api.variable import Variable
 from farside.core import nest
+from farside.core.call_site import warn
 from farside.core.dtypes import Array, DType
 from farside.core.errors import DTypeError, IntegerOverflowError, InvalidArgumentError, OutOfRangeError, translate
 from farside.core.tensor_spec import TensorSpec
@@ -20,7 +21,6 @@ from farside.graph.ops import FUNCTION
 from farside.graph.passes import pruned
 from farside.graph.program import compatible
 from farside.runtime.call import Call
-from farside.runtime.call_site import warn
 from farside.runtime.devices import Device, RemoteDevice
 from farside.runtime.handles import Handle
 from farside.runtime.operands import to_handles

@@ -11,9 +11,9 @@ from google.protobuf.message import DecodeError
 
 from farside.array_api.variable import Variable, variable_of
 from farside.core import nest
-from farside.core.attrs import decode_attr, encode_attr
-from farside.core.codec import decode_value, encode_value
 from farside.core.errors import DTypeError, InvalidArgumentError, ResourceExhaustedError
+from farside.core.wire.attrs import decode_attr, encode_attr
+from farside.core.wire.codec import decode_value, encode_value
 from farside.graph.ops import ITERATION
 from farside.graph.program import VERSION, compatible, from_message, infer, to_message
 from farside.random import Generator

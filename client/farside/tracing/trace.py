@@ -13,6 +13,7 @@ import numpy as np
 
 from farside.array_api.variable import Variable
 from farside.core.assigned import assigned
+from farside.core.call_site import current_site
 from farside.core.dtypes import Array
 from farside.core.errors import FailedPreconditionError, FarsideError
 from farside.core.tensor_spec import TensorSpec
@@ -24,7 +25,6 @@ from farside.ops.state import TO_DEVICE
 from farside.ops.table import infer_outputs
 from farside.ops.variables import CREATE, READS, UPDATES
 from farside.runtime.call import Call
-from farside.runtime.call_site import current_site
 from farside.runtime.devices import LOCAL, Device, RemoteDevice, VirtualDevice
 from farside.runtime.handles import Handle, LocalHandle
 from farside.runtime.local import check_in_place

@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from farside.core.call_site import current_site
 from farside.core.dtypes import Array
 from farside.core.errors import DTypeError, FailedPreconditionError, FarsideError
 from farside.core.tensor_spec import TensorSpec
 from farside.runtime.call import Call
-from farside.runtime.call_site import current_site
 from farside.runtime.devices import Device, VirtualDevice
 from farside.runtime.handles import DebugInfo, Handle
 

@@ -13,10 +13,10 @@ from typing import Any
 import grpc
 
 from farside.core.addresses import split_address
-from farside.core.codec import decode_failure
 from farside.core.dtypes import Array
 from farside.core.errors import InternalError
 from farside.core.traffic import TrafficMeter
+from farside.core.wire.codec import decode_failure
 from farside.transport.channels import SERVICE, Broken, Dialer, Fault, diagnose
 from farside.transport.chunks import decode_chunk, encode_chunks, write_at
 from farside.transport.locality import locality

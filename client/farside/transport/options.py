@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TypeAlias
 
-from farside.core.protocol import MAX_MESSAGE_BYTES
+from farside.core.wire.protocol import MAX_MESSAGE_BYTES
 
 Options: TypeAlias = list[tuple[str, int | str]]
 

@@ -15,7 +15,7 @@ import struct
 import threading
 from collections.abc import Iterator
 
-from farside.core.protocol import MAX_MESSAGE_BYTES
+from farside.core.wire.protocol import MAX_MESSAGE_BYTES
 
 _LENGTH = struct.Struct("<I")
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid

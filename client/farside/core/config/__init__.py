@@ -1,0 +1,1 @@
+"""Cluster files: their syntaxes, their shapes and the `ServerDef` that they give."""

@@ -1,0 +1,1 @@
+"""How values, attributes and instructions are encoded between processes."""

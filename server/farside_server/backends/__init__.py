@@ -1,0 +1,1 @@
+"""The array libraries that compute on a worker's devices."""

@@ -1,0 +1,5 @@
+"""The `farside` command."""
+
+from farside_server.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""Queues, the runners that execute their instructions, and the memory that they may use."""

@@ -1,0 +1,113 @@
+"""What a stateful kernel can reach on a worker: its device, its peers and the memory budget."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import MutableMapping
+from typing import TYPE_CHECKING, Any
+
+from farside.core.dtypes import Array
+from farside.core.errors import InvalidArgumentError
+from farside_protos import worker_pb2 as pb
+from farside_server.backends.devices import Device
+from farside_server.execution.ledger import Ledger
+from farside_server.execution.plans import Plan
+from farside_server.execution.queue import Queue, Stopped
+
+if TYPE_CHECKING:
+    from farside_server.sessions.session import Session
+
+# What a running op has made is covered by its reservation only until it drops it. So a value that it sends must either
+# be counted a second time, which it may do for this share of the limit, or be delivered before the op goes on.
+_SENDING_SHARE = 16
+
+
+class Surroundings:
+    """The `Environment` of the op that a queue is running."""
+
+    def __init__(self, session: Session, queue: Queue, device: Device) -> None:
+        self._session = session
+        self._queue = queue
+        self._device = device
+        self._budget = session.worker.budget
+        self.op_id = 0  # of the last op to ask for memory
+        self._plan: Plan | None = None
+        self._sent: Ledger | None = None
+        self._joins = 0
+        self._reserved = 0
+        self.waited = 0.0  # seconds spent waiting for peers
+        self.bind = device.backend.bind
+
+    def enter(self, plan: Plan) -> None:
+        self._plan, self._joins = plan, 0
+
+    def leave(self) -> None:
+        """What the op reserved is now in the store, or freed."""
+        self._plan = self._sent = None
+        if self._reserved:
+            self._budget.settle(self._reserved)
+            self._reserved = 0
+
+    @property
+    def device_name(self) -> str:
+        return self._queue.device_name
+
+    @property
+    def shared(self) -> MutableMapping[str, Any]:
+        return self._device.shared
+
+    @property
+    def data_dir(self) -> str | None:
+        return self._session.worker.config.data_dir
+
+    def _peer(self, peer: int) -> pb.Endpoint:
+        plan = self._plan
+        assert plan is not None
+        if not 0 <= peer < len(plan.peers):
+            raise InvalidArgumentError(f"{plan.name} was issued with {len(plan.peers)} peers, so it has no peer {peer}")
+        return plan.peers[peer]
+
+    def join(self) -> tuple[int, int, int]:
+        assert self._plan is not None
+        peers = self._plan.peers
+        for index, peer in enumerate(peers):
+            if peer.queue == self._queue.id and peer.session == self._session.id:
+                self._joins += 1
+                return index, len(peers), self._joins - 1
+        raise InvalidArgumentError("this op works only when it is issued to several devices together")
+
+    def send(self, peer: int, slot: int, value: Array) -> None:
+        budget, item = self._budget, self._session.send(self._queue, self._peer(peer), self.op_id, slot, value, None)
+        if item is None or not (nbytes := budget.ledger.lacks(value)):
+            return
+        self._sent = self._sent or Ledger()
+        if self._sent.read()[1] + nbytes <= budget.limit // _SENDING_SHARE:
+            self._sent.add(value)
+            budget.hold(value)
+            return
+        began = time.perf_counter()
+        try:
+            budget.outflow.wait_until(lambda: item.value is None, self.check_cancelled)
+        except Stopped:
+            budget.hold(value)
+            raise
+        finally:
+            self.waited += time.perf_counter() - began
+
+    def receive(self, peer: int, slot: int) -> Any:
+        source, began = self._peer(peer).task, time.perf_counter()
+        try:
+            return self._queue.receive(self.op_id, slot, source)
+        finally:
+            self.waited += time.perf_counter() - began
+
+    def reserve(self, nbytes: int) -> None:
+        self._budget.reserve(nbytes, self._session, self.check_cancelled)
+        self._reserved += nbytes
+
+    def hold(self, value: Array) -> None:
+        self._budget.hold(value)
+
+    def check_cancelled(self) -> None:
+        if self.op_id >= self._queue.limit:
+            raise Stopped

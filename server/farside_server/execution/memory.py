@@ -1,0 +1,209 @@
+"""The worker's memory limit."""
+
+from __future__ import annotations
+
+import gc
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+from farside.core.errors import ResourceExhaustedError
+from farside.core.units import format_bytes
+from farside.core.wire.protocol import MIB
+from farside_server.execution.heap import Heap, return_free_memory
+from farside_server.execution.ledger import Ledger
+from farside_server.execution.machine import Machine
+from farside_server.execution.outflow import Outflow
+from farside_server.execution.queue import Queue
+
+TENSOR_OVERHEAD = 200  # an array object and its entry in a store, so that empty tensors are not free
+
+Check: TypeAlias = Callable[[], None]  # raises if the op that is waiting for memory should stop
+
+# A smaller allocation may take most of the machine's margin, so that a client can still read and reduce what it has.
+_LARGE_BYTES = MIB
+# The machine is asked again once this share of what it had to spare is taken, or half its margin if that is less. For
+# a large allocation, it is also asked if the last answer is this old.
+_LOOK_SHARE = 16
+_LOOK_SECONDS = 0.1
+_CONTESTS = 3
+_RECALL_SHARE = 16  # of the limit is asked of clients at least, so that small copies do not cost a round trip each
+_EXTRA_ROUNDS = 1000  # an op waits for this many later sends at most, or a busy sender could keep it for ever
+
+
+class _Shortage(NamedTuple):
+    nbytes: int
+    reason: str
+    contested: bool = False  # other workers' claims explain it
+
+
+class MemoryBudget:
+    """Refuses an allocation that would take the worker past its limit, or that the machine cannot give.
+
+    Noting each result and each free would cost every op something. So the budget adds up allocations until they seem
+    not to fit, and only then shows its ledger the tensors that have been stored since it last did so. A value that is
+    kept anywhere but in a store has to be shown to `hold`.
+    """
+
+    def __init__(
+        self,
+        limit: int,
+        queues: Callable[[], Iterable[Queue]],
+        *,
+        recall_copies: Callable[[int, Check | None], bool],
+        evict_client: Callable[[object], bool],
+        on_host: bool,
+    ) -> None:
+        """The two functions free what they can, and say whether they did.
+
+        The machine is asked only if every device is `on_host`, since one budget covers a GPU's tensors too.
+        """
+        self.limit = limit
+        self.ledger = Ledger()
+        self.outflow = Outflow()
+        self._queues = queues
+        self._recall_copies = recall_copies
+        self._evict_client = evict_client
+        self._on_host = on_host
+        self._machine = Machine()
+        self._heap = Heap(limit)
+        self._lock = threading.Lock()
+        self._at_most = 0
+        self._promised = 0  # reserved, and not yet where a count would find it
+        self._leeway = 0  # what may be reserved without asking the machine
+        self._looked_at = 0.0
+
+    def live_bytes(self) -> int:
+        with self._lock:
+            return self._count()
+
+    def _count(self) -> int:
+        stored = 0
+        for queue in self._queues():
+            if queue.store:
+                stored += len(queue.store)
+                for value in queue.newly_stored():
+                    self.ledger.add(value)
+        buffers, nbytes = self.ledger.read()
+        self._at_most = nbytes + max(stored, buffers) * TENSOR_OVERHEAD + self._promised
+        return nbytes
+
+    def _take(self, nbytes: int) -> _Shortage | None:
+        with self._lock:
+            look = nbytes > self._leeway or (
+                nbytes >= _LARGE_BYTES and time.monotonic() > self._looked_at + _LOOK_SECONDS
+            )
+            if look or self._at_most + nbytes > self.limit:
+                self._count()
+            if self._at_most + nbytes > self.limit:
+                return _Shortage(
+                    self._at_most + nbytes - self.limit,
+                    f"its memory limit is {format_bytes(self.limit)}; drop some tensors, or raise --memory-limit",
+                )
+            if look and (shortage := self._ask_machine(nbytes)):
+                return shortage
+            self._charge(nbytes)
+            self._promised += nbytes
+            return None
+
+    def _charge(self, nbytes: int) -> None:
+        self._heap.expect(nbytes)
+        self._leeway -= nbytes
+        self._at_most += nbytes
+
+    def _ask_machine(self, nbytes: int) -> _Shortage | None:
+        for last in (False, True):
+            room = self._machine.claim(self._at_most, nbytes) if self._on_host else None
+            self._looked_at = time.monotonic()
+            if room is None:
+                self._leeway = self.limit
+                return None
+            spare = room.spare + (room.pool.margin * 3 // 4 if nbytes < _LARGE_BYTES else 0)
+            if spare >= 0:
+                self._leeway = nbytes + min(spare // _LOOK_SHARE, room.pool.margin // 2)
+                return None
+            if not last:
+                return_free_memory()
+        self._leeway = 0
+        self._machine.claim(self._at_most)
+        assert room is not None
+        reason = (
+            f"{room.pool.name} has only {format_bytes(max(0, spare + nbytes))} to spare, of "
+            f"{format_bytes(room.pool.size)} that it shares with other processes; drop some tensors, free memory "
+            "there, or give each worker its share with --memory-limit"
+        )
+        return _Shortage(-spare, reason, room.contested >= -spare)
+
+    def credit(self, most: int) -> int:
+        """Hand out up to this much of what is known to be free, for small ops to draw on without asking."""
+        with self._lock:
+            nbytes = max(0, min(most, self.limit - self._at_most, self._leeway))
+            self._charge(nbytes)
+            return nbytes
+
+    def reserve(
+        self, nbytes: int, session: object, check: Check | None = None, patience: Callable[[], bool] | None = None
+    ) -> None:
+        """Make room if need be, or raise. Call `settle` with the same number once it is in a store, or is not needed.
+
+        An op gives `check`, and waits for sends as long as they take. An arriving tensor gives `patience`, which says
+        whether to go on waiting and has to say no in the end, or two workers could wait for each other for ever.
+        """
+        outflow, contests = self.outflow, 0
+        seen = outflow.rounds
+        last_round = seen + len(outflow) + _EXTRA_ROUNDS
+        while shortage := self._take(nbytes):
+            leaving = outflow.nbytes >= shortage.nbytes or outflow.rounds != seen
+            if shortage.contested and contests < _CONTESTS:  # they may be backing off too, so not all at one time
+                contests += 1
+                time.sleep(random.uniform(0.1, 0.4))
+            elif shortage.nbytes > self._at_most:
+                raise self._refusal(nbytes, shortage)
+            elif check is not None and leaving and seen < last_round:
+                seen = outflow.next_round(seen, check)
+            elif not self._recall_copies(max(shortage.nbytes, self.limit // _RECALL_SHARE), check):
+                if patience is not None and self._take_while(patience, nbytes):
+                    return
+                if not self._evict_client(session):
+                    gc.collect()  # a failure's traceback may hold a tensor in a cycle
+                    if shortage := self._take(nbytes):
+                        raise self._refusal(nbytes, shortage)
+                    return
+
+    def _take_while(self, patience: Callable[[], bool], nbytes: int) -> bool:
+        pause = 0.001
+        while patience():
+            time.sleep(pause)
+            if self._take(nbytes) is None:
+                return True
+            pause = min(2 * pause, 0.05)
+        return False
+
+    def _refusal(self, nbytes: int, shortage: _Shortage) -> ResourceExhaustedError:
+        what, held = format_bytes(nbytes) if nbytes else "the result", format_bytes(self._at_most)
+        return ResourceExhaustedError(f"cannot allocate {what}: the worker holds {held} and {shortage.reason}")
+
+    def settle(self, nbytes: int) -> None:
+        with self._lock:
+            self._promised -= nbytes
+
+    def note(self, nbytes: int) -> None:
+        """Count memory that may have been allocated without asking."""
+        with self._lock:
+            self._at_most += nbytes
+            self._leeway -= nbytes
+
+    def hold(self, value: Any) -> None:
+        """Count a value from now until it is freed, wherever it goes."""
+        if added := self.ledger.add(value):
+            with self._lock:
+                self._at_most += added
+
+    def tidy(self, *, stopping: bool = False) -> None:
+        """Bring the claim that other workers see up to date, since the kernel knows by now of what was touched."""
+        with self._lock:
+            if self._machine.claiming:
+                self._count()
+                self._machine.claim(0 if stopping else self._at_most)

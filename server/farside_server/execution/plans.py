@@ -1,0 +1,131 @@
+"""Checking a signature from a client, and preparing to run it."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+import farside.graph  # noqa: F401 (it defines the ops that run traced functions)
+from farside.core.dtypes import DType
+from farside.core.errors import FarsideError, InvalidArgumentError, translate
+from farside.core.tensor_spec import TensorSpec
+from farside.core.wire.attrs import decode_attr
+from farside.core.wire.codec import cached_spec, decode_layout
+from farside.core.wire.protocol import WORD, padded
+from farside.ops.state import RECEIVE
+from farside.ops.table import Kernel, Op, infer_outputs, lookup, workspace_bytes
+from farside_protos import worker_pb2 as pb
+from farside_server.backends.devices import NUMPY, Backend
+from farside_server.execution.memory import TENSOR_OVERHEAD
+
+# An op that allocates no more than this draws on its queue's credit instead of asking the budget.
+SMALL_BYTES = 64 << 10
+_QUICK_BYTES = 4096
+
+
+class Route(enum.IntEnum):
+    """How much of the runner's care an op needs."""
+
+    GENERAL = 0
+    ONE = 1  # one stored input and one small output
+    TWO = 2  # two stored inputs and one small output
+
+
+class Input(NamedTuple):
+    at: int  # in words, from the start of the instruction
+    shape: tuple[int, ...]
+    dtype: DType
+    inline: bool
+
+
+@dataclass(slots=True)
+class Plan:
+    name: str
+    inputs: tuple[Input, ...]
+    width: int  # of an instruction, in words
+    kernel: Kernel
+    op: Op | None = None  # None if the signature was refused, in which case the kernel raises the reason
+    attrs: dict[str, Any] = field(default_factory=dict)
+    peers: tuple[pb.Endpoint, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    multiple: bool = False
+    inplace: Callable[..., Any] | None = None
+    charge: int = 0  # bytes to reserve before running
+    workspace: int = 0  # those of them that it needs even in place
+    unsized: bool = False  # it may allocate more than that, which is counted afterwards
+    demand: Callable[..., int] | None = None
+    quick: bool = False  # sure to take only microseconds
+    counted: bool = True
+    runs: int = 0
+    route: int = Route.GENERAL
+    first_shape: tuple[int, ...] = ()
+    second_shape: tuple[int, ...] = ()
+
+
+def compile_plan(encoded: bytes, backend: Backend) -> Plan:
+    """Raises only if the instruction's layout cannot be known. Any other fault fails each op that uses the plan."""
+    signature = pb.Signature.FromString(encoded)
+    starts = list(itertools.accumulate(map(_words, signature.inputs), initial=2))
+    name, width = signature.op[:200], starts.pop()
+    try:
+        inputs, inline_bytes = [], 0
+        for start, item in zip(starts, signature.inputs, strict=True):
+            shape, dtype, nbytes = decode_layout(item.spec)
+            inputs.append(Input(start, shape, dtype, item.inline))
+            inline_bytes += nbytes * item.inline
+        plan = Plan(name, tuple(inputs), width, _raiser(InvalidArgumentError()))
+        _resolve(plan, signature, inline_bytes, backend)
+    except Exception as error:
+        return Plan(name, (), width, _raiser(translate(error)))
+    return plan
+
+
+def _words(item: pb.Signature.Input) -> int:
+    """How much of an instruction an input takes."""
+    if not item.inline:
+        return 1
+    try:
+        return padded(decode_layout(item.spec)[2]) // WORD
+    except FarsideError:
+        if not item.HasField("nbytes"):
+            raise
+        return padded(item.nbytes) // WORD
+
+
+def _raiser(error: FarsideError) -> Kernel:
+    kind, message = type(error), error.message
+
+    def kernel(*arrays: Any) -> NoReturn:
+        raise kind(message)
+
+    return kernel
+
+
+def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Backend) -> None:
+    op = plan.op = lookup(signature.op)
+    specs = [cached_spec(item.shape, item.dtype) for item in plan.inputs]
+    plan.attrs = {name: decode_attr(value) for name, value in signature.attrs.items()}
+    plan.peers = tuple(signature.peers)
+    plan.outputs, plan.multiple = infer_outputs(op, specs, plan.attrs)
+    plan.kernel = backend.bind(op, specs, plan.attrs, plan.outputs, plan.multiple)
+    plan.counted = op is not RECEIVE
+    if signature.reuse and backend is NUMPY and specs and plan.outputs == (specs[0],):
+        plan.inplace = op.inplace
+
+    output_bytes = sum(spec.nbytes or 0 for spec in plan.outputs)
+    small = output_bytes <= SMALL_BYTES
+    plan.charge = TENSOR_OVERHEAD * len(plan.outputs) + (output_bytes if op.allocates or small else inline_bytes)
+    plan.workspace = workspace_bytes(op, specs, plan.attrs)
+    plan.charge += plan.workspace
+    plan.unsized = any(spec.nbytes is None for spec in plan.outputs) or not (op.allocates or small)
+    plan.demand = op.demand if plan.unsized and backend is NUMPY else None
+    moved = output_bytes + sum(spec.nbytes or 0 for spec in specs)
+    open_ended = op.stateful or op.version or plan.unsized or plan.attrs
+    plan.quick = moved <= _QUICK_BYTES and backend is NUMPY and not open_ended
+    plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
+    if plain and small and plan.workspace <= SMALL_BYTES and len(specs) in (1, 2):
+        plan.route = int(Route(len(specs)))
+        plan.first_shape, plan.second_shape = plan.inputs[0].shape, plan.inputs[-1].shape

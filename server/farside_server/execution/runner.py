@@ -1,0 +1,315 @@
+"""Executing a queue's instructions."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+import traceback
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from farside.core.errors import InvalidArgumentError, ResourceExhaustedError, translate
+from farside.core.wire import protocol
+from farside.core.wire.codec import encode_failure
+from farside.core.wire.protocol import FIRST_SLOT, WORD
+from farside.ops.binding import is_exclusive
+from farside_protos import worker_pb2 as pb
+from farside_server.backends.devices import Device
+from farside_server.execution.accounts import Event, Totals
+from farside_server.execution.background import Background
+from farside_server.execution.environment import Surroundings
+from farside_server.execution.heap import return_free_memory
+from farside_server.execution.plans import SMALL_BYTES, Plan, Route, compile_plan
+from farside_server.execution.queue import Inherited, Queue, Stopped
+from farside_server.execution.reassembly import Reassembly, directive_width
+
+if TYPE_CHECKING:
+    from farside_server.sessions.session import Session
+
+_log = logging.getLogger("farside.worker")
+
+# A client that keeps to its own bounds stays far below this.
+_MAX_BACKLOG_BYTES = 512 * protocol.MIB
+_CREDIT_BYTES = 4 * SMALL_BYTES
+_QUICK_CODE_BYTES = 512
+_TWO = int(Route.TWO)
+
+
+class Runner:
+    def __init__(self, session: Session, queue: Queue, device: Device) -> None:
+        self.queue = queue
+        self.thread: Background[tuple[bytes, bool]] = Background(
+            f"farside queue {queue.id:x}", self._work, return_free_memory
+        )
+        self._session = session
+        self.backend = device.backend
+        self._budget = session.worker.budget
+        self._plans: dict[int, Plan] = {}
+        self._signature_bytes = 0
+        self._credit = 0
+        self._code = Reassembly()
+        self._submitted = self._finished = 0  # bytes of code; each has one writer
+        self._surroundings = Surroundings(session, queue, device)
+        self._totals = Totals()  # but for the runs of the plans that are still in the table
+        self._totals_lock = threading.Lock()
+        self._issued = self._receives = 0
+
+    def totals(self) -> Totals:
+        totals = Totals()
+        with self._totals_lock:
+            totals.add(self._totals)
+            receives = self._receives + _count(list(self._plans.values()), totals)
+        settled = totals.ops.total() + totals.failures.total() + totals.discards + receives
+        totals.queue_depth = max(0, self._issued - settled) if self.busy else 0
+        return totals
+
+    def _forget(self, slots: list[int]) -> None:
+        with self._totals_lock:
+            self._receives += _count([self._plans.pop(slot) for slot in slots], self._totals)
+
+    @property
+    def busy(self) -> bool:
+        return self._finished < self._submitted
+
+    def submit(self, segment: pb.Segment) -> None:
+        code = segment.code
+        if self._submitted - self._finished + self._code.held + len(code) > _MAX_BACKLOG_BYTES:
+            raise ResourceExhaustedError(f"more than {_MAX_BACKLOG_BYTES} bytes of instructions wait on one queue")
+        self._issued = segment.issued
+        if len(code) <= _QUICK_CODE_BYTES and not (segment.more or self.busy or self._code.held):
+            # Waking the queue's thread and the stream's would take far longer than a few tiny ops do.
+            began, done = time.perf_counter(), self.queue.done
+            with np.errstate(all="ignore"):
+                code = code[self._run(code, quick_only=True)[0] * WORD :]
+            self._totals.kernel_seconds += time.perf_counter() - began
+            if self.queue.closed:
+                self.queue.store.clear()
+            if self.queue.done != done:
+                self._session.ring()
+            if not code:
+                return
+        self._submitted += len(code)
+        self.thread.add((code, segment.more))
+
+    def _work(self, segments: deque[tuple[bytes, bool]]) -> None:
+        with np.errstate(all="ignore"):
+            while segments:
+                (code, more), began = segments.popleft(), time.perf_counter()
+                try:
+                    if not self.queue.closed:
+                        self._code.feed(code, more, self._run)
+                except Exception as error:
+                    self._session.reject(error)
+                if self.queue.closed:
+                    self.queue.store.clear()
+                self._totals.kernel_seconds += time.perf_counter() - began - self._surroundings.waited
+                self._surroundings.waited = 0.0
+                self._finished += len(code)
+                self._session.ring()
+
+    def _run(self, code: bytes, quick_only: bool = False) -> tuple[int, int]:
+        """The hot loop. Gives the word at which it stopped, and the width of the instruction that is cut short there.
+
+        What it raises is a malformed instruction; an op's own failure is recorded in the queue.
+        """
+        queue, plans = self.queue, self._plans
+        store = queue.store
+        words = memoryview(code).cast("q")
+        position, end = 0, len(words)
+        unobserved = self._session.events is None and not self._session.worker.config.log_device_placement
+        execute = self._execute if unobserved else self._observe
+        while position < end:
+            word = words[position]
+            if word < 0:
+                store.pop(-word, None)
+                position += 1
+                continue
+            if word < FIRST_SLOT:
+                width = directive_width(words, position)
+                if position + width > end or quick_only:
+                    return position, width
+                self._directive(code, words, position)
+                position += width
+                continue
+            plan = plans[word]
+            if position + plan.width > end or (quick_only and not (plan.quick and self._credit >= plan.charge)):
+                return position, plan.width
+            op_id = words[position + 1]
+            if op_id <= queue.done:
+                raise InvalidArgumentError(f"op {op_id} is out of order")
+            try:
+                if op_id > queue.limit:
+                    self._discard(op_id)
+                elif (route := plan.route) and unobserved:
+                    self._credit -= plan.charge
+                    if self._credit < 0:
+                        self._refill(op_id, plan.charge)
+                    first = store.get(words[position + 2])
+                    second = store.get(words[position + 1 + route])
+                    if first is None or second is None:
+                        raise _mismatch(plan)
+                    if first.shape != plan.first_shape or second.shape != plan.second_shape:
+                        raise _mismatch(plan)
+                    store[op_id] = plan.kernel(first, second) if route == _TWO else plan.kernel(first)
+                    plan.runs += 1
+                    queue.done = op_id
+                else:
+                    execute(plan, op_id, self._gather(plan, code, words, position))
+                    if plan.peers:
+                        queue.retire(op_id)
+                    else:
+                        queue.done = op_id
+                    if plan.charge > SMALL_BYTES:  # it took a while, so the client hears of it now
+                        self._session.ring()
+            except BaseException as error:
+                self._fail(plan, op_id, error)
+            first = second = None
+            if op_id >= queue.next_watch:
+                queue.serve_watchers()
+            position += plan.width
+        return end, 0
+
+    def _directive(self, code: bytes, words: memoryview, position: int) -> None:
+        if words[position] == protocol.FORGET:
+            self._forget(list(self._plans))
+            self._signature_bytes = 0
+        elif words[position] == protocol.RESUME:
+            self.queue.resume(words[position + 1])
+        else:
+            slot, size, start = words[position + 1], words[position + 2], (position + 3) * WORD
+            if not FIRST_SLOT <= slot < FIRST_SLOT + protocol.MAX_SIGNATURES:
+                raise InvalidArgumentError(f"there is no slot {slot} for a signature")
+            self._signature_bytes += size
+            if self._signature_bytes > protocol.MAX_SIGNATURE_BYTES:
+                raise ResourceExhaustedError(f"a queue's signatures take over {protocol.MAX_SIGNATURE_BYTES} bytes")
+            if slot in self._plans:
+                self._forget([slot])
+            self._plans[slot] = compile_plan(code[start : start + size], self.backend)
+
+    def _refill(self, op_id: int, charge: int) -> None:
+        self._credit, self._surroundings.op_id = 0, op_id
+        self._budget.reserve(charge, self._session, self._surroundings.check_cancelled)
+        self._credit = self._budget.credit(_CREDIT_BYTES)
+        self._budget.settle(charge)
+
+    def _gather(self, plan: Plan, code: bytes, words: memoryview, position: int) -> list[Any]:
+        store, arrays = self.queue.store, []
+        for at, shape, dtype, inline in plan.inputs:
+            if inline:
+                value: Any = np.ndarray(shape, dtype, code, (position + at) * WORD).copy()
+            else:
+                value = store.get(words[position + at])
+                if value is None or value.shape != shape or value.dtype != dtype:
+                    raise _mismatch(plan)
+            arrays.append(value)
+        return arrays
+
+    def _execute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
+        env = self._surroundings
+        env.op_id = op_id
+        try:
+            if plan.inplace is not None and is_exclusive(arrays):
+                if plan.workspace > SMALL_BYTES:
+                    env.reserve(plan.workspace)
+                plan.inplace(*arrays, **plan.attrs)
+                self.queue.store[op_id] = arrays[0]
+            else:
+                self._compute(plan, op_id, arrays)
+        finally:
+            env.leave()
+        plan.runs += 1
+
+    def _observe(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
+        """Execute an op for a client that is profiling, or on a worker that logs placement."""
+        if self._session.worker.config.log_device_placement:
+            _log.info("%s on %s", plan.name, self.queue.device_name)
+        nbytes = sum(array.nbytes for array, item in zip(arrays, plan.inputs, strict=True) if item.inline)
+        shapes = tuple(
+            [item.shape for item in plan.inputs] or [spec.shape for spec in plan.outputs if not plan.counted]
+        )
+        kind, began = "", time.perf_counter()
+        try:
+            self._execute(plan, op_id, arrays)
+            kind = "op"
+        except (Exception, Inherited):
+            kind = "failed"
+            raise
+        finally:
+            if kind and (events := self._session.events) is not None:
+                events.append(Event(kind, plan.name, self.queue.id, op_id, began, time.perf_counter(), shapes, nbytes))
+
+    def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
+        env = self._surroundings
+        if plan.charge > SMALL_BYTES:
+            env.reserve(plan.charge)
+        else:
+            self._credit -= plan.charge
+            if self._credit < 0:
+                self._refill(op_id, plan.charge)
+        if plan.demand is not None:
+            env.reserve(plan.demand(*arrays, **plan.attrs))
+        stateful = plan.op is not None and plan.op.stateful
+        if stateful:
+            env.enter(plan)
+            result = plan.kernel(env, *arrays)
+        else:
+            result = plan.kernel(*arrays)
+        store = self.queue.store
+        if not plan.multiple:
+            store[op_id] = result
+        elif result:
+            store.update(zip(range(op_id - len(result) + 1, op_id + 1), result, strict=True))
+        if plan.unsized and plan.demand is None:
+            self._budget.note(sum(getattr(value, "nbytes", 0) for value in (result if plan.multiple else (result,))))
+            if not stateful:
+                self._keep_or_drop(plan, op_id)
+
+    def _keep_or_drop(self, plan: Plan, op_id: int) -> None:
+        """Fail an op whose outputs, sized only now, have taken the worker past its limit."""
+        try:
+            self._surroundings.reserve(0)
+        except (ResourceExhaustedError, Stopped):
+            for tensor in range(op_id - len(plan.outputs) + 1, op_id + 1):
+                self.queue.store.pop(tensor, None)
+            raise
+
+    def _discard(self, op_id: int) -> None:
+        self._totals.discards += 1
+        self.queue.discard(op_id)
+
+    def _fail(self, plan: Plan, op_id: int, error: BaseException) -> None:
+        queue = self.queue
+        if isinstance(error, Stopped):
+            self._discard(op_id)
+            return
+        failure = pb.Failure()
+        if isinstance(error, Inherited):
+            failure.CopyFrom(error.failure)
+        else:
+            origin = error.__cause__ or error
+            foreign = plan.op is not None and (plan.op.version or origin is not error)
+            lines = traceback.format_exception(origin) if foreign else ()
+            failure.CopyFrom(encode_failure(translate(error), traceback="".join(lines)))
+            _log.info("%s failed on %s: %s: %s", plan.name, queue.device_name, failure.kind, failure.message[:300])
+        if not failure.op_id:
+            failure.op = failure.op or plan.name
+            failure.device = queue.device_name
+            failure.executor, failure.op_id = protocol.split_queue_id(queue.id)[0], op_id
+        self._totals.failures[plan.name if plan.op else "unknown"] += 1
+        queue.fail(op_id, failure)
+        self._session.ring()
+
+
+def _count(plans: list[Plan], totals: Totals) -> int:
+    """Add the runs of ops to the totals, and give those of receives."""
+    for plan in plans:
+        if plan.counted and plan.runs:
+            totals.ops[plan.name] += plan.runs
+    return sum(plan.runs for plan in plans if not plan.counted)
+
+
+def _mismatch(plan: Plan) -> InvalidArgumentError:
+    return InvalidArgumentError(f"an input of {plan.name} does not exist, or is not what its signature says")

@@ -1,0 +1,1 @@
+"""What a worker says about itself: its description and its metrics."""

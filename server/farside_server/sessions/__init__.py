@@ -1,0 +1,1 @@
+"""The worker, its clients' sessions, and the other workers that it sends to."""

@@ -1,0 +1,260 @@
+"""A worker's state across its clients: devices, sessions, leases and the memory budget."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator
+
+import farside
+from farside.core.device_spec import DeviceSpec
+from farside.core.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from farside.core.traffic import TrafficMeter
+from farside.core.wire import protocol
+from farside.core.wire.codec import encode_failure
+from farside.ops.table import OPS
+from farside.transport.channels import Dialer
+from farside.transport.ring import RingPool
+from farside_protos import worker_pb2 as pb
+from farside_server.backends.devices import make_devices
+from farside_server.config import Config
+from farside_server.execution.accounts import Totals
+from farside_server.execution.heap import return_free_memory
+from farside_server.execution.memory import Check, MemoryBudget
+from farside_server.execution.queue import Queue
+from farside_server.sessions.replies import Stream
+from farside_server.sessions.session import Session
+
+_log = logging.getLogger("farside.worker")
+
+# A session is not evicted before it has been out of touch this long, since its client may be about to resume.
+_EVICTION_GRACE = 1.0
+# Sessions kept on their leases, as a multiple of the clients allowed at a time.
+_DETACHED_PER_CLIENT = 4
+
+
+class Worker:
+    def __init__(self, config: Config, dialer: Dialer) -> None:
+        self.config = config
+        self.dialer = dialer
+        self.devices = make_devices(config.devices, config.backend, config.max_gpus)
+        self.peer_traffic = TrafficMeter()  # what this worker sends to others
+        self.served_traffic = TrafficMeter()  # the calls that it answers
+        self.rings = RingPool()
+        self.budget = MemoryBudget(
+            config.memory_limit,
+            self._queues,
+            recall_copies=self._recall_copies,
+            evict_client=self._evict,
+            on_host=all(device.kind == "CPU" for device in self.devices),
+        )
+        self.draining = False
+        self._incarnation = secrets.token_bytes(16)
+        self._lock = threading.Lock()
+        self._sessions: dict[bytes, Session] = {}
+        self._numbers = itertools.count(1)
+        self._ended = Totals()
+        self._winding_down: list[threading.Thread] = []
+        self._untrimmed = False
+
+    def sessions(self) -> list[Session]:
+        return list(self._sessions.values())
+
+    def session(self, session_id: bytes, task: str = "") -> Session:
+        """`task` is the one that another worker meant to call."""
+        if session := self._sessions.get(session_id):
+            return session
+        config, names = self.config, {session.task for session in self.sessions()}
+        if config.job is not None:
+            names = {protocol.task_name(config.job, config.task, config.replica)}
+        if not task or task in names:
+            raise UnavailableError("the worker no longer has this client's session")
+        here = f"on host {socket.gethostname()}"
+        raise UnavailableError(
+            (
+                f"from the sender, that address leads to another worker, {min(names)} {here}"
+                if names
+                else f"the worker that answers, {here}, has no client, so it was restarted or is another worker"
+            )
+            + ". Workers dial the addresses in the client's cluster, so each must mean the same on every machine, "
+            "which a loopback address or a tunnel does not"
+        )
+
+    # ---- Coming and going ----
+
+    def attach(self, hello: pb.Hello) -> tuple[pb.Welcome, Session | None, Stream | None]:
+        """Start or resume a session. There is none if the client asked to resume one that is gone."""
+        task = self._check(hello)
+        with self._lock:
+            session = self._sessions.get(hello.session)
+            if session is None and not hello.create:
+                return self._welcome(None), None, None
+            if session is None:
+                if self.draining:
+                    raise UnavailableError("it is shutting down")
+                if sum(other.stream is not None for other in self._sessions.values()) >= self.config.max_clients:
+                    raise ResourceExhaustedError(
+                        f"it serves {self.config.max_clients} clients already; close one, or raise --max-clients"
+                    )
+                session = self._sessions[hello.session] = Session(self, hello, task, next(self._numbers))
+            old, stream = session.stream, Stream(session)
+            session.stream, session.detached_at = stream, None
+        if old is not None:
+            old.stop()
+        _log.info("%s %s", session.label, f"connected to {task}" if hello.create else "resumed its session")
+        session.replies.outbox.confirm(hello.received)
+        try:
+            for halt in hello.halts:
+                session.runner(halt.queue).queue.halt(halt)
+        except Exception as error:
+            session.reject(error)
+        return self._welcome(session), session, stream
+
+    def _check(self, hello: pb.Hello) -> str:
+        config = self.config
+        if hello.protocol != protocol.VERSION:
+            raise FailedPreconditionError(
+                f"it speaks protocol version {protocol.VERSION} (Farside {farside.__version__}) and the client version "
+                f"{hello.protocol}; install the same release on both"
+            )
+        if len(hello.session) != 16 or not hello.keep_alive >= 0 or not hello.heartbeat_timeout > 0:
+            raise InvalidArgumentError("the greeting has no valid session id, keep_alive or heartbeat_timeout")
+        task = protocol.task_name(hello.job[:200], hello.task, config.replica)
+        DeviceSpec.parse(protocol.task_name(hello.job[:200].replace(":", "_"), hello.task))  # older clients allow one
+        if config.job is not None and (config.job, config.task) != (hello.job, hello.task):
+            own = protocol.task_name(config.job, config.task, config.replica)
+            raise InvalidArgumentError(
+                f"it was started as {own}, not {task}; give the client and the worker the same cluster"
+            )
+        return task
+
+    def _welcome(self, session: Session | None) -> pb.Welcome:
+        config = self.config
+        return pb.Welcome(
+            protocol=protocol.VERSION,
+            version=farside.__version__,
+            incarnation=self._incarnation,
+            session_gone=session is None,
+            received=session.received if session else 0,
+            devices=[pb.Welcome.Device(kind=device.kind, index=device.index) for device in self.devices],
+            replica=config.replica,
+            plugin_ops={name: op.version for name, op in OPS.items() if op.version},
+            device_filters=map(str, config.device_filters),
+            allow_soft_placement=config.allow_soft_placement,
+            operation_timeout=config.operation_timeout,
+            memory_limit=config.memory_limit,
+        )
+
+    def detach(self, session: Session, stream: Stream) -> None:
+        """A connection has ended. Unless another has replaced it, the session's lease starts."""
+        stream.stop()
+        stream.finished.set()
+        with self._lock:
+            if session.stream is not stream:
+                return
+            session.stream, session.detached_at = None, time.monotonic()
+        if session.farewell is None:
+            _log.info("lost touch with %s; keeping its tensors for %g s", session.label, session.keep_alive)
+
+    def end_session(self, session: Session, why: str, *, only_detached: bool = False) -> None:
+        with self._lock:
+            if self._sessions.get(session.id) is not session or (only_detached and session.stream is not None):
+                return
+            del self._sessions[session.id]
+            for runner in list(session.runners.values()):
+                self._ended.add(runner.totals())
+            self._ended.queue_depth = 0
+        threads = session.end(encode_failure(UnavailableError(why)))
+        with self._lock:
+            self._winding_down = [thread for thread in self._winding_down if thread.is_alive()] + threads
+            self._untrimmed = True
+        _log.info("the session of %s has ended: %s", session.label, why)
+
+    def _detached(self) -> list[tuple[float, Session]]:
+        """The sessions that are out of touch, with how long they have been, longest first."""
+        now = time.monotonic()
+        found = [(now - since, session) for session in self.sessions() if (since := session.detached_at) is not None]
+        return sorted(found, key=lambda pair: -pair[0])
+
+    def tidy(self) -> None:
+        """Expire leases, and give back idle memory. Called a few times a second."""
+        detached = self._detached()
+        surplus = len(detached) - _DETACHED_PER_CLIENT * self.config.max_clients
+        for rank, (silence, session) in enumerate(detached):
+            if silence > session.keep_alive or rank < surplus:
+                self.end_session(session, "its lease expired", only_detached=True)
+        self.rings.trim()
+        self.budget.tidy()
+        if self._untrimmed:
+            self._untrimmed = False
+            return_free_memory()
+
+    def _recall_copies(self, nbytes: int, check: Check | None) -> bool:
+        asked = [(s, s.recall.ask(nbytes)) for s in self.sessions() if s.recall.possible and s.stream is not None]
+        return any([session.recall.wait(request, check) for session, request in asked])  # noqa: C419 (wait for all)
+
+    def _evict(self, needy: object) -> bool:
+        for silence, session in self._detached():
+            if session is needy or next(session.values(), None) is None:
+                continue
+            if silence < _EVICTION_GRACE:
+                time.sleep(_EVICTION_GRACE - silence)
+            else:
+                self.end_session(session, "another client needed its memory", only_detached=True)
+            return True
+        return False
+
+    # ---- Accounts ----
+
+    def _queues(self) -> Iterator[Queue]:
+        for session in self.sessions():
+            yield from [runner.queue for runner in list(session.runners.values())]
+
+    def totals(self) -> Totals:
+        """Over all sessions, past and present."""
+        totals = Totals()
+        with self._lock:
+            totals.add(self._ended)
+            for session in self.sessions():
+                for runner in list(session.runners.values()):
+                    totals.add(runner.totals())
+        return totals
+
+    def status(self) -> pb.Status:
+        return pb.Status(
+            live_tensors=len({id(value) for session in self.sessions() for value in session.values()}),
+            live_bytes=self.budget.live_bytes(),
+            ops_executed=self.totals().ops.total(),
+            memory_limit=self.budget.limit,
+            clients=sum(session.stream is not None for session in self.sessions()),
+            peer_bytes_sent=self.peer_traffic.read().bytes_sent,
+        )
+
+    # ---- Stopping ----
+
+    def begin_draining(self) -> None:
+        self.draining = True
+        for session in self.sessions():
+            session.ring()
+
+    def end_all(self, patience: float) -> None:
+        """End every session, and wait a little for their clients to be told and their threads to finish."""
+        until = time.monotonic() + patience
+        streams = [session.stream for session in self.sessions()]
+        for session in self.sessions():
+            self.end_session(session, "was stopped; it rejoins when it is restarted, without its tensors")
+        for stream in filter(None, streams):
+            stream.finished.wait(max(0.0, until - time.monotonic()))
+        for thread in self._winding_down:
+            thread.join(max(0.0, until - time.monotonic()))
+        self.rings.trim(0)
+        self.budget.tidy(stopping=True)
