@@ -25,7 +25,7 @@ def cluster():
 def _observer(cluster):
     """A client that is never the current context, and looks at the shared workers from outside."""
     context = far.connect(cluster)
-    far.runtime.registry.OPEN.remove(context._cluster)
+    far.runtime.devices.OPEN.remove(context._state)
     yield context
     context.close()
 

@@ -38,9 +38,7 @@ _EXPORTS = {
     "core.config.server_def": "ServerDef",
     "core.tensor_spec": "TensorSpec",
     "ops.plugins": "load_library register_op",
-    "runtime.context": "Context connect",
-    "runtime.executor": "Executor clear_error wait",
-    "runtime.scopes": "device placement_policy",
+    "runtime": "Context Executor clear_error connect device placement_policy wait",
     "checkpoints.loading": "load",
     "checkpoints.saving": "save",
     "transport.credentials": "TLS",
@@ -130,13 +128,13 @@ if _typing.TYPE_CHECKING:
     from farside.parallel.custom import CustomDevice as CustomDevice
     from farside.parallel.custom import register_device as register_device
     from farside.parallel.device import ParallelDevice as ParallelDevice
-    from farside.runtime.context import Context as Context
-    from farside.runtime.context import connect as connect
-    from farside.runtime.executor import Executor as Executor
-    from farside.runtime.executor import clear_error as clear_error
-    from farside.runtime.executor import wait as wait
-    from farside.runtime.scopes import device as device
-    from farside.runtime.scopes import placement_policy as placement_policy
+    from farside.runtime import Context as Context
+    from farside.runtime import Executor as Executor
+    from farside.runtime import clear_error as clear_error
+    from farside.runtime import connect as connect
+    from farside.runtime import device as device
+    from farside.runtime import placement_policy as placement_policy
+    from farside.runtime import wait as wait
     from farside.tracing.control import cond as cond
     from farside.tracing.control import while_loop as while_loop
     from farside.tracing.function import function as function

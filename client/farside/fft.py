@@ -9,7 +9,7 @@ from farside.array_api.tensor import Tensor, TensorLike, call, plain
 from farside.core.dtypes import as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import integer, number
-from farside.runtime.devices import DeviceLike
+from farside.runtime import DeviceLike
 
 __all__ = [
     "fft",

@@ -5,21 +5,21 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from farside.checkpoints.errand import Errand, PathLike, encode_path, file_device
+from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device
 from farside.core.call_site import current_site
 from farside.core.errors import PermissionDeniedError
 from farside.core.waiting import bounded
 from farside.ops.files import kernels
 from farside.ops.table import Op
-from farside.runtime.devices import DeviceLike
+from farside.runtime import DeviceLike
 
 __all__ = ["exists", "listdir", "makedirs", "rmtree"]
 
 
 def _ask(op: Op, path: PathLike, device: DeviceLike | None, **attrs: Any) -> Any:
     place = file_device(device)
-    with Errand(place) as errand:
-        return errand.ask(op, place, path=encode_path(path), **attrs)
+    with FileOps(place) as file_ops:
+        return file_ops.ask(op, place, path=encode_path(path), **attrs)
 
 
 @bounded

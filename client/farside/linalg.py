@@ -11,7 +11,7 @@ from farside.array_api.tensor import Axes, Tensor, TensorLike, call, call_many, 
 from farside.core.errors import InvalidArgumentError
 from farside.ops.linalg import matrices, square_matrices
 from farside.ops.shapes import choice, integer, one_axis
-from farside.runtime.dispatch import device_near
+from farside.runtime import device_near
 
 __all__ = [
     "cholesky",

@@ -17,9 +17,7 @@ from farside.array_api.tensor import Axes, Tensor, TensorLike, call, known_size,
 from farside.core.dtypes import as_dtype
 from farside.core.errors import InvalidArgumentError
 from farside.ops.shapes import broadcast, check_broadcasts_to, integers, one_axis
-from farside.runtime.devices import DeviceLike
-from farside.runtime.dispatch import device_near
-from farside.runtime.scopes import SCOPE
+from farside.runtime import SCOPE, DeviceLike, device_near
 
 __all__ = ["Generator", "default_rng"]
 

@@ -275,8 +275,20 @@ class Hello(_message.Message):
     locality: bytes
     def __init__(self, protocol: _Optional[int] = ..., session: _Optional[bytes] = ..., create: bool = ..., job: _Optional[str] = ..., task: _Optional[int] = ..., keep_alive: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., received: _Optional[int] = ..., halts: _Optional[_Iterable[_Union[Halt, _Mapping]]] = ..., locality: _Optional[bytes] = ...) -> None: ...
 
+class Abilities(_message.Message):
+    __slots__ = ("ops", "dtypes", "transports", "runs_code")
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    DTYPES_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    RUNS_CODE_FIELD_NUMBER: _ClassVar[int]
+    ops: _containers.RepeatedScalarFieldContainer[str]
+    dtypes: _containers.RepeatedScalarFieldContainer[str]
+    transports: _containers.RepeatedScalarFieldContainer[str]
+    runs_code: bool
+    def __init__(self, ops: _Optional[_Iterable[str]] = ..., dtypes: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., runs_code: bool = ...) -> None: ...
+
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit", "shortcut")
+    __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit", "shortcut", "abilities")
     class Device(_message.Message):
         __slots__ = ("kind", "index")
         KIND_FIELD_NUMBER: _ClassVar[int]
@@ -304,6 +316,7 @@ class Welcome(_message.Message):
     OPERATION_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     SHORTCUT_FIELD_NUMBER: _ClassVar[int]
+    ABILITIES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     incarnation: bytes
@@ -317,7 +330,8 @@ class Welcome(_message.Message):
     operation_timeout: float
     memory_limit: int
     shortcut: bytes
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ..., memory_limit: _Optional[int] = ..., shortcut: _Optional[bytes] = ...) -> None: ...
+    abilities: Abilities
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ..., memory_limit: _Optional[int] = ..., shortcut: _Optional[bytes] = ..., abilities: _Optional[_Union[Abilities, _Mapping]] = ...) -> None: ...
 
 class ClientMessage(_message.Message):
     __slots__ = ("hello", "number", "received", "controls", "segments", "queries", "close", "shortcut", "keeps")
@@ -450,14 +464,14 @@ class Ring(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., nonce: _Optional[bytes] = ..., line: _Optional[bytes] = ...) -> None: ...
 
 class Filled(_message.Message):
-    __slots__ = ("offset", "slot", "size")
+    __slots__ = ("offset", "cell", "size")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
-    SLOT_FIELD_NUMBER: _ClassVar[int]
+    CELL_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     offset: int
-    slot: int
+    cell: int
     size: int
-    def __init__(self, offset: _Optional[int] = ..., slot: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    def __init__(self, offset: _Optional[int] = ..., cell: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class PutHeader(_message.Message):
     __slots__ = ("session", "spec", "ticket", "queue", "op_id", "slot", "locality", "task")

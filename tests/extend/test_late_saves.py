@@ -94,7 +94,7 @@ def test_a_worker_frozen_at_any_step_of_a_save_that_timed_out(site, late, later,
         for part in site.folder.glob("state.parts/*"):
             os.utime(part, (0, 0))  # the worker stays frozen for days
         site.victim.thaw()
-        eventually(lambda: not any(pipeline.busy for pipeline in site.context._cluster.pipelines), "the late save")
+        eventually(lambda: not any(executor.busy for executor in site.context._state.executors.all), "the late save")
         assert saved() == {2}, step
     saving.result()
     assert step > 10 and saved() == {1}
@@ -129,7 +129,7 @@ def test_ctrl_c_during_the_sync_and_then_a_save_on_the_same_worker(fleet, tmp_pa
     finally:
         signal.signal(signal.SIGINT, previous)
         (tmp_path / "go").touch()
-    eventually(lambda: not any(pipeline.busy for pipeline in context._cluster.pipelines), "the late save")
+    eventually(lambda: not any(executor.busy for executor in context._state.executors.all), "the late save")
     assert saved(W0) == {2}
 
 

@@ -182,7 +182,7 @@ def test_uploads_wait_for_a_slow_worker_instead_of_filling_it(fleet, gate):
             return float(total)
 
     streaming = in_thread(stream)
-    eventually(lambda: executor._pipeline.signal._waiters, "issuing to block")
+    eventually(lambda: executor._state.sequencer.signal._waiters, "issuing to block")
     slow.open()
     assert streaming.result() == 10
 

@@ -18,7 +18,7 @@ import farside as far
 from farside import errors
 from farside.core.traffic import TrafficMeter
 from farside.transport import bulk
-from farside.transport.channels import Broken, Fault
+from farside.transport.faults import Broken, Fault
 
 
 def test_increments_are_exact_though_the_connection_is_cut_again_and_again(fleet):
@@ -88,7 +88,7 @@ def test_workers_that_cannot_reach_each_other_are_both_named(fleet, size):
     context = fleet.connect(*workers, heartbeat_timeout=1)
     wall = fleet.proxy(workers[1])
     wall.accepting = False
-    context._cluster.links[1].peer_address = wall.address
+    context._state.roster.workers[1].peer_address = wall.address
     x = far.ones(size, device=W0)
     copies = [x.to_device(W1) for _ in range(20)]
     with pytest.raises(errors.UnavailableError, match=f"task:0 cannot send to .*task:1 at {wall.address}"):

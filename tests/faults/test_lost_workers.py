@@ -11,6 +11,7 @@ from harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
+from farside.runtime.workers.status import State
 
 
 def state(tensor):
@@ -35,7 +36,7 @@ def test_a_killed_worker_is_noticed_within_a_second_and_rejoins(fleet, gate, doi
         source, target, receiver = (lost, W0, 0) if doing == "sending" else (kept, W1, 1)
         proxy = fleet.proxy((survivor, victim)[receiver])
         proxy.stall_at = 4_000_000
-        context._cluster.links[receiver].peer_address = proxy.address
+        context._state.roster.workers[receiver].peer_address = proxy.address
         pending = source.to_device(target)
         eventually(lambda: not proxy.flowing.is_set(), "the transfer to be under way")
     waits = [] if pending is None else [in_thread(pending.numpy), in_thread(pending.wait)]
@@ -61,7 +62,10 @@ def test_a_killed_worker_is_noticed_within_a_second_and_rejoins(fleet, gate, doi
 
     victim.restart()
     eventually(lambda: context.check_alive(W1), "the worker to rejoin")
-    context._cluster.links[0].peer_address, context._cluster.links[1].peer_address = survivor.address, victim.address
+    context._state.roster.workers[0].peer_address, context._state.roster.workers[1].peer_address = (
+        survivor.address,
+        victim.address,
+    )
     with pytest.raises(errors.UnavailableError, match="restarted"):
         lost + 1
     assert float((kept.to_device(W1) + 1).to_device(W0)[-1]) == 2_000_000
@@ -144,10 +148,10 @@ def test_sigterm_drains_tells_the_client_and_exits_zero(fleet, gate, size):
     result = slow(x) + 1
     reading = in_thread(result.numpy)
     slow.wait_until_entered()
-    link = context._cluster.links[0]
+    remote = context._state.roster.workers[0]
     eventually(lambda: link._requests, "the fetch to be made")
     worker.process.send_signal(signal.SIGTERM)
-    eventually(lambda: link.draining, "the notice")
+    eventually(lambda: remote.status.state is State.DRAINING, "the notice")
     with pytest.raises(errors.UnavailableError, match="shutting down"):
         x + x
     slow.open()

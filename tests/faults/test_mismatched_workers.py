@@ -40,9 +40,9 @@ def test_an_address_that_leads_to_another_task_is_named_as_the_cause(fleet, size
         (first, "leads to another worker, /job:worker/replica:0/task:0 on host"),
         (stranger, "has no client, so it was restarted or is another worker"),
     ):
-        context._cluster.links[1].peer_address = wrong.address
+        context._state.roster.workers[1].peer_address = wrong.address
         with pytest.raises(errors.UnavailableError, match=f"send to .*task:1 at {wrong.address}: .*{cause}.*loopback"):
             x.to_device(W1).wait()
         far.clear_error()
-    context._cluster.links[1].peer_address = second.address
+    context._state.roster.workers[1].peer_address = second.address
     assert float(x.to_device(W1).sum()) == size

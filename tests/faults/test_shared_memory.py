@@ -106,7 +106,7 @@ def test_rings_are_private_and_freed_when_idle(fleet):
 
 def test_an_offer_of_anything_but_a_ring_is_declined(tmp_path):
     path = tmp_path / "precious"
-    path.write_bytes(bytes(ring.SLOTS * ring.SLOT_BYTES))
+    path.write_bytes(bytes(ring.CELLS * ring.CELL_BYTES))
     with path.open("r+b") as file:
         assert ring.Ring.attach(pb.Ring(pid=os.getpid(), descriptor=file.fileno(), nonce=b"x")) is None
 
@@ -128,7 +128,7 @@ def test_a_session_on_the_socket_resumes_when_either_connection_breaks(fleet):
     worker = fleet.worker()
     proxy = fleet.proxy(worker, same_port=True)
     context = fleet.connect(proxy)
-    (connection,) = context._cluster._connections.values()
+    (connection,) = context._state.membership._connections.values()
     total = far.zeros(1000, device=W0)
     for round_number in range(1, 21):
         for _ in range(50):

@@ -194,7 +194,7 @@ def test_a_long_profile_is_paged_and_says_what_it_dropped(monkeypatch, trace):
 
         assert context.check_alive(W0)  # and afterwards nothing is recorded, on either side
         assert [session.events for session in server._worker.sessions()] == [None]
-        assert not context._cluster.log_observers and not context._cluster.transfer_observers
+        assert context._state.executors.services.archive is context._state.executors.services.on_transfer is None
         assert not far.runtime.waiting.WAIT_OBSERVERS
 
 
@@ -218,7 +218,7 @@ def test_misuse_is_explained(tmp_path):
 def test_a_bad_request_fails_that_client_alone(cluster, context):
     x = far.ones(1, device=W0)
     with far.connect(cluster) as other:
-        link, deadline = other._cluster.find_link(W0), other._cluster.deadline(20)
+        link, deadline = other._state.find_worker(W0), other._state.lifetime.deadline(20)
         for kind in (insight_pb2.InsightRequest.READ, 99):
             reply = link.query(Query.INSIGHT, deadline, insight_pb2.InsightRequest(kind=kind).SerializeToString())
             assert insight_pb2.InsightReply.FromString(reply.payload).HasField("failure")

@@ -181,7 +181,7 @@ def test_a_context_shows_its_tasks_in_text_and_in_escaped_html(cluster, context)
         "<Context of 3 tasks with 6 devices",
         f"  /job:ps/replica:0/task:0 at {cluster.cluster['ps'][0]}: up, 2 CPU",
     ]
-    context._cluster.links[0].welcome.version = "<script>&"
+    context._state.roster.workers[0].welcome.version = "<script>&"
     page = context._repr_html_()
     assert page.count("<tr>") == 4 and "&lt;script&gt;&amp;" in page and "<script>" not in page
     assert cluster.token not in page + repr(context)

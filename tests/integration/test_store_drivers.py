@@ -86,7 +86,7 @@ def test_a_save_that_timed_out_in_its_last_request_does_not_land_later(store, de
         save(2, *[W1, W0][: len(devices)])
     finally:
         released.set()
-    eventually(lambda: not any(pipeline.busy for pipeline in store.context._cluster.pipelines), "the late save")
+    eventually(lambda: not any(executor.busy for executor in store.context._state.executors.all), "the late save")
     assert saved() == {2}
 
 

@@ -118,7 +118,7 @@ def test_a_claim_is_seen_by_other_workers_until_it_or_its_process_ends(monkeypat
     pools = f"lambda: [machine.Pool('the machine', '{key}', {size}, {size})]"
     monkeypatch.setattr(machine, "pools", eval(pools))
     program = (
-        f"from farside_server import machine; machine.pools = {pools}; own = machine.Machine()\n"
+        f"from farside_server.execution import machine; machine.pools = {pools}; own = machine.Machine()\n"
         f"while True: print(own.claim(0, int(input()) * {MIB}).spare, flush=True)"
     )
     own = machine.Machine()

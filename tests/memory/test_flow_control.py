@@ -27,7 +27,7 @@ class Setting:
         self.workers = fleet.workers(2, "--memory-limit", LIMIT, *flags)
         self.context = fleet.connect(*self.workers)
         self.link = fleet.proxy(self.workers[1])
-        self.context._cluster.links[1].peer_address = self.link.address
+        self.context._state.roster.workers[1].peer_address = self.link.address
         far.ones(MIB, device=W0).to_device(W1).wait()
         self._idle = [worker.resident() for worker in self.workers]
 
@@ -59,7 +59,7 @@ def running(work):
             return result
 
     thread = in_thread(run)
-    eventually(lambda: executor._pipeline.signal._waiters or thread.done(), "the client to wait")
+    eventually(lambda: executor._state.sequencer.signal._waiters or thread.done(), "the client to wait")
     thread.executor = executor
     return thread
 
@@ -85,7 +85,7 @@ def fill_the_sender(fleet):
     """Executors that together send more than the sender can hold, down a link that has stalled."""
     sender, receiver = fleet.worker("--memory-limit", LIMIT), fleet.worker()
     context, link = fleet.connect(sender, receiver), fleet.proxy(receiver)
-    context._cluster.links[1].peer_address = link.address
+    context._state.roster.workers[1].peer_address = link.address
     link.flowing.clear()
     threads = [running(lambda: relay(4)) for _ in range(6)]
     eventually(lambda: context.worker_status(W0).live_bytes > LIMIT - 2 * SIZE, "the sender to fill up")
@@ -287,7 +287,7 @@ def test_a_tensor_that_comes_early_waits_for_the_ops_that_make_room(setting, gat
 def test_a_send_that_fails_keeps_no_memory(fleet):
     sender, receiver = fleet.worker("--memory-limit", LIMIT), fleet.worker()
     context = fleet.connect(sender, receiver, asynchronous=False, heartbeat_timeout=1)
-    context._cluster.links[1].peer_address = fleet.free_address()
+    context._state.roster.workers[1].peer_address = fleet.free_address()
     with pytest.raises(errors.UnavailableError):
         make(1).to_device(W1)
     gc.collect()

@@ -93,7 +93,7 @@ def test_copies_are_given_up_under_threads_that_use_and_write_their_sources(flee
 
 def test_small_copies_are_given_up_many_at_a_time(fleet, monkeypatch):
     context = fleet.connect(fleet.worker("--memory-limit", "1MiB"))
-    session, requests = context._cluster.links[0].session, []
+    session, requests = context._state.roster.workers[0].session, []
     answer = session.give_up_copies
     monkeypatch.setattr(session, "give_up_copies", lambda wanted: (requests.append(wanted), answer(wanted)))
     tensors = [far.full(128, n) for n in range(1500)]

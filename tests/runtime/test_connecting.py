@@ -45,7 +45,7 @@ def test_a_worker_refuses_another_tasks_name_or_protocol(fleet, monkeypatch):
     with Server(far.ServerDef({"ps": ["127.0.0.1:0"]}, "ps", 0)) as server:
         with pytest.raises(errors.InvalidArgumentError, match=r"started as /job:ps/.*not /job:worker/"):
             far.connect(server.target)
-        monkeypatch.setattr("farside.runtime.connection.protocol", type("Future", (), {"VERSION": 99}))
+        monkeypatch.setattr("farside.runtime.workers.connection.protocol", type("Future", (), {"VERSION": 99}))
         with pytest.raises(errors.FailedPreconditionError, match=f"version {protocol.VERSION} .* version 99"):
             far.connect({"ps": [server.target]})
 

@@ -12,7 +12,7 @@ from harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
-from farside.runtime import pipeline
+from farside.runtime.execution import executor_state
 
 
 def state(tensor):
@@ -260,8 +260,8 @@ def test_a_fetch_or_a_send_waits_only_for_its_own_tensor(pair, gate):
 
 @pytest.mark.parametrize("heavy", [False, True])
 def test_issuing_blocks_at_the_bound(pair, gate, monkeypatch, heavy):
-    monkeypatch.setattr(pipeline, "MAX_OPS_IN_FLIGHT", 100)
-    monkeypatch.setattr(pipeline, "MAX_BYTES_IN_FLIGHT", 10 * 8000)
+    monkeypatch.setattr(executor_state, "MAX_OPS_IN_FLIGHT", 100)
+    monkeypatch.setattr(executor_state, "MAX_BYTES_IN_FLIGHT", 10 * 8000)
     operand = np.ones(1000) if heavy else 1.0
     slow, executor, issued = gate(), far.Executor(), []
 
@@ -274,7 +274,7 @@ def test_issuing_blocks_at_the_bound(pair, gate, monkeypatch, heavy):
             return x
 
     thread = in_thread(issue)
-    eventually(lambda: executor._pipeline.signal._waiters, "issuing to block")
+    eventually(lambda: executor._state.sequencer.signal._waiters, "issuing to block")
     assert len(issued) in (range(9, 11) if heavy else range(95, 101))
     assert pair.worker_status(W0).live_tensors >= 1  # a control message passes the bound
     slow.open()
@@ -282,7 +282,7 @@ def test_issuing_blocks_at_the_bound(pair, gate, monkeypatch, heavy):
 
 
 def test_large_attributes_count_toward_the_bound(pair, gate, monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_BYTES_IN_FLIGHT", 10 * 8000)
+    monkeypatch.setattr(executor_state, "MAX_BYTES_IN_FLIGHT", 10 * 8000)
     slow, executor, issued = gate(), far.Executor(), []
 
     def issue():
@@ -294,7 +294,7 @@ def test_large_attributes_count_toward_the_bound(pair, gate, monkeypatch):
             return x
 
     thread = in_thread(issue)
-    eventually(lambda: executor._pipeline.signal._waiters, "issuing to block")
+    eventually(lambda: executor._state.sequencer.signal._waiters, "issuing to block")
     assert len(issued) <= 11
     slow.open()
     assert thread.result().numpy().tolist() == [780] * 1000
@@ -303,7 +303,7 @@ def test_large_attributes_count_toward_the_bound(pair, gate, monkeypatch):
 def test_a_large_upload_that_waits_does_not_hold_up_small_ops(pair, gate):
     slow = gate()
     slow(far.zeros(1, device=W0))
-    waiting = far.asarray(np.zeros(pipeline.MAX_BYTES_IN_FLIGHT + 1, np.int8), device=W0)
+    waiting = far.asarray(np.zeros(executor_state.MAX_BYTES_IN_FLIGHT + 1, np.int8), device=W0)
     assert (far.ones(100, device=W1) + np.ones(100)).tolist() == [2] * 100
     assert state(waiting) == "pending"
     slow.open()
@@ -322,7 +322,7 @@ def test_a_transfer_fails_if_its_thread_cannot_start(pair, monkeypatch):
 
 
 def test_leaving_with_ops_unfinished_says_so(fleet, gate, capsys, monkeypatch):
-    monkeypatch.setattr("farside.runtime.context._EXIT_SECONDS", 0.01)
+    monkeypatch.setattr("farside.runtime.context.context._EXIT_SECONDS", 0.01)
     with pytest.raises(SystemExit), fleet.connect(fleet.worker()):
         gate()(far.ones(1, device=W0), fail="too late")
         sys.exit()
@@ -330,7 +330,7 @@ def test_leaving_with_ops_unfinished_says_so(fleet, gate, capsys, monkeypatch):
 
 
 def test_an_empty_executor_admits_an_op_above_the_bound(pair, monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_BYTES_IN_FLIGHT", 1000)
+    monkeypatch.setattr(executor_state, "MAX_BYTES_IN_FLIGHT", 1000)
     assert float(far.sum(far.asarray(np.ones(5000), device=W0))) == 5000
 
 
@@ -362,7 +362,7 @@ def test_short_lived_threads_and_executors_do_not_pile_up_queues(pair):
         with far.Executor():
             (kept[-1] + 1).wait()
     gc.collect()
-    assert len(pair._cluster.pipelines) <= 4
+    assert len(pair._state.executors.all) <= 4
     assert [int(tensor[0]) for tensor in kept] == list(range(30))
 
 

@@ -180,9 +180,9 @@ def test_ops_travel_in_batches_and_tables_stay_bounded(context):
     assert total.tolist() == expected.tolist()
     assert context.traffic().messages_sent - before.messages_sent < 3000
     assert context.worker_status(W0).ops_executed - executed == 9001
-    queue = total._h.lane.queue
-    assert len(queue.plans) <= protocol.MAX_SIGNATURES
-    assert total._h.lane.log == []
+    queue = total._h.epoch.queue
+    assert len(queue.definitions) <= protocol.MAX_SIGNATURES
+    assert total._h.epoch.log == []
 
 
 def test_contexts_do_not_mix(cluster, context):

@@ -56,7 +56,7 @@ def test_the_fast_path_notices_a_block_that_ended_out_of_turn(context):
             x = x + x
         generator.close()
         x = x + x
-    assert x._h.lane.pipeline is not first._pipeline
+    assert x._h.epoch.sequencer is not first._state.sequencer
     assert x.tolist() == [16]
 
 

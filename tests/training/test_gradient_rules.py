@@ -11,7 +11,7 @@ import farside as far
 from farside.autodiff.registry import GRADIENTS
 from farside.ops.table import OPS
 from farside.runtime import scopes
-from farside.runtime.dispatch import dispatch
+from farside.runtime.dispatch.entry import dispatch_call
 
 
 def as_number(function):
@@ -117,7 +117,7 @@ def test_every_rule_is_checked():
     class Spy:
         def _intercept(self, call):
             seen.add(call.op.name)
-            return dispatch(call)
+            return dispatch_call(call)
 
     with scopes.within(scopes.SCOPE.get().replace(interceptors=(Spy(),))):
         for function, inputs in CASES.values():

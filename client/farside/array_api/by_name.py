@@ -9,9 +9,7 @@ from farside.array_api.tensor import Tensor, TensorLike, plain_attrs, wrap
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.table import Attrs, Op, infer_outputs, lookup
-from farside.runtime.devices import DeviceLike
-from farside.runtime.dispatch import apply
-from farside.runtime.handles import DebugInfo
+from farside.runtime import DebugInfo, DeviceLike, apply
 
 
 def execute(op_name: str, /, *inputs: TensorLike, device: DeviceLike | None = None, **attrs: Any) -> Any:

@@ -11,8 +11,7 @@ from farside.array_api.tensor import Axes, Tensor, TensorLike, call, call_many, 
 from farside.core.dtypes import Array, DType, as_dtype
 from farside.core.errors import DTypeError, IntegerOverflowError, InvalidArgumentError, translate
 from farside.ops.shapes import check_keeps_imaginary, choice
-from farside.runtime.devices import DeviceLike, resolve_device
-from farside.runtime.dispatch import device_near, from_array
+from farside.runtime import DeviceLike, device_near, from_array, resolve_device
 
 
 def asarray(obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from farside.array_api.tensor import Tensor, TensorLike, call
 from farside.core.dtypes import BY_NAME, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import choice
-from farside.runtime.devices import DeviceLike, resolve_device
+from farside.runtime import DeviceLike, resolve_device
 
 bool = BY_NAME["bool"]
 int8 = BY_NAME["int8"]

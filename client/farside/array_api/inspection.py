@@ -7,8 +7,7 @@ from typing import Any
 from farside.array_api.data_types import isdtype
 from farside.core.dtypes import BY_NAME, DType
 from farside.core.tensor_spec import MAX_RANK
-from farside.runtime.devices import Device, DeviceLike, all_devices, resolve_device
-from farside.runtime.placement import default_device
+from farside.runtime import Device, DeviceLike, all_devices, default_device, resolve_device
 
 
 class Info:

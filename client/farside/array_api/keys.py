@@ -11,7 +11,7 @@ import numpy as np
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape
 from farside.ops.indexing import ELLIPSIS, OPERAND, ROW, WINDOW, check_position
-from farside.runtime.handles import Operand
+from farside.runtime import Operand
 
 # A basic index in normal form: a position or a range for every axis, and None for each new one.
 Selection: TypeAlias = tuple[int | range | None, ...]

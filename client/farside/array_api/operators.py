@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from farside.array_api.storage import Storage
 from farside.ops.table import OPS, Op
-from farside.runtime.dispatch import apply
-from farside.runtime.fastpath import fast_paths
-from farside.runtime.operands import UnsupportedOperand
+from farside.runtime import UnsupportedOperand, apply, fast_paths
 
 if TYPE_CHECKING:
     from farside.array_api.tensor import Tensor, TensorLike

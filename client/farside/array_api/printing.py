@@ -9,8 +9,7 @@ import numpy as np
 
 from farside.array_api.storage import Storage
 from farside.ops.table import OPS
-from farside.runtime.dispatch import peek
-from farside.runtime.handles import Handle
+from farside.runtime import Handle, peek
 
 
 def elements(tensor: Storage, separator: str, prefix: str = "") -> str:

@@ -29,10 +29,7 @@ from farside.core.tensor_spec import Shape, TensorSpec
 from farside.core.waiting import bounded, holding
 from farside.ops.indexing import ELLIPSIS, numpy_key
 from farside.ops.table import OPS, Attrs, Op
-from farside.runtime.devices import Device
-from farside.runtime.dispatch import apply, peek, update
-from farside.runtime.handles import ABSENT, Handle, Operand
-from farside.runtime.operands import UnsupportedOperand
+from farside.runtime import ABSENT, Device, Handle, Operand, UnsupportedOperand, apply, peek, update
 
 _GETITEM, _GATHER, _SETITEM = OPS["getitem"], OPS["gather"], OPS["setitem"]
 

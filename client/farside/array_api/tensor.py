@@ -16,10 +16,7 @@ from farside.core.dtypes import Array, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.ops.shapes import product
 from farside.ops.table import OPS
-from farside.runtime.devices import Device, DeviceLike
-from farside.runtime.dispatch import apply, copy_to
-from farside.runtime.handles import Handle
-from farside.runtime.scopes import SCOPE
+from farside.runtime import SCOPE, Device, DeviceLike, Handle, apply, copy_to
 
 TensorLike: TypeAlias = "Tensor | Array | np.generic | complex | list[Any] | tuple[Any, ...]"
 Axes: TypeAlias = int | tuple[int, ...]
@@ -187,7 +184,7 @@ class Tensor(operators.Operators):
     # Indexing
 
     def __getitem__(self, key: Any, /) -> Tensor:
-        if type(key) is int and self._h.lane is not None and self._origin is None and not SCOPE.get().interceptors:
+        if type(key) is int and self._h.epoch is not None and self._origin is None and not SCOPE.get().interceptors:
             # A loop over the rows of a remote tensor goes the way of an operator, which is about five times as fast.
             spec: Any = self._h.spec
             if spec.nbytes and (shape := spec.shape) and -shape[0] <= key < shape[0]:

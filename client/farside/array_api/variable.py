@@ -15,15 +15,21 @@ from farside.core.errors import translate
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops import variables
 from farside.ops.table import OPS, Attrs, Op
-from farside.runtime import scopes
-from farside.runtime.call import Call
-from farside.runtime.devices import Device, RemoteDevice
-from farside.runtime.dispatch import dispatch
-from farside.runtime.executor import Executor
-from farside.runtime.handles import ABSENT, Handle
-from farside.runtime.operands import UnsupportedOperand, to_handles
-from farside.runtime.placement import place
-from farside.runtime.scopes import SCOPE
+from farside.runtime import (
+    ABSENT,
+    SCOPE,
+    Call,
+    Device,
+    Executor,
+    Handle,
+    RemoteDevice,
+    UnsupportedOperand,
+    context_of,
+    dispatch_call,
+    place,
+    scopes,
+    to_handles,
+)
 
 _numbers = itertools.count(1)
 
@@ -44,13 +50,13 @@ class Variable(Tensor):
             initial = asarray(initial)
         call = Call(variables.CREATE, to_handles(variables.CREATE, (initial,), keep=True), {"shared_name": shared_name})
         if shared_name is None:
-            (self._resource,) = dispatch(call)
+            (self._resource,) = dispatch_call(call)
         else:
             # Only the worker can tell whether the name is taken by another shape or dtype, so wait for its answer.
             device = place(call, scope)
-            executor = Executor._of(device.cluster, False) if isinstance(device, RemoteDevice) else Executor(False)
+            executor = Executor._of(context_of(device), False) if isinstance(device, RemoteDevice) else Executor(False)
             with scopes.restored(), executor:
-                (self._resource,) = dispatch(call)
+                (self._resource,) = dispatch_call(call)
         self._resource.known_spec()
         self._h = ABSENT
         self.name = shared_name or f"Variable:{next(_numbers)}"
@@ -97,20 +103,20 @@ class Variable(Tensor):
         return to_handles(op, (self._resource, *operands), keep=bool(SCOPE.get().interceptors))
 
     def _update(self, op: Op, *operands: Any) -> Self:
-        dispatch(Call(op, self._operands(op, operands), {}, None, (self,)))
+        dispatch_call(Call(op, self._operands(op, operands), {}, None, (self,)))
         return self
 
     def _selected(self, name: str, operands: tuple[Any, ...], attrs: Attrs) -> Handle:
         """An indexed read, made where the variable lives so that only its result has to travel."""
         variable, *others = self._operands(OPS[name], operands)
         if any(getattr(x.device, "devices", None) and x.device is not variable.device for x in others):
-            return dispatch(Call(OPS[name], (self._handle(), *others), attrs))[0]  # each component picks its own
-        return dispatch(Call(variables.SELECT, (variable, *others), {"op": name, **attrs}))[0]
+            return dispatch_call(Call(OPS[name], (self._handle(), *others), attrs))[0]  # each component picks its own
+        return dispatch_call(Call(variables.SELECT, (variable, *others), {"op": name, **attrs}))[0]
 
     # What `Storage` leaves to a subclass
 
     def _handle(self) -> Handle:
-        return dispatch(Call(variables.READ, (self._resource,), {}))[0]
+        return dispatch_call(Call(variables.READ, (self._resource,), {}))[0]
 
     def _spec(self) -> TensorSpec:
         return self._resource.spec
@@ -125,7 +131,7 @@ class Variable(Tensor):
         view._h = self._selected("gather", key.operands, {"index": key.template})
 
     def _write(self, op: Op, operands: tuple[Any, ...], attrs: Attrs) -> None:
-        dispatch(Call(variables.UPDATE, self._operands(op, operands), {"op": op.name, **attrs}, None, (self,)))
+        dispatch_call(Call(variables.UPDATE, self._operands(op, operands), {"op": op.name, **attrs}, None, (self,)))
 
     def _combine(self, op: Op, other: Any) -> Self:
         try:

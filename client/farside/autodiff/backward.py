@@ -11,15 +11,14 @@ from farside.autodiff.registry import Complex, RecordedOp
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.backward import SUM_ROWS
-from farside.runtime.devices import Device, RemoteDevice, VirtualDevice
-from farside.runtime.scopes import SCOPE, Scope, within
+from farside.runtime import SCOPE, Device, RemoteDevice, Scope, VirtualDevice, within
 
 
 def _scope_on(device: Device, outer: Scope) -> Scope:
     if (
         outer.device is device
         and isinstance(device, RemoteDevice)
-        and (outer.policy or device.cluster.placement) == "silent"
+        and (outer.policy or device.context.placement) == "silent"
     ):
         return outer  # A change of scope would send the next op by the slow path.
     # The forward op has passed the placement policy, and its gradient only retraces the same copies.

@@ -14,10 +14,7 @@ from farside.autodiff.tape import interested
 from farside.core import nest
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.backward import STOP_GRADIENT
-from farside.runtime import scopes
-from farside.runtime.call import Call
-from farside.runtime.dispatch import apply, dispatch
-from farside.runtime.handles import Handle
+from farside.runtime import Call, Handle, apply, dispatch_call, scopes
 
 
 def stop_gradient(x: TensorLike, /) -> Tensor:
@@ -33,7 +30,7 @@ class _Witness:
         self.outsiders: dict[Handle, None] = {}
 
     def _intercept(self, call: Call) -> tuple[Handle, ...]:
-        outputs = dispatch(call)
+        outputs = dispatch_call(call)
         if GRADIENTS.get(call.op.name) is not CONSTANT:
             self.see(call.inputs, outputs)
         self.own.update(outputs)
@@ -117,7 +114,7 @@ def _attach(
         check_no_outsider_needed(name, op.needs[len(inputs) :])
         return [*backward(*filled(upstream, op.outputs)), *[None] * len(outsiders)]
 
-    outputs = [dispatch(Call(STOP_GRADIENT, (value,), {}))[0] for value in values]
+    outputs = [dispatch_call(Call(STOP_GRADIENT, (value,), {}))[0] for value in values]
     gradient, sources = Gradient(rule, None), [*inputs, *outsiders]
     for tape, slots in interested(sources, gradient, {}):
         tape._record(name, gradient, {}, slots, sources, outputs)

@@ -12,8 +12,7 @@ from farside.array_api.tensor import Tensor, call, wrap
 from farside.core.errors import AlreadyExistsError, DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.table import Attrs, lookup
-from farside.runtime.devices import Device
-from farside.runtime.handles import Handle
+from farside.runtime import Device, Handle
 
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)

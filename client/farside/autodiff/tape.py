@@ -17,17 +17,13 @@ from farside.autodiff.registry import CONSTANT, GRADIENTS, Gradient, RecordedOp
 from farside.core import nest
 from farside.core.errors import DTypeError, FailedPreconditionError, InvalidArgumentError
 from farside.ops.table import Attrs
-from farside.runtime import scopes
-from farside.runtime.call import Call
-from farside.runtime.devices import LOCAL
-from farside.runtime.dispatch import copy_to, dispatch
-from farside.runtime.handles import ABSENT, Handle
+from farside.runtime import ABSENT, LOCAL, Call, Handle, copy_to, dispatch_call, scopes
 
 
 def _key(handle: Any) -> Hashable:
     """What identifies a value. That of a remote or a parallel one does not keep it alive."""
-    lane = handle.lane
-    return getattr(handle, "identity", handle) if lane is None else (lane.queue, handle.id)
+    epoch = handle.epoch
+    return getattr(handle, "identity", handle) if epoch is None else (epoch.queue, handle.id)
 
 
 class GradientTape:
@@ -94,9 +90,9 @@ class GradientTape:
         gradient = GRADIENTS.get(call.op.name)
         slots = None if gradient is CONSTANT else self._slots_of(call.inputs, gradient, call.attrs)
         if slots is None:
-            return dispatch(call)
+            return dispatch_call(call)
         inputs = frozen(call.inputs)
-        outputs = dispatch(call)
+        outputs = dispatch_call(call)
         self._record(call.op.name, gradient, call.attrs, slots, inputs, outputs)
         return outputs
 

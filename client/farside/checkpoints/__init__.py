@@ -1,1 +1,1 @@
-"""The client's side of files: `save`, `load`, and the errands that they and `farside.files` send workers on."""
+"""The client's side of files: `save`, `load`, and the file ops that they and `farside.files` have workers run."""

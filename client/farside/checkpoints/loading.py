@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from farside.array_api.tensor import wrap
-from farside.checkpoints.errand import Errand, PathLike, encode_path, file_device
+from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device
 from farside.core.dtypes import named_dtype
 from farside.core.errors import (
     DataLossError,
@@ -20,12 +20,18 @@ from farside.core.errors import (
 )
 from farside.core.waiting import bounded
 from farside.ops.files import kernels
-from farside.runtime.call import Call
-from farside.runtime.devices import Device, DeviceLike, RemoteDevice
-from farside.runtime.dispatch import copy_to
-from farside.runtime.executor import pipeline_for
-from farside.runtime.handles import Handle
-from farside.runtime.scopes import SCOPE, within
+from farside.runtime import (
+    SCOPE,
+    Call,
+    Device,
+    DeviceLike,
+    Handle,
+    RemoteDevice,
+    context_of,
+    copy_to,
+    executor_for,
+    within,
+)
 
 __all__ = ["load"]
 
@@ -51,9 +57,9 @@ def load(
         reader = file_device(device)
     scope = SCOPE.get().bare()
     if isinstance(reader, RemoteDevice):
-        pipeline_for(reader.cluster, scope).check_healthy()
-    with Errand(reader) as errand:
-        loader = _Loader(errand, encoded, reader)
+        executor_for(context_of(reader), scope).check_healthy()
+    with FileOps(reader) as file_ops:
+        loader = _Loader(file_ops, encoded, reader)
         loaded = loader.load(targets)
         # The copy within a worker passes a reference, and makes each tensor one of the caller's executor.
         with within(scope):
@@ -62,13 +68,13 @@ def load(
 
 
 class _Loader:
-    def __init__(self, errand: Errand, path: bytes, reader: Device) -> None:
-        self._errand, self._path, self._reader = errand, path, reader
+    def __init__(self, file_ops: FileOps, path: bytes, reader: Device) -> None:
+        self._file_ops, self._path, self._reader = file_ops, path, reader
         self._shown = repr(path.decode(errors="surrogateescape"))
         self.found = self._describe(reader, path)
 
     def _describe(self, device: Device, path: bytes) -> Any:
-        return self._errand.ask(kernels.describe, device, path=path)
+        return self._file_ops.ask(kernels.describe, device, path=path)
 
     def load(self, targets: dict[str, Device] | None) -> dict[str, tuple[Handle, Device]]:
         """Each tensor where it was read, and the device that it is for."""
@@ -109,7 +115,7 @@ class _Loader:
             calls += self._reads(path, *self._find(path, task), targets)
         return {
             name: handle
-            for call, outputs in zip(calls, self._errand.run(calls), strict=True)
+            for call, outputs in zip(calls, self._file_ops.run(calls), strict=True)
             for (name, _, _), handle in zip(call.attrs["tensors"], outputs, strict=True)
         }
 
@@ -119,8 +125,8 @@ class _Loader:
             return self._describe(self._reader, part), self._reader
         except NotFoundError as error:
             missing = error
-        cluster = self._errand.cluster
-        workers = {device.link.task: device for device in cluster.devices} if cluster else {}
+        context = self._file_ops.context
+        workers = {device.worker.task: device for device in context.devices} if context else {}
         for task in sorted(workers, key=lambda task: task != writer):
             with contextlib.suppress(NotFoundError, PermissionDeniedError, UnavailableError):
                 return self._describe(workers[task], part), workers[task]

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from farside.array_api.tensor import TensorLike
-from farside.checkpoints.errand import Errand, PathLike, encode_path, file_device
+from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device
 from farside.core.errors import (
     AlreadyExistsError,
     DeadlineExceededError,
@@ -30,12 +30,7 @@ from farside.core.waiting import bounded
 from farside.ops.files import kernels
 from farside.ops.files.safetensors_format import METADATA
 from farside.ops.state import TO_DEVICE
-from farside.runtime.call import Call
-from farside.runtime.devices import Device, RemoteDevice
-from farside.runtime.handles import Handle, LocalHandle
-from farside.runtime.operands import to_handles
-from farside.runtime.placement import cluster_of
-from farside.runtime.remote_handle import RemoteHandle
+from farside.runtime import Call, Device, Handle, LocalHandle, RemoteDevice, RemoteHandle, context_of_inputs, to_handles
 
 __all__ = ["save"]
 
@@ -58,16 +53,16 @@ def save(path: PathLike, tensors: Mapping[str, TensorLike], *, timeout: float | 
     shares = _shares(handles)
     first = next(iter(shares))
     lost: list[dict[Device, bytes]] = []
-    with Errand(first) as errand:
+    with FileOps(first) as file_ops:
         for _ in range(_ATTEMPTS):
             if len(shares) == 1:
-                if _publish(errand, [_write(first, target, handles)]):
+                if _publish(file_ops, [_write(first, target, handles)]):
                     return
-            elif parts := _save_in_parts(errand, target, tuple(handles), shares):
+            elif parts := _save_in_parts(file_ops, target, tuple(handles), shares):
                 lost.append(parts)
             else:
                 for parts in lost:  # not sooner, since one of several copies of their index may have been written
-                    _discard(errand, parts)
+                    _discard(file_ops, parts)
                 return
     raise FailedPreconditionError(f"cannot save {path!s:.200}: other saves keep replacing it first; use another path")
 
@@ -101,14 +96,14 @@ def _handles(tensors: Mapping[str, Any]) -> dict[str, Handle]:
 
 def _shares(handles: dict[str, Handle]) -> dict[Device, dict[str, Handle]]:
     """What each worker writes, by one of its devices. Tensors of the client's go with the first worker's."""
-    cluster_of(list(handles.values()))
-    devices = {handle.device.link: handle.device for handle in handles.values() if isinstance(handle, RemoteHandle)}
+    context_of_inputs(list(handles.values()))
+    devices = {handle.device.worker: handle.device for handle in handles.values() if isinstance(handle, RemoteHandle)}
     if not devices:
         return {file_device(None): handles}
     first = next(iter(devices.values()))
     shares: dict[Device, dict[str, Handle]] = {}
     for name, handle in handles.items():
-        device = devices[handle.device.link] if isinstance(handle, RemoteHandle) else first
+        device = devices[handle.device.worker] if isinstance(handle, RemoteHandle) else first
         shares.setdefault(device, {})[name] = handle
     return shares
 
@@ -117,51 +112,48 @@ def _write(device: Device, path: bytes, handles: dict[str, Handle]) -> Call:
     return Call(kernels.write, tuple(handles.values()), {"path": path, "names": tuple(handles)}, device)
 
 
-def _publish(errand: Errand, writes: list[Call]) -> bool:
+def _publish(file_ops: FileOps, writes: list[Call]) -> bool:
     """Claim the path of each write, and then run them. False if another save came in between."""
     for write in writes:
         assert isinstance(write.device, Device)
-        try:
-            claim = errand.ask(kernels.claim, write.device, path=write.attrs["path"])
-        except InvalidArgumentError as error:
-            if not error.message.startswith(f"there is no op named {kernels.claim.name!r}"):  # an older worker
-                raise
-        else:
-            write.attrs = {**write.attrs, "claim": tuple(claim)}
-    return False not in errand.ask_all(writes)
+        if isinstance(write.device, RemoteDevice) and write.device.worker.abilities.lack([kernels.claim]):
+            continue  # a worker of the first release
+        claim = file_ops.ask(kernels.claim, write.device, path=write.attrs["path"])
+        write.attrs = {**write.attrs, "claim": tuple(claim)}
+    return False not in file_ops.ask_all(writes)
 
 
 def _save_in_parts(
-    errand: Errand, path: bytes, names: tuple[str, ...], shares: dict[Device, dict[str, Handle]]
+    file_ops: FileOps, path: bytes, names: tuple[str, ...], shares: dict[Device, dict[str, Handle]]
 ) -> dict[Device, bytes] | None:
     """Gives the parts if another save kept their index out. They are not used again, as that may have deleted them."""
     token = os.urandom(8).hex()
     files = {device: f"{token}-{number}.safetensors" for number, device in enumerate(shares)}
-    folder = errand.ask(kernels.parts_folder, next(iter(shares)), path=path)
+    folder = file_ops.ask(kernels.parts_folder, next(iter(shares)), path=path)
     paths = {device: encode_path(f"{folder}/{file}") for device, file in files.items()}
     try:
-        errand.run([_write(device, paths[device], share) for device, share in shares.items()])
+        file_ops.run([_write(device, paths[device], share) for device, share in shares.items()])
         # One worker for each distinct data directory. Were two to write the index to one, the second might bring it
         # back after a later save had replaced it and deleted its parts.
         keepers: list[Device] = []
         for device in shares:
-            if not any(errand.ask(kernels.exists, device, path=paths[keeper]) for keeper in keepers):
+            if not any(file_ops.ask(kernels.exists, device, path=paths[keeper]) for keeper in keepers):
                 keepers.append(device)
     except FarsideError as error:
         if not isinstance(error, DeadlineExceededError):
-            _discard(errand, paths)
+            _discard(file_ops, paths)
         raise
-    index = tuple([(file, device.link.task) for device, file in files.items() if isinstance(device, RemoteDevice)])
+    index = tuple([(file, device.worker.task) for device, file in files.items() if isinstance(device, RemoteDevice)])
     attrs = {"path": path, "names": names, "index": index}
     try:
-        return None if _publish(errand, [Call(kernels.write, (), attrs, keeper) for keeper in keepers]) else paths
+        return None if _publish(file_ops, [Call(kernels.write, (), attrs, keeper) for keeper in keepers]) else paths
     except AlreadyExistsError:
         if len(keepers) == 1:  # after any other failure, an index that needs the parts may have been written
-            _discard(errand, paths)
+            _discard(file_ops, paths)
         raise
 
 
-def _discard(errand: Errand, parts: dict[Device, bytes]) -> None:
+def _discard(file_ops: FileOps, parts: dict[Device, bytes]) -> None:
     for device, part in parts.items():
         with contextlib.suppress(FarsideError):
-            errand.ask(kernels.rmtree, device, path=part)
+            file_ops.ask(kernels.rmtree, device, path=part)

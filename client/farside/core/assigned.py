@@ -27,5 +27,5 @@ class assigned:
     def __init__(self, values: dict[ContextVar[Any], Any]) -> None:
         before = [variable.get() for variable in values]
         self.__enter__ = partial(deque, map(ContextVar.set, values, values.values()), 0)
-        restore = partial(deque, map(ContextVar.set, values, before), 0)
+        restore: Callable[[], object] = partial(deque, map(ContextVar.set, values, before), 0)
         self.__exit__ = partial(_LOOK_UP, defaultdict(restore))  # the look-up misses, and so calls `restore`

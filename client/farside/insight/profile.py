@@ -17,8 +17,7 @@ from farside.insight.chrome_trace import write_trace
 from farside.insight.recording import MAX_CLIENT_SPANS, Recording, is_own_wait
 from farside.insight.spans import CLIENT, Kind, Span
 from farside.insight.summary import summarize
-from farside.runtime import context, registry
-from farside.runtime.cluster import Cluster
+from farside.runtime import WATCHERS, ContextState, open_contexts
 
 # When the block or a context is ending for another reason, how long work is waited for, and then each answer.
 _HURRIED_SECONDS = 2.0
@@ -39,7 +38,7 @@ class Profile:
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
         self._patience = None if timeout is None else max(timeout, _HURRIED_SECONDS)
-        self._recordings: dict[Cluster, Recording] = {}
+        self._recordings: dict[ContextState, Recording] = {}
         self._waits: deque[Span] = deque(maxlen=MAX_CLIENT_SPANS)
         self._wait_count = 0
         self._spans: list[Span] = []
@@ -52,11 +51,11 @@ class Profile:
             raise FailedPreconditionError("a profile records once; call farside.profile() for a new one")
         try:
             with _claiming:
-                if context.WATCHERS:
+                if WATCHERS:
                     raise FailedPreconditionError("this process is being profiled already; end that profile first")
-                context.WATCHERS.append(self)
-            for cluster in list(registry.OPEN):
-                self._on_change(cluster)
+                WATCHERS.append(self)
+            for context in open_contexts():
+                self._on_change(context)
             self._began = time.perf_counter()
             WAIT_OBSERVERS.append(self._on_wait)
         except BaseException:
@@ -65,7 +64,9 @@ class Profile:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        recordings = [recording for recording in list(self._recordings.values()) if recording.cluster.closed is None]
+        recordings = [
+            recording for recording in list(self._recordings.values()) if recording.context.lifetime.closed is None
+        ]
         calm = False
         try:
             for recording in recordings:
@@ -73,18 +74,18 @@ class Profile:
             try:
                 if kind is None:
                     for recording in recordings:
-                        _settle(recording.cluster, recording.cluster.deadline(self._timeout))
+                        recording.context.settle(recording.context.lifetime.deadline(self._timeout))
                     calm = True
                 elif issubclass(kind, Exception):
                     with contextlib.suppress(FarsideError):
                         for recording in recordings:
-                            _settle(recording.cluster, Deadline(_HURRIED_SECONDS))
+                            recording.context.settle(Deadline(_HURRIED_SECONDS))
             finally:
                 self._ended = time.perf_counter()
-                if not calm and any(pipeline.busy for each in recordings for pipeline in each.cluster.pipelines):
+                if not calm and any(executor.busy for each in recordings for executor in each.context.executors.all):
                     self._notes.append("Ops that had not finished when the profile ended are missing.")
                 for recording in recordings:
-                    self._finish(recording.cluster, self._patience if calm else _HURRIED_SECONDS)
+                    self._finish(recording.context, self._patience if calm else _HURRIED_SECONDS)
         finally:
             self._let_go()
 
@@ -112,13 +113,13 @@ class Profile:
             raise FailedPreconditionError("a profile is read after its `with farside.profile() as p:` block has ended")
         return self._spans, self._ended - self._began
 
-    def _on_change(self, cluster: Cluster) -> None:
-        self._recordings.setdefault(cluster, Recording(cluster)).start(self._patience)
+    def _on_change(self, context: ContextState) -> None:
+        self._recordings.setdefault(context, Recording(context)).start(self._patience)
 
-    def _on_closing(self, cluster: Cluster) -> None:
-        if recording := self._recordings.get(cluster):
+    def _on_closing(self, context: ContextState) -> None:
+        if recording := self._recordings.get(context):
             recording.mark_end()
-            self._finish(cluster, _HURRIED_SECONDS)
+            self._finish(context, _HURRIED_SECONDS)
 
     def _on_wait(self, what: str, began: float) -> None:
         if not is_own_wait(what):
@@ -126,8 +127,8 @@ class Profile:
             self._waits.append(Span(Kind.WAIT, f"wait for {what}", CLIENT, thread, began, now, current_site()))
             self._wait_count += 1
 
-    def _finish(self, cluster: Cluster, patience: float | None) -> None:
-        if recording := self._recordings.pop(cluster, None):
+    def _finish(self, context: ContextState, patience: float | None) -> None:
+        if recording := self._recordings.pop(context, None):
             recording.finish(patience)
             self._spans += recording.spans()
             self._notes += recording.notes()
@@ -136,15 +137,10 @@ class Profile:
         with contextlib.suppress(ValueError):
             WAIT_OBSERVERS.remove(self._on_wait)
         with contextlib.suppress(ValueError):
-            context.WATCHERS.remove(self)
+            WATCHERS.remove(self)
         while self._recordings:
             self._recordings.popitem()[1].abandon()
         self._spans += self._waits
         self._waits.clear()
         if self._wait_count > MAX_CLIENT_SPANS:
             self._notes.append(f"The client's first {self._wait_count - MAX_CLIENT_SPANS:,} waits were dropped.")
-
-
-def _settle(cluster: Cluster, deadline: Deadline) -> None:
-    for pipeline in cluster.pipelines:
-        pipeline.settle(deadline)

@@ -12,7 +12,7 @@ from farside.insight.sites import SitesByQueue
 from farside.insight.spans import Kind, Span
 from farside.insight.worker_log import WorkerLog
 from farside.ops.state import RECEIVE, TO_DEVICE
-from farside.runtime.link import Link
+from farside.runtime import RemoteWorker
 from farside_protos import insight_pb2 as pb
 
 
@@ -20,7 +20,7 @@ class Move(NamedTuple):
     """An upload or a download, as the client timed it."""
 
     span: Span
-    link: Link
+    worker: RemoteWorker
     queue: int
     tensor: int
 
@@ -30,7 +30,7 @@ class Timeline:
 
     def __init__(self, sites: SitesByQueue, before: Mapping[int, int], through: Mapping[int, int]) -> None:
         self._sites, self._before, self._through = sites, before, through
-        self._ends: dict[tuple[Link, int], list[tuple[int, float]]] = defaultdict(list)  # by queue: op id, end
+        self._ends: dict[tuple[RemoteWorker, int], list[tuple[int, float]]] = defaultdict(list)  # by queue: op id, end
 
     def spans(self, logs: Iterable[WorkerLog], moves: Iterable[Move]) -> list[Span]:
         spans: list[Span] = []
@@ -38,25 +38,27 @@ class Timeline:
             sends: list[Span] = []
             for form, events in log.events():
                 if form.kind == "send":
-                    sends += self._of_form(log.link, form, events)
+                    sends += self._of_form(log.worker, form, events)
                 else:
-                    spans += self._of_form(log.link, form, events)
-                    self._ends[log.link, form.queue] += [(op_id, end) for op_id, _, end in events]
+                    spans += self._of_form(log.worker, form, events)
+                    self._ends[log.worker, form.queue] += [(op_id, end) for op_id, _, end in events]
             spans += _unparcel(sends)
         for ends in self._ends.values():
             ends.sort()
         return [*spans, *map(self._of_move, moves)]
 
-    def _of_form(self, link: Link, form: pb.EventPage.Form, events: list[tuple[int, float, float]]) -> Iterator[Span]:
+    def _of_form(
+        self, worker: RemoteWorker, form: pb.EventPage.Form, events: list[tuple[int, float, float]]
+    ) -> Iterator[Span]:
         executor, index = split_queue_id(form.queue)
         after, through = self._before.get(executor, 0), self._through.get(executor, 0)
         shapes = tuple(tuple(None if size < 0 else size for size in spec.shape) for spec in form.shapes)
         kind, name, nbytes, failed = Kind.TRANSFER, form.name, form.nbytes, form.kind == "failed"
         if form.kind == "send":  # its name is the receiver, whose queue and op id it has
-            name, track, issued = f"send to {name}", f"{link.task} sends", self._sites[name, form.queue]
+            name, track, issued = f"send to {name}", f"{worker.task} sends", self._sites[name, form.queue]
         else:
-            device = link.welcome.devices[index]
-            track, issued = f"{link.task}/device:{device.kind}:{device.index}", self._sites[link.task, form.queue]
+            device = worker.welcome.devices[index]
+            track, issued = f"{worker.task}/device:{device.kind}:{device.index}", self._sites[worker.task, form.queue]
             if name == TO_DEVICE.name and nbytes:  # its input rode in its instruction
                 name = "upload"
             elif name != RECEIVE.name:
@@ -65,15 +67,15 @@ class Timeline:
             if after < op_id <= through:
                 site, outputs = issued.get(op_id, (None, ()))
                 if kind is Kind.TRANSFER:
-                    yield Span(kind, name, link.task, track, start, end, site, shapes or outputs, nbytes, failed)
+                    yield Span(kind, name, worker.task, track, start, end, site, shapes or outputs, nbytes, failed)
                 else:
-                    yield Span(kind, name, link.task, track, start, end, site, shapes, 0, failed, outputs)
+                    yield Span(kind, name, worker.task, track, start, end, site, shapes, 0, failed, outputs)
 
     def _of_move(self, move: Move) -> Span:
         """A download starts when its tensor has been computed, which may be long after it was asked for."""
-        span, link, queue, tensor = move
+        span, worker, queue, tensor = move
         if span.name == "download" and tensor > self._before.get(split_queue_id(queue)[0], 0):
-            ran = self._ends[link, queue]
+            ran = self._ends[worker, queue]
             if (maker := bisect.bisect_left(ran, (tensor,))) < len(ran):
                 return span._replace(start=min(max(span.start, ran[maker][1]), span.end))
         return span

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from farside.core.errors import DeadlineExceededError, FarsideError
 from farside.core.waiting import Deadline
 from farside.insight.clocks import Reading, converter, read_clock
-from farside.runtime.insight_queries import ask, tell
-from farside.runtime.link import Link
+from farside.runtime import RemoteWorker, ask_insight, tell_insight
 from farside_protos import insight_pb2 as pb
 
 _Request = pb.InsightRequest
@@ -20,19 +19,19 @@ _SEND_PATIENCE = 0.5
 class WorkerLog:
     """`begin` and `collect` block, and may run on any thread. A worker that fails them leaves a `gap`."""
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, worker: RemoteWorker) -> None:
+        self.worker = worker
         self.dropped = 0
         self.gap: str | None = None
-        self._session = link.session
+        self._session = worker.session
         self._readings: list[Reading] = []
         self._pages: list[pb.EventPage] = []
 
     def start(self) -> None:
-        tell(self.link, _Request.START)
+        tell_insight(self.worker, _Request.START)
 
     def stop(self) -> None:
-        tell(self.link, _Request.STOP)
+        tell_insight(self.worker, _Request.STOP)
 
     def begin(self, patience: float | None) -> None:
         """Read the clock. Once that is done, the worker is known to be recording."""
@@ -51,12 +50,12 @@ class WorkerLog:
             while self._read_all(patience) and time.monotonic() < until:
                 time.sleep(0.002)
         except DeadlineExceededError:
-            self.gap = self.link.describe(f"did not answer within {patience:g} s")
+            self.gap = self.worker.describe(f"did not answer within {patience:g} s")
         except FarsideError as error:
             self.gap = self._session.lost or error.message
 
     def _read_clock(self, patience: float | None) -> None:
-        self._readings.append(read_clock(lambda: ask(self.link, _Request.CLOCK, Deadline(patience)).clock))
+        self._readings.append(read_clock(lambda: ask_insight(self.worker, _Request.CLOCK, Deadline(patience)).clock))
 
     def _read_all(self, patience: float | None) -> bool:
         """Take the events that there are now, though other threads may be adding more. Says if a send is under way."""
@@ -68,7 +67,7 @@ class WorkerLog:
         return first.sending
 
     def _read_page(self, patience: float | None) -> pb.EventPage:
-        page = ask(self.link, _Request.READ, Deadline(patience)).page
+        page = ask_insight(self.worker, _Request.READ, Deadline(patience)).page
         self._pages.append(page)
         self.dropped = page.dropped
         return page

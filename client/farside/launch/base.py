@@ -31,7 +31,7 @@ _KILL_AFTER_SECONDS = 3.0
 _LOGINS_AT_ONCE = 6  # by default sshd drops connections once ten are logging in
 _BAD_USAGE = 2  # the daemon's exit status for a wrong option
 # What `connect` and a first op import, which may as well happen while the workers start.
-_NEEDED_NEXT = ("farside.runtime.context", "farside.runtime.connection", "farside.array_api.creation")
+_NEEDED_NEXT = ("farside.runtime.workers.connection", "farside.array_api.creation")
 
 # Held strongly, so that the workers of `connect(LocalCluster(2))` outlive the expression.
 _running: set[LaunchedCluster] = set()

@@ -12,8 +12,7 @@ from farside.core import nest
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import choice, integer, one_axis
 from farside.parallel.custom import CustomDevice
-from farside.runtime import scopes
-from farside.runtime.placement import default_device
+from farside.runtime import default_device, scopes
 
 __all__ = ["all_gather", "all_reduce", "broadcast"]
 

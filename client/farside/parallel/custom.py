@@ -20,22 +20,24 @@ from farside.ops.collectives import PACK, UNPACK, UNREPLICATE, check_equal_shape
 from farside.ops.table import OPS, infer_outputs
 from farside.parallel.operation import Operation
 from farside.parallel.parts import PartsHandle, take_apart
-from farside.runtime import scopes
-from farside.runtime.call import Call
-from farside.runtime.devices import (
+from farside.runtime import (
     LOCAL,
     VIRTUAL,
+    Call,
     Device,
     DeviceLike,
+    Handle,
     RemoteDevice,
     VirtualDevice,
+    apply,
     as_spec,
+    check_in_place,
+    context_of_inputs,
+    copy_to,
+    dispatch_call,
     resolve_device,
+    scopes,
 )
-from farside.runtime.dispatch import apply, copy_to, dispatch
-from farside.runtime.handles import Handle
-from farside.runtime.local import check_in_place
-from farside.runtime.placement import cluster_of
 
 _CLIENT = dataclasses.replace(LOCAL.spec, device_type=None, device_index=None)
 _METHODS = ("execute", "copy_on", "copy_off")
@@ -120,7 +122,7 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         try:
             if self._home_of(call) is not self:
                 inputs = tuple([self._take_off(x) if self._owns(x) else x for x in call.inputs])
-                return dispatch(dataclasses.replace(call, inputs=inputs, reuse=False))
+                return dispatch_call(dataclasses.replace(call, inputs=inputs, reuse=False))
             if call.op is PACK:
                 return (PartsHandle(self, call.inputs),)
             if call.op is UNPACK:
@@ -208,7 +210,7 @@ def _components(names: Iterable[DeviceLike]) -> tuple[Device, ...]:
         raise InvalidArgumentError("a device that is made of others needs at least one")
     if twice := next((device for device in devices if devices.count(device) > 1), None):
         raise InvalidArgumentError(f"{twice} is given twice; a partial name means the first device that matches it")
-    if len({device.cluster for device in devices if isinstance(device, RemoteDevice)}) > 1:
+    if len({device.context for device in devices if isinstance(device, RemoteDevice)}) > 1:
         raise InvalidArgumentError("the components of a device must belong to one context")
     return devices
 
@@ -229,11 +231,11 @@ def _handles(parts: Any, source: str) -> tuple[Handle, ...]:
 def _sum_on(parts: Sequence[Handle], name: str) -> Handle:
     """The gradient of a tensor that was copied on, from the parts of its copy's gradient."""
     check_equal_shapes([part.spec.shape for part in parts])
-    home = resolve_device(name, cluster_of(parts))
+    home = resolve_device(name, context_of_inputs(parts))
     where = parts[0].device if home.is_local else home  # so that one tensor comes to the client, not all of them
     total, *rest = [part if part.device is where else copy_to(part, where) for part in parts]
     for part in rest:
-        (total,) = dispatch(Call(OPS["add"], (total, part), {}, where))
+        (total,) = dispatch_call(Call(OPS["add"], (total, part), {}, where))
     return total if rest and where is home else copy_to(total, home)
 
 

@@ -17,7 +17,7 @@ from farside.parallel.custom import CustomDevice
 if TYPE_CHECKING:
     from farside.array_api.tensor import TensorLike
     from farside.parallel.operation import Operation
-    from farside.runtime.devices import DeviceLike
+    from farside.runtime import DeviceLike
 
 _NUMBERS = itertools.count()
 

@@ -13,14 +13,21 @@ from farside.ops.collectives import COLLECTIVES, COMPONENT_INDEX, ONE_WAY, check
 from farside.ops.shapes import one_axis
 from farside.ops.table import Attrs
 from farside.parallel.by_copies import BY_COPIES
-from farside.runtime.call import Call
-from farside.runtime.devices import Device, DeviceLike, RemoteDevice, VirtualDevice, resolve_device
-from farside.runtime.dispatch import dispatch
-from farside.runtime.executor import pipeline_for
-from farside.runtime.handles import Handle
-from farside.runtime.issue import run_together
-from farside.runtime.placement import place
-from farside.runtime.scopes import SCOPE
+from farside.runtime import (
+    SCOPE,
+    Call,
+    Device,
+    DeviceLike,
+    Handle,
+    RemoteDevice,
+    VirtualDevice,
+    context_of,
+    dispatch_call,
+    executor_for,
+    place,
+    resolve_device,
+    run_together,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,18 +116,18 @@ class Operation:
                 together.setdefault(device, position)
             calls.append(part)
         results = self._run_on_workers({position: (calls[position], device) for device, position in together.items()})
-        outputs = [results[n] if n in results else dispatch(part) for n, part in enumerate(calls)]
+        outputs = [results[n] if n in results else dispatch_call(part) for n, part in enumerate(calls)]
         return [[wrap(handle) for handle in parts] for parts in zip(*outputs, strict=True)]
 
     def _run_on_workers(self, parts: dict[int, tuple[Call, RemoteDevice]]) -> dict[int, tuple[Handle, ...]]:
         if not parts:
             return {}
         call, scope = self._call, SCOPE.get()
-        cluster, *others = {device.cluster for _, device in parts.values()}
+        context, *others = {context_of(device) for _, device in parts.values()}
         if others:
             raise InvalidArgumentError("one op cannot run on the devices of two contexts", op=call.op.name)
         # A synchronous op that fails leaves its target as it was, which it could not if some parts had been written to.
-        if self._reuse and pipeline_for(cluster, scope).asynchronous:
+        if self._reuse and executor_for(context, scope).asynchronous:
             for part, _ in parts.values():
                 part.target, part.reuse = call.target, True
         linked = call.op in COLLECTIVES or bool(call.attrs.get("linked"))

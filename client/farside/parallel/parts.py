@@ -12,10 +12,7 @@ from farside.core.dtypes import Array
 from farside.core.errors import UnavailableError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.collectives import UNPACK, common_spec
-from farside.runtime.devices import Device
-from farside.runtime.dispatch import apply
-from farside.runtime.handles import DebugInfo, Handle
-from farside.runtime.scopes import SCOPE
+from farside.runtime import SCOPE, DebugInfo, Device, Handle, apply
 
 if TYPE_CHECKING:
     from farside.parallel.custom import CustomDevice

@@ -1,1 +1,92 @@
-"""Contexts, executors, handles, placement and dispatch."""
+"""Contexts, executors, handles, placement and dispatch. The other folders use only the names that stand here."""
+
+from farside.runtime import scopes
+from farside.runtime.call import Call
+from farside.runtime.context.context import WATCHERS, Context, connect
+from farside.runtime.context.executor import Executor, clear_error, executor_for, wait
+from farside.runtime.context.state import ContextState, context_of, current_context, open_contexts
+from farside.runtime.devices import LOCAL, VIRTUAL, Device, DeviceLike, all_devices, as_spec, resolve_device
+from farside.runtime.dispatch.copies import copy_window
+from farside.runtime.dispatch.entry import apply, copy_to, device_near, dispatch_call, from_array, peek, update
+from farside.runtime.dispatch.fastpath import fast_paths
+from farside.runtime.dispatch.issue import check_able, run_together
+from farside.runtime.dispatch.local import check_in_place
+from farside.runtime.dispatch.placement import (
+    check_copy,
+    chosen_device,
+    context_of_inputs,
+    default_device,
+    mixed_contexts,
+    place,
+)
+from farside.runtime.execution.queue import Definition
+from farside.runtime.execution.remote_handle import RemoteHandle
+from farside.runtime.execution.services import LogArchive
+from farside.runtime.handles import ABSENT, DebugInfo, Handle, LocalHandle, Operand
+from farside.runtime.interceptors import VirtualDevice
+from farside.runtime.operands import UnsupportedOperand, to_handles
+from farside.runtime.scopes import SCOPE, Scope, device, placement_policy, within
+from farside.runtime.workers.device import RemoteDevice
+from farside.runtime.workers.insight import ask_insight, tell_insight
+from farside.runtime.workers.worker import RemoteWorker
+
+__all__ = [
+    "ABSENT",
+    "LOCAL",
+    "SCOPE",
+    "VIRTUAL",
+    "WATCHERS",
+    "Call",
+    "Context",
+    "ContextState",
+    "DebugInfo",
+    "Definition",
+    "Device",
+    "DeviceLike",
+    "Executor",
+    "Handle",
+    "LocalHandle",
+    "LogArchive",
+    "Operand",
+    "RemoteDevice",
+    "RemoteHandle",
+    "RemoteWorker",
+    "Scope",
+    "UnsupportedOperand",
+    "VirtualDevice",
+    "all_devices",
+    "apply",
+    "as_spec",
+    "ask_insight",
+    "check_able",
+    "check_copy",
+    "check_in_place",
+    "chosen_device",
+    "clear_error",
+    "connect",
+    "context_of",
+    "context_of_inputs",
+    "copy_to",
+    "copy_window",
+    "current_context",
+    "default_device",
+    "device",
+    "device_near",
+    "dispatch_call",
+    "executor_for",
+    "fast_paths",
+    "from_array",
+    "mixed_contexts",
+    "open_contexts",
+    "peek",
+    "place",
+    "placement_policy",
+    "resolve_device",
+    "run_together",
+    "scopes",
+    "tell_insight",
+    "to_handles",
+    "update",
+    "wait",
+    "within",
+]

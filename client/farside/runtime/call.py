@@ -1,14 +1,13 @@
-"""One op on its way through dispatch, and the protocol for stepping into that path."""
+"""One op on its way through dispatch."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
-if TYPE_CHECKING:
-    from farside.ops.table import Attrs, Op
-    from farside.runtime.devices import DeviceLike
-    from farside.runtime.handles import Handle, Operand
+from farside.ops.table import Attrs, Op
+from farside.runtime.devices import DeviceLike
+from farside.runtime.handles import Handle, Operand
 
 
 @dataclass(slots=True, eq=False)
@@ -24,14 +23,3 @@ class Call:
     reuse: bool = False
     # For an op whose parts send to each other: the bytes that may wait for this part, or in it. None if not known.
     traffic: int | None = 0
-
-
-class Interceptor(Protocol):
-    """Sees each op that is issued in its scope, as a gradient tape, a trace and a virtual device do."""
-
-    def _intercept(self, call: Call) -> tuple[Handle, ...]:
-        """Give the op's outputs.
-
-        This runs with the interceptor itself out of scope, so `dispatch(call)` hands the op on to the next one, and
-        after the last to a real device.
-        """

@@ -4,17 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import MutableMapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import DTypeError, InvalidArgumentError
-from farside.runtime.registry import current_cluster
-
-if TYPE_CHECKING:
-    from farside.runtime.call import Call
-    from farside.runtime.cluster import Cluster
-    from farside.runtime.handles import Handle
-    from farside.runtime.link import Link
+from farside.runtime.lifetime import Lifetime
 
 
 class Device:
@@ -46,34 +40,41 @@ class LocalDevice(Device):
     is_local = True
 
 
-class RemoteDevice(Device):
-    """A device of a worker. It outlives restarts of the worker and changes of its address."""
+class DeviceSet:
+    """The devices of one context, and the settings that choose among them."""
 
-    def __init__(self, name: str, cluster: Cluster, link: Link, index: int) -> None:
-        super().__init__(name)
-        self.cluster = cluster
-        self.link = link
-        self.index = index  # among the worker's devices
+    def __init__(self, placement: str) -> None:
+        self.lifetime = Lifetime()
+        self.placement = placement
+        self.default_device: Device | None = None
+        self.soft_placement = False
+        # These two are replaced, in this order, so they are read without a lock.
+        self.devices: tuple[Device, ...] = ()
+        self.resolved: dict[Any, Device] = {}
 
-
-class VirtualDevice(Device):
-    """A device made of others. It is the last interceptor of each op placed on it or given one of its values."""
-
-    def _intercept(self, call: Call) -> tuple[Handle, ...]:
-        raise NotImplementedError
+    def replace_devices(self, devices: tuple[Device, ...]) -> None:
+        self.devices = devices
+        self.resolved = {}
 
 
 DeviceLike: TypeAlias = Device | DeviceSpec | str
 
 LOCAL = LocalDevice("/job:localhost/replica:0/task:0/device:CPU:0")
 # The virtual devices that can be asked for by name.
-VIRTUAL: MutableMapping[str, VirtualDevice] = weakref.WeakValueDictionary()
+VIRTUAL: MutableMapping[str, Device] = weakref.WeakValueDictionary()
+# The contexts that are open in this process. The newest is the current one.
+OPEN: list[DeviceSet] = []
+
+
+def current_devices() -> DeviceSet | None:
+    newest = OPEN[-1:]
+    return newest[0] if newest else None
 
 
 def all_devices() -> list[Device]:
     """The client's own device, then those of the current context."""
-    cluster = current_cluster()
-    return [LOCAL, *(cluster.devices if cluster else ())]
+    context = current_devices()
+    return [LOCAL, *(context.devices if context else ())]
 
 
 def as_spec(name: DeviceSpec | str) -> DeviceSpec:
@@ -84,34 +85,34 @@ def as_spec(name: DeviceSpec | str) -> DeviceSpec:
     return DeviceSpec.parse(name)
 
 
-def _first_match(spec: DeviceSpec, remote: tuple[RemoteDevice, ...]) -> Device | None:
+def _first_match(spec: DeviceSpec, remote: tuple[Device, ...]) -> Device | None:
     # "/cpu:0" means the client, as in TensorFlow. "/task:0" means a worker, although the client is a task 0 too.
     ordered: tuple[Device, ...] = (LOCAL, *remote) if spec.task is None else (*remote, LOCAL)
     return next((device for device in ordered if spec.matches(device.spec)), None)
 
 
-def resolve_device(name: DeviceLike, cluster: Cluster | None = None) -> Device:
+def resolve_device(name: DeviceLike, context: DeviceSet | None = None) -> Device:
     """The first device that matches a name, in the given context or else the current one."""
     if isinstance(name, Device):
         return name
-    cluster = cluster or current_cluster()
-    if cluster is not None and isinstance(name, str | DeviceSpec) and (known := cluster.resolved.get(name)):
+    context = context or current_devices()
+    if context is not None and isinstance(name, str | DeviceSpec) and (known := context.resolved.get(name)):
         return known
     spec = as_spec(name)
     if VIRTUAL and (virtual := VIRTUAL.get(str(spec))):
         return virtual
-    remote: tuple[RemoteDevice, ...] = ()
+    remote: tuple[Device, ...] = ()
     resolved = {}
-    if cluster is not None:
-        cluster.check_open()
-        resolved = cluster.resolved  # read first: an update replaces the devices and then this
-        remote = cluster.devices
+    if context is not None:
+        context.lifetime.check_open()
+        resolved = context.resolved  # read first: an update replaces the devices and then this
+        remote = context.devices
     device = _first_match(spec, remote)
-    if device is None and cluster is not None and cluster.soft_placement:
+    if device is None and context is not None and context.soft_placement:
         device = _first_match(DeviceSpec(job=spec.job, replica=spec.replica, task=spec.task), remote)
     if device is None:
         names = ", ".join(map(str, (LOCAL, *remote, *VIRTUAL)))
-        hint = "" if cluster else "; no context is open, so call farside.connect() first"
+        hint = "" if context else "; no context is open, so call farside.connect() first"
         raise InvalidArgumentError(f"no device matches {str(spec)!r}; the devices are {names}{hint}")
     if len(resolved) < 1024:
         resolved[name] = device

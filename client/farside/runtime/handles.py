@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from farside.core.dtypes import Array
 from farside.core.errors import FailedPreconditionError
@@ -11,9 +11,6 @@ from farside.core.tensor_spec import TensorSpec
 from farside.core.wire.codec import cached_spec
 from farside.ops.binding import is_exclusive
 from farside.runtime.devices import LOCAL, Device
-
-if TYPE_CHECKING:
-    from farside.runtime.lane import Lane
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Handle:
     spec: TensorSpec
     # They die with this handle. The client's copy is a handle under LOCAL, and a worker's is a `Kept` under its queue.
     copies: dict[Any, Any] | None
-    lane: Lane | None = None  # None for every kind of handle that the fast path must not take
+    epoch: Any = None  # a `RemoteHandle` has one, and the fast path takes no other kind of handle
     # A Python scalar or NumPy array given as an operand. It has no say in placement, and no policy applies to it.
     literal = False
     # The memory is the caller's too, so the value can change: it is never cached, and nothing else may view it.

@@ -7,16 +7,13 @@ import sys
 import threading
 from contextvars import ContextVar
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from farside.core.assigned import assigned
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import InvalidArgumentError
-from farside.runtime.devices import VIRTUAL, Device, DeviceLike, VirtualDevice, as_spec, resolve_device
-
-if TYPE_CHECKING:
-    from farside.runtime.call import Interceptor
-    from farside.runtime.executor import Executor
+from farside.runtime.devices import VIRTUAL, Device, DeviceLike, as_spec, resolve_device
+from farside.runtime.interceptors import Interceptor, VirtualDevice
 
 _SUSPENDS = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 POLICIES = ("silent", "warn", "explicit", "silent_for_int32")
@@ -33,7 +30,7 @@ class Scope:
         self.device: Device | None = None
         self.by_name = False  # so the name is looked up again for inputs from another context
         self.policy: str | None = None
-        self.executors: tuple[Executor, ...] = ()  # innermost first
+        self.executors: tuple[Any, ...] = ()  # innermost first; a scope only carries them
         self.interceptors: tuple[Interceptor, ...] = ()  # innermost first
         self.token = object()  # stands for this scope without keeping what it holds alive
         self._outer: Scope | None = None

@@ -14,11 +14,7 @@ from farside.ops.collectives import COMPONENT_INDEX
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import OPS
 from farside.ops.variables import READ, READS
-from farside.runtime.call import Call
-from farside.runtime.devices import Device, VirtualDevice, resolve_device
-from farside.runtime.dispatch import apply, dispatch
-from farside.runtime.handles import Handle
-from farside.runtime.scopes import SCOPE, within
+from farside.runtime import SCOPE, Call, Device, Handle, VirtualDevice, apply, dispatch_call, resolve_device, within
 from farside.tracing.trace import Trace, current_trace, draw_number
 from farside.tracing.values import ANYWHERE
 
@@ -49,7 +45,7 @@ class Body(Trace):
         # Asked for outside, it does not count as a collective, so the components are free to take different paths.
         call = dataclasses.replace(call, device=call.device or SCOPE.get().device or self.device)
         with within(self._outer):
-            return dispatch(call)
+            return dispatch_call(call)
 
     def place(self, call: Call) -> Device:
         return self.device
@@ -118,7 +114,7 @@ def attach_gradient(
     for n in range(-len(body.captures), 0):
         if program.inputs[n] in program.variables:
             if isinstance(current_trace(), Body) and only_read(program, n):  # The variable may be on another device.
-                (inputs_of_op[n],) = dispatch(Call(READ, (inputs_of_op[n],), {}))
+                (inputs_of_op[n],) = dispatch_call(Call(READ, (inputs_of_op[n],), {}))
                 program = with_snapshot(program, n)
             else:
                 variables.append(len(inputs_of_op) + n)
@@ -130,4 +126,4 @@ def attach_gradient(
         "outsiders": len(outsiders),
         "backward": encode(program),
     }
-    return dispatch(Call(CUSTOM_GRADIENT, tuple(inputs_of_op), attrs))
+    return dispatch_call(Call(CUSTOM_GRADIENT, tuple(inputs_of_op), attrs))

@@ -11,21 +11,15 @@ from farside.array_api.creation import asarray
 from farside.array_api.tensor import Tensor, TensorLike, shaped, wrap
 from farside.core import nest
 from farside.core.errors import DTypeError, InvalidArgumentError
-from farside.graph.ops import COND, ITERATION, WHILE_LOOP, check_predicate, ops_in
+from farside.graph.ops import COND, ITERATION, WHILE_LOOP, check_predicate
 from farside.graph.passes import has_effect
 from farside.graph.program import Program, encode
 from farside.ops.collectives import COLLECTIVES
 from farside.ops.table import Op
 from farside.ops.variables import READ
-from farside.runtime.call import Call
-from farside.runtime.devices import Device
-from farside.runtime.dispatch import dispatch
-from farside.runtime.handles import Handle
-from farside.runtime.operands import to_handles
-from farside.runtime.placement import place
-from farside.runtime.scopes import SCOPE, within
+from farside.runtime import SCOPE, Call, Device, Handle, dispatch_call, place, to_handles, within
 from farside.tracing.bodies import Body, joined, only_read, with_snapshot
-from farside.tracing.launch import check_plugins
+from farside.tracing.launch import Needs
 from farside.tracing.trace import current_trace
 from farside.tracing.values import ANYWHERE
 
@@ -129,19 +123,19 @@ def _issue(
     for n in variables:
         # A branch reads ahead of time, so that its gradient can have the same value. A loop sees others' updates.
         if n not in pinned and (op is COND or captures[n].device is not device):
-            (inputs[n],) = dispatch(Call(READ, (captures[n],), {}))
+            (inputs[n],) = dispatch_call(Call(READ, (captures[n],), {}))
             programs = [with_snapshot(program, n) for program in programs]
-    ops = {op for program in programs for op in ops_in(program)}
+    needs = Needs.of(programs)
     attrs |= {name: encode(program) for name, program in zip(named, programs, strict=True)}
     attrs["variables"] = tuple([len(inputs) + n for n in variables if inputs[n] is captures[n]])
     attrs["pure"] = not any(has_effect(node) for program in programs for node in program.nodes)
-    attrs["linked"] = bool(ops & COLLECTIVES)
+    attrs["linked"] = bool(needs.ops & COLLECTIVES)
     writes = {variable._resource: variable for body in bodies for variable in body.written.values()}
     if current_trace() is None:
-        check_plugins(ops, device)
+        needs.check(device)
     scope = SCOPE.get()
     with within(scope.replace(device=device, by_name=False) if demanded else scope):
-        return dispatch(Call(op, tuple(inputs), attrs, device, tuple(writes.values())))
+        return dispatch_call(Call(op, tuple(inputs), attrs, device, tuple(writes.values())))
 
 
 def _device(op: Op, inputs: list[Handle], demanded: set[Device]) -> Device:

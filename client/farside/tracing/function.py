@@ -20,11 +20,7 @@ from farside.core.call_site import warn
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.ops import FUNCTION
-from farside.runtime.devices import Device
-from farside.runtime.handles import Handle
-from farside.runtime.operands import to_handles
-from farside.runtime.registry import current_cluster
-from farside.runtime.scopes import SCOPE
+from farside.runtime import SCOPE, Device, Handle, current_context, to_handles
 from farside.tracing.equality import exact
 from farside.tracing.graph import Graph
 from farside.tracing.observer import OBSERVER
@@ -77,7 +73,7 @@ class Function:
             scope.device,
             scope.device and scope.spec,
             scope.policy,
-            current_cluster(),
+            current_context(),
             traces and traces[0].default,
         ]
         if layout is not None:

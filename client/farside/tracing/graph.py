@@ -20,13 +20,7 @@ from farside.core.tensor_spec import TensorSpec
 from farside.graph.ops import FUNCTION
 from farside.graph.passes import pruned
 from farside.graph.program import compatible
-from farside.runtime.call import Call
-from farside.runtime.devices import Device, RemoteDevice
-from farside.runtime.handles import Handle
-from farside.runtime.operands import to_handles
-from farside.runtime.placement import check_copy, place
-from farside.runtime.registry import current_cluster
-from farside.runtime.scopes import SCOPE
+from farside.runtime import SCOPE, Call, Device, Handle, RemoteDevice, check_copy, current_context, place, to_handles
 from farside.tracing import saving
 from farside.tracing.equality import same
 from farside.tracing.replay import replay
@@ -107,7 +101,7 @@ class Graph:
         if trace is not None:
             return traced.call(functools.partial(replay, traced.program), inputs, given, variables, trace.place(call))
         here = place(call, scope)
-        key = (here, scope.policy, current_cluster(), *[(x.known_spec(), x.literal or x.device) for x in inputs])
+        key = (here, scope.policy, current_context(), *[(x.known_spec(), x.literal or x.device) for x in inputs])
         if (routine := self._routines.get(key)) is None:
             self._check_policy(call, here)
             if len(self._routines) >= _MAX_ROUTINES:
@@ -149,7 +143,7 @@ class Graph:
         for handle, value in zip(call.inputs, program.inputs, strict=False):
             remote = next((device for device in (here, handle.device) if isinstance(device, RemoteDevice)), None)
             if remote is not None and value in used and handle.device is not here:
-                check_copy(call, handle, here, SCOPE.get(), remote.cluster)
+                check_copy(call, handle, here, SCOPE.get(), remote.context)
 
     def _tensor_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         name, expected = self._traced.name, self._traced.arguments

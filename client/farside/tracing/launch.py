@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.array_api.variable import Variable
+from farside.core.dtypes import DType
 from farside.graph.exchange import Room, traffic
 from farside.graph.ops import FUNCTION, ops_in
 from farside.graph.passes import split, without_gradients
 from farside.graph.program import Program, encode
 from farside.ops.collectives import COLLECTIVES
 from farside.ops.table import Attrs, Op
-from farside.runtime.call import Call
-from farside.runtime.devices import Device, RemoteDevice, VirtualDevice
-from farside.runtime.dispatch import dispatch
-from farside.runtime.executor import pipeline_for
-from farside.runtime.handles import Handle
-from farside.runtime.issue import copy_window, run_together
-from farside.runtime.placement import cluster_of, mixed_contexts
-from farside.runtime.scopes import SCOPE, within
+from farside.runtime import (
+    SCOPE,
+    Call,
+    Device,
+    Handle,
+    RemoteDevice,
+    VirtualDevice,
+    check_able,
+    context_of_inputs,
+    copy_window,
+    dispatch_call,
+    mixed_contexts,
+    run_together,
+    within,
+)
 from farside.tracing.replay import replay
 
 
@@ -28,7 +36,7 @@ class _Part(NamedTuple):
     attrs: Attrs
     inputs: list[int]  # places in the list of the call's inputs, to which each part's outputs are appended
     writes: list[int]  # positions among the call's inputs
-    plugins: set[Op]
+    needs: Needs
     traffic: int | None
 
     def call(self, values: list[Handle], variables: Mapping[int, Variable]) -> Call:
@@ -40,10 +48,10 @@ class Launcher:
     def __init__(self, program: Program, crosses: bool) -> None:
         program = self._program = without_gradients(program)
         devices = {node.device for node in program.nodes}
-        clusters = list({device.cluster for device in devices if isinstance(device, RemoteDevice)})
-        if len(clusters) > 1:
-            raise mixed_contexts(*clusters[:2])
-        self._cluster = clusters[0] if clusters else None
+        contexts = list({device.context for device in devices if isinstance(device, RemoteDevice)})
+        if len(contexts) > 1:
+            raise mixed_contexts(*contexts[:2])
+        self._context = contexts[0] if contexts else None
         self._stages: list[list[_Part]] | None = None
         if not crosses and _runs_whole(program, devices):
             self._divide(program)
@@ -54,32 +62,31 @@ class Launcher:
         for stage in split(program, lambda device: device.is_local, _room_of):
             self._stages.append([])
             for device, part in stage.items():
-                ops = set(ops_in(part))
-                attrs = {"program": encode(part), "linked": True} if ops & COLLECTIVES else {"program": encode(part)}
+                needs = Needs.of([part])
+                attrs = {"program": encode(part), **({"linked": True} if needs.ops & COLLECTIVES else {})}
                 writes = list(dict.fromkeys(places[value] for node in part.nodes for value in node.writes))
-                plugins = {op for op in ops if op.version}
                 inputs = [places[value] for value in part.inputs]
-                self._stages[-1].append(_Part(device, attrs, inputs, writes, plugins, traffic(part)))
+                self._stages[-1].append(_Part(device, attrs, inputs, writes, needs, traffic(part)))
                 places.update({value: place for place, value in enumerate(part.outputs, len(places))})
         self._outputs = [places[value] for value in program.outputs]
-        self._with_plugins = [part for stage in self._stages for part in stage if part.plugins]
 
     def launch(self, inputs: Sequence[Handle], variables: Mapping[int, Variable]) -> Sequence[Handle]:
         """Interceptors do not see the call."""
         scope = SCOPE.get()
-        policy = scope.policy or (self._cluster.placement if self._cluster else "silent")
+        policy = scope.policy or (self._context.placement if self._context else "silent")
         if scope.interceptors or policy != "silent":  # The policy was applied to each op as it was traced.
             with within(scope.replace(interceptors=(), policy="silent")):
                 return self.launch(inputs, variables)
         if self._stages is None:
             return replay(self._program, inputs, variables)
-        for part in self._with_plugins:
-            check_plugins(part.plugins, part.device)
+        for stage in self._stages:
+            for part in stage:
+                part.needs.check(part.device)
         values = list(inputs)
         for stage in self._stages:
             calls = [part.call(values, variables) for part in stage]
             if len(calls) == 1:
-                values += dispatch(calls[0])
+                values += dispatch_call(calls[0])
             else:
                 for outputs in _together(calls):
                     values += outputs
@@ -88,9 +95,9 @@ class Launcher:
 
 def _room_of(device: Device) -> Room:
     """A component of a parallel device may be sent a value by each of the others at once."""
-    links = [member.link for member in getattr(device, "devices", (device,)) if isinstance(member, RemoteDevice)]
-    limit = min([link.welcome.memory_limit for link in links], default=0)
-    return Room(copy_window(*links) // max(1, len(links) - 1), limit * 3 // 4)
+    workers = [member.worker for member in getattr(device, "devices", (device,)) if isinstance(member, RemoteDevice)]
+    limit = min([worker.welcome.memory_limit for worker in workers], default=0)
+    return Room(copy_window(*workers) // max(1, len(workers) - 1), limit * 3 // 4)
 
 
 def _runs_whole(program: Program, devices: set[Device]) -> bool:
@@ -106,17 +113,25 @@ def _runs_whole(program: Program, devices: set[Device]) -> bool:
 def _together(calls: list[Call]) -> list[tuple[Handle, ...]]:
     parts: list[tuple[Call, Any]] = [(call, call.device) for call in calls]
     inputs = [handle for call in calls for handle in call.inputs]
-    if (cluster := cluster_of(inputs)) is not None and cluster is not parts[0][1].cluster:
-        raise mixed_contexts(cluster, parts[0][1].cluster)
+    if (context := context_of_inputs(inputs)) is not None and context is not parts[0][1].context:
+        raise mixed_contexts(context, parts[0][1].context)
     for handle in inputs:
         handle.known_spec()
     return run_together(parts, SCOPE.get())
 
 
-def check_plugins(ops: Iterable[Op], device: Device) -> None:
-    """Raise unless the device's worker has the same versions of these ops."""
-    for member in getattr(device, "devices", (device,)):
-        if isinstance(member, RemoteDevice):
-            for op in ops:
-                if op.version and member.link.welcome.plugin_ops.get(op.name) != op.version:
-                    pipeline_for(member.cluster, SCOPE.get()).lane_for(member).queue.check_plugin(op)
+class Needs(NamedTuple):
+    """What a worker must have to run some programs."""
+
+    ops: set[Op]
+    dtypes: set[DType]
+
+    @classmethod
+    def of(cls, programs: Sequence[Program]) -> Needs:
+        ops = {op for program in programs for op in ops_in(program)}
+        return cls(ops, {spec.dtype for program in programs for spec in program.specs.values()})
+
+    def check(self, device: Device) -> None:
+        for member in getattr(device, "devices", (device,)):
+            if isinstance(member, RemoteDevice):
+                check_able(member, self.ops, self.dtypes)

@@ -8,11 +8,7 @@ from farside.array_api.variable import Variable, variable_of
 from farside.core.assigned import assigned
 from farside.core.errors import FarsideError
 from farside.graph.program import Program
-from farside.runtime.call import Call
-from farside.runtime.devices import Device
-from farside.runtime.dispatch import dispatch
-from farside.runtime.handles import Handle, LocalHandle
-from farside.runtime.scopes import SCOPE
+from farside.runtime import SCOPE, Call, Device, Handle, LocalHandle, dispatch_call
 from farside.tracing.trace import REPLAYED_SITE
 from farside.tracing.values import ANYWHERE
 
@@ -31,7 +27,9 @@ def replay(
             writes = tuple([named[v] if v in named else variable_of(values[v], "Variable") for v in node.writes])
             device = node.device if str(node.device) else here
             try:
-                outputs = dispatch(Call(node.op, tuple([values[v] for v in node.inputs]), node.attrs, device, writes))
+                outputs = dispatch_call(
+                    Call(node.op, tuple([values[v] for v in node.inputs]), node.attrs, device, writes)
+                )
             except FarsideError as error:
                 raise node.blame(error) from error.__cause__
             values.update(zip(node.outputs, outputs, strict=True))

@@ -16,9 +16,7 @@ from farside.autodiff.custom import witness
 from farside.autodiff.registry import Gradient, RecordedOp
 from farside.autodiff.tape import GradientTape, frozen, interested
 from farside.graph.program import Program
-from farside.runtime.devices import Device
-from farside.runtime.handles import Handle
-from farside.runtime.scopes import SCOPE
+from farside.runtime import SCOPE, Device, Handle
 from farside.tracing.launch import Launcher
 from farside.tracing.replay import replay
 from farside.tracing.trace import Trace, current_trace

@@ -17,9 +17,7 @@ from farside.core.wire.codec import decode_value, encode_value
 from farside.graph.ops import ITERATION
 from farside.graph.program import VERSION, compatible, from_message, infer, to_message
 from farside.random import Generator
-from farside.runtime import scopes
-from farside.runtime.devices import resolve_device
-from farside.runtime.handles import Handle, LocalHandle
+from farside.runtime import Handle, LocalHandle, resolve_device, scopes
 from farside.tracing.traced import TENSOR, Nested, Traced
 from farside_protos.graph_pb2 import SavedGraph
 

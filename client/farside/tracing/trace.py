@@ -24,12 +24,21 @@ from farside.ops.binding import bind
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import infer_outputs
 from farside.ops.variables import CREATE, READS, UPDATES
-from farside.runtime.call import Call
-from farside.runtime.devices import LOCAL, Device, RemoteDevice, VirtualDevice
-from farside.runtime.handles import Handle, LocalHandle
-from farside.runtime.local import check_in_place
-from farside.runtime.placement import check_copy, chosen_device, default_device, mixed_contexts
-from farside.runtime.scopes import SCOPE
+from farside.runtime import (
+    LOCAL,
+    SCOPE,
+    Call,
+    Device,
+    Handle,
+    LocalHandle,
+    RemoteDevice,
+    VirtualDevice,
+    check_copy,
+    check_in_place,
+    chosen_device,
+    default_device,
+    mixed_contexts,
+)
 from farside.tracing.values import ANYWHERE, OPEN, TracedHandle
 
 # A larger array is an input, which a worker keeps a copy of, and a larger result is computed when the program runs.
@@ -177,11 +186,11 @@ class Trace:
 
     def place(self, call: Call) -> Device:
         """Where the op would run outside a trace."""
-        clusters = [device.cluster for handle in call.inputs if isinstance(device := handle.device, RemoteDevice)]
-        for other in clusters:
-            if other is not clusters[0]:
-                raise mixed_contexts(clusters[0], other)
-        chosen = chosen_device(call, SCOPE.get(), clusters[0] if clusters else None)
+        contexts = [device.context for handle in call.inputs if isinstance(device := handle.device, RemoteDevice)]
+        for other in contexts:
+            if other is not contexts[0]:
+                raise mixed_contexts(contexts[0], other)
+        chosen = chosen_device(call, SCOPE.get(), contexts[0] if contexts else None)
         return chosen or self._by_inputs([handle for handle in call.inputs if not handle.literal])
 
     def _by_inputs(self, inputs: Sequence[Handle]) -> Device:
@@ -206,7 +215,7 @@ class Trace:
             elif source is not device and ANYWHERE not in (source, device) and not isinstance(device, VirtualDevice):
                 remote = device if isinstance(device, RemoteDevice) else source
                 assert isinstance(remote, RemoteDevice)
-                check_copy(call, handle, device, SCOPE.get(), remote.cluster)
+                check_copy(call, handle, device, SCOPE.get(), remote.context)
         if (ask := getattr(device, "_output_devices", None)) and (
             homes := ask(dataclasses.replace(call, device=device))
         ):

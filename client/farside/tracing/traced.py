@@ -18,8 +18,7 @@ from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.core.waiting import holding
 from farside.graph.program import Program
-from farside.runtime.devices import Device
-from farside.runtime.handles import Handle
+from farside.runtime import Device, Handle
 from farside.tracing import aliases
 from farside.tracing.equality import same
 from farside.tracing.observer import Observer

@@ -9,9 +9,7 @@ from farside.core.call_site import current_site
 from farside.core.dtypes import Array
 from farside.core.errors import DTypeError, FailedPreconditionError, FarsideError
 from farside.core.tensor_spec import TensorSpec
-from farside.runtime.call import Call
-from farside.runtime.devices import Device, VirtualDevice
-from farside.runtime.handles import DebugInfo, Handle
+from farside.runtime import Call, DebugInfo, Device, Handle, VirtualDevice
 
 if TYPE_CHECKING:
     from farside.tracing.trace import Trace

@@ -17,8 +17,9 @@ from farside.core.dtypes import Array
 from farside.core.errors import InternalError
 from farside.core.traffic import TrafficMeter
 from farside.core.wire.codec import decode_failure
-from farside.transport.channels import SERVICE, Broken, Dialer, Fault, diagnose
+from farside.transport.channels import SERVICE, Dialer, diagnose
 from farside.transport.chunks import decode_chunk, encode_chunks, write_at
+from farside.transport.faults import Broken, Fault
 from farside.transport.locality import locality
 from farside.transport.ring import MIN_SHARED_BYTES, Passage
 from farside_protos import worker_pb2 as pb

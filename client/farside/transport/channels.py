@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import enum
 import os
 import re
 
@@ -19,24 +18,10 @@ from farside.core.errors import (
     UnauthenticatedError,
 )
 from farside.transport.credentials import TLS, TOKEN_KEY, read_pem, system_roots, token_bytes
+from farside.transport.faults import Broken, Fault
 from farside.transport.options import Options, channel_options
 
 SERVICE = "farside.Worker"
-
-
-class Fault(enum.Enum):
-    REFUSED = enum.auto()  # nothing listens on the port
-    SILENT = enum.auto()  # pings went unanswered for the heartbeat timeout
-    OTHER = enum.auto()
-
-
-class Broken(Exception):
-    """A call ended for a reason that may pass."""
-
-    def __init__(self, fault: Fault, reason: str) -> None:
-        super().__init__(reason)
-        self.fault = fault
-        self.reason = reason
 
 
 def diagnose(error: Exception) -> Broken | FarsideError:

@@ -8,7 +8,8 @@ from typing import Any
 
 import grpc
 
-from farside.transport.channels import Broken, Dialer, Fault, diagnose
+from farside.transport.channels import Dialer, diagnose
+from farside.transport.faults import Broken, Fault
 
 INSIGHT_SERVICE = "farside.Insight"
 

@@ -1,7 +1,7 @@
 """Shared memory for large tensors between processes of one user on one Linux host.
 
-The worker makes a ring of slots and offers it on the transfer's gRPC stream, together with a Unix socket, the line, for
-"slot filled" and "slot free". On the stream itself those would cost half as much as the copying. The stream still
+The worker makes a ring of cells and offers it on the transfer's gRPC stream, together with a Unix socket, the line, for
+"cell filled" and "cell free". On the stream itself those would cost half as much as the copying. The stream still
 judges liveness, and its end stops the line.
 
 The memory is an anonymous file that the caller opens through the worker's /proc entry. So it has no name to leave
@@ -27,10 +27,10 @@ from farside.transport.locality import locality
 from farside.transport.shortcut import Offer, Shortcut
 from farside_protos import worker_pb2 as pb
 
-SLOTS = 4
-SLOT_BYTES = 2 << 20
+CELLS = 4
+CELL_BYTES = 2 << 20
 MIN_SHARED_BYTES = 1 << 20  # below this the extra round trip costs more than it saves
-_RING_BYTES = SLOTS * SLOT_BYTES
+_RING_BYTES = CELLS * CELL_BYTES
 _MAX_RINGS = 8
 _IDLE_SECONDS = 2.0
 
@@ -41,7 +41,7 @@ class Ring:
     def __init__(self, descriptor: int, offer: pb.Ring) -> None:
         self.offer = offer
         memory = mmap.mmap(descriptor, _RING_BYTES, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
-        self.slots = np.frombuffer(memory, np.uint8).reshape(SLOTS, SLOT_BYTES)
+        self.cells = np.frombuffer(memory, np.uint8).reshape(CELLS, CELL_BYTES)
 
     @classmethod
     def attach(cls, offer: pb.Ring) -> Ring | None:
@@ -60,9 +60,9 @@ class Passage:
     """One transfer through a ring. Each method ends early, with no error, if the line breaks."""
 
     def __init__(self, ring: Ring, line: Shortcut) -> None:
-        self._slots = ring.slots
+        self._cells = ring.cells
         self.line = line
-        self.unread = 0  # slots that the receiver has not said that it is done with
+        self.unread = 0  # cells that the receiver has not said that it is done with
 
     @classmethod
     def enter(cls, offer: pb.Ring) -> Passage | None:
@@ -73,16 +73,16 @@ class Passage:
 
     def send(self, array: Array, offset: int, count: Callable[[int], None]) -> None:
         freed = iter(self.line)
-        size = min(SLOT_BYTES, max(MIN_SHARED_BYTES // 4, -(-array.nbytes // SLOTS)))
+        size = min(CELL_BYTES, max(MIN_SHARED_BYTES // 4, -(-array.nbytes // CELLS)))
         for number, (position, data) in enumerate(pieces(np.asarray(array), offset, size)):
-            if self.unread == SLOTS:
+            if self.unread == CELLS:
                 if next(freed, None) is None:
                     return
                 self.unread -= 1
             self.unread += 1
-            np.copyto(self._slots[number % SLOTS, : len(data)], np.frombuffer(data, np.uint8))  # frees the GIL
+            np.copyto(self._cells[number % CELLS, : len(data)], np.frombuffer(data, np.uint8))  # frees the GIL
             count(len(data))
-            self.line.send(pb.Filled(offset=position, slot=number % SLOTS, size=len(data)).SerializeToString())
+            self.line.send(pb.Filled(offset=position, cell=number % CELLS, size=len(data)).SerializeToString())
         while self.unread and next(freed, None) is not None:
             self.unread -= 1
 
@@ -90,9 +90,9 @@ class Passage:
         """Give each piece to `store` with its offset, for as long as that wants more."""
         for notice in self.line:
             filled = pb.Filled.FromString(notice)
-            if filled.slot >= SLOTS or filled.size > SLOT_BYTES:
-                raise InvalidArgumentError(f"there is no slot {filled.slot} of {filled.size} bytes")
-            more = store(filled.offset, self._slots[filled.slot, : filled.size].data)
+            if filled.cell >= CELLS or filled.size > CELL_BYTES:
+                raise InvalidArgumentError(f"there is no cell {filled.cell} of {filled.size} bytes")
+            more = store(filled.offset, self._cells[filled.cell, : filled.size].data)
             self.line.send(b"")
             if not more:
                 return

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import grpc
 
+from farside.core.addresses import split_address
 from farside.core.traffic import TrafficMeter
-from farside.transport.channels import SERVICE, Broken, Dialer, Fault, diagnose
+from farside.transport.channels import SERVICE, Dialer, diagnose
+from farside.transport.faults import Broken, Fault
+from farside.transport.locality import locality
 from farside.transport.shortcut import Shortcut
 from farside_protos import worker_pb2 as pb
 
@@ -17,7 +21,11 @@ from farside_protos import worker_pb2 as pb
 class SessionStream:
     """Has a channel of its own, so that an error always describes this attempt and not an earlier one."""
 
-    def __init__(self, dialer: Dialer, address: str, outgoing: Iterable[bytes], traffic: TrafficMeter) -> None:
+    def __init__(
+        self, dialer: Dialer, address: str, hello: pb.Hello, outgoing: Iterable[bytes], traffic: TrafficMeter
+    ) -> None:
+        hello.locality = locality(split_address(address)[1])
+        outgoing = itertools.chain([pb.ClientMessage(hello=hello).SerializeToString()], outgoing)
         self._traffic = traffic
         self._decided = threading.Event()
         self._shortcut: Shortcut | None = None
@@ -48,8 +56,10 @@ class SessionStream:
         if not self._decided.wait(min(timeout, threading.TIMEOUT_MAX)):
             raise Broken(Fault.OTHER, "no answer")
 
-    def answer_offer(self, nonce: bytes) -> None:
+    def choose_transport(self, welcome: pb.Welcome) -> None:
         """Take the shortcut that a Welcome offers, if it can be had. The answer leaves when `outgoing` next yields."""
+        if not (nonce := welcome.shortcut):
+            return
         shortcut = self._shortcut = Shortcut.dial(nonce)
         self._answer = pb.ClientMessage(shortcut=shortcut is not None).SerializeToString()
         if shortcut is not None and not self._call.add_callback(shortcut.stop):

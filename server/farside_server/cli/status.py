@@ -17,8 +17,9 @@ from google.protobuf.message import DecodeError
 from farside.core.config.server_def import as_server_def
 from farside.core.errors import FarsideError, InvalidArgumentError
 from farside.core.wire import protocol
-from farside.transport.channels import Broken, Dialer
+from farside.transport.channels import Dialer
 from farside.transport.credentials import TLS, read_token
+from farside.transport.faults import Broken
 from farside.transport.probe import probe
 from farside_protos import insight_pb2 as pb
 

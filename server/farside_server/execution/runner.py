@@ -14,7 +14,7 @@ import numpy as np
 from farside.core.errors import InvalidArgumentError, ResourceExhaustedError, translate
 from farside.core.wire import protocol
 from farside.core.wire.codec import encode_failure
-from farside.core.wire.protocol import FIRST_SLOT, WORD
+from farside.core.wire.protocol import FIRST_OPCODE, WORD
 from farside.ops.binding import is_exclusive
 from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import Device
@@ -127,7 +127,7 @@ class Runner:
                 store.pop(-word, None)
                 position += 1
                 continue
-            if word < FIRST_SLOT:
+            if word < FIRST_OPCODE:
                 width = directive_width(words, position)
                 if position + width > end or quick_only:
                     return position, width
@@ -180,7 +180,7 @@ class Runner:
             self.queue.resume(words[position + 1])
         else:
             slot, size, start = words[position + 1], words[position + 2], (position + 3) * WORD
-            if not FIRST_SLOT <= slot < FIRST_SLOT + protocol.MAX_SIGNATURES:
+            if not FIRST_OPCODE <= slot < FIRST_OPCODE + protocol.MAX_SIGNATURES:
                 raise InvalidArgumentError(f"there is no slot {slot} for a signature")
             self._signature_bytes += size
             if self._signature_bytes > protocol.MAX_SIGNATURE_BYTES:

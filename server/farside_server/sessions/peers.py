@@ -13,7 +13,8 @@ from farside.core.traffic import TrafficMeter
 from farside.core.wire.codec import encode_failure, encode_value
 from farside.core.wire.protocol import BATCH_BYTES, MAX_INLINE_VALUE_BYTES
 from farside.transport.bulk import Transfer, TransferChannel
-from farside.transport.channels import Broken, Dialer
+from farside.transport.channels import Dialer
+from farside.transport.faults import Broken
 from farside_protos import worker_pb2 as pb
 from farside_server.execution.background import Background
 from farside_server.execution.outflow import Item, Outflow

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import farside
 from farside.core.device_spec import DeviceSpec
+from farside.core.dtypes import BY_NAME
 from farside.core.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -152,6 +153,7 @@ class Worker:
             allow_soft_placement=config.allow_soft_placement,
             operation_timeout=config.operation_timeout,
             memory_limit=config.memory_limit,
+            abilities=pb.Abilities(ops=[name for name, op in OPS.items() if not op.version], dtypes=BY_NAME),
         )
 
     def detach(self, session: Session, stream: Stream) -> None:

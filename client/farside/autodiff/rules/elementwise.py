@@ -11,7 +11,7 @@ from farside.array_api.searching import where
 from farside.array_api.tensor import Tensor, binary
 from farside.autodiff.registry import Complex, RecordedOp, builtin
 from farside.ops.backward import TANH
-from farside.runtime.handles import LocalHandle
+from farside.runtime import LocalHandle
 
 _Formula = Callable[[Tensor, Tensor], Tensor]
 

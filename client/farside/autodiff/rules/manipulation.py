@@ -11,7 +11,7 @@ from farside.array_api.tensor import Tensor, call, call_many
 from farside.autodiff.registry import CONSTANT, GRADIENTS, RecordedOp, builtin
 from farside.ops.indexing import OPERAND
 from farside.ops.shapes import integers, many_axes
-from farside.runtime.devices import VirtualDevice
+from farside.runtime import VirtualDevice
 
 GRADIENTS["stop_gradient"] = GRADIENTS["variable.create"] = CONSTANT
 

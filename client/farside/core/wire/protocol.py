@@ -21,7 +21,7 @@ MAX_SIGNATURE_BYTES = 128 * MIB
 MAX_QUEUES = 4096  # of one session
 
 DEFINE, FORGET, RESUME = 0, 1, 2
-FIRST_SLOT = 8
+FIRST_OPCODE = 8
 WORD = 8
 NEVER = 1 << 62  # above every op id
 
@@ -37,8 +37,8 @@ def padded(nbytes: int) -> int:
     return -(-nbytes // WORD) * WORD
 
 
-def define_instruction(slot: int, signature: bytes) -> bytes:
-    return struct.pack(f"<qqq{padded(len(signature))}s", DEFINE, slot, len(signature), signature)
+def define_instruction(opcode: int, signature: bytes) -> bytes:
+    return struct.pack(f"<qqq{padded(len(signature))}s", DEFINE, opcode, len(signature), signature)
 
 
 def queue_id(executor: int, device: int) -> int:

@@ -10,15 +10,23 @@ from typing import Any, Self, TypeAlias
 
 from farside.core.errors import DeadlineExceededError, DTypeError, FarsideError, InvalidArgumentError, NotFoundError
 from farside.ops.table import Op
-from farside.runtime.call import Call
-from farside.runtime.cluster import Cluster
-from farside.runtime.devices import Device, DeviceLike, RemoteDevice, VirtualDevice, resolve_device
-from farside.runtime.dispatch import dispatch
-from farside.runtime.executor import Executor
-from farside.runtime.handles import Handle
-from farside.runtime.placement import default_device
-from farside.runtime.registry import current_cluster
-from farside.runtime.scopes import Scope, within
+from farside.runtime import (
+    Call,
+    ContextState,
+    Device,
+    DeviceLike,
+    Executor,
+    Handle,
+    RemoteDevice,
+    Scope,
+    VirtualDevice,
+    context_of,
+    current_context,
+    default_device,
+    dispatch_call,
+    resolve_device,
+    within,
+)
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -40,16 +48,16 @@ def file_device(device: DeviceLike | None) -> Device:
     return found
 
 
-class Errand:
+class FileOps:
     """The file ops of one call. Leaving the scope early cancels the unfinished ones."""
 
     def __init__(self, device: Device) -> None:
-        self.cluster: Cluster | None = device.cluster if isinstance(device, RemoteDevice) else None
+        self.context: ContextState | None = context_of(device) if isinstance(device, RemoteDevice) else None
         self._unsettled = False
         self._scope = Scope().replace(policy="silent")
-        if cluster := self.cluster or current_cluster():
-            cluster.check_open()
-            self._scope.executors = (Executor._of(cluster, True),)
+        if context := self.context or current_context():
+            context.lifetime.check_open()
+            self._scope.executors = (Executor._of(context, True),)
 
     def __enter__(self) -> Self:
         return self
@@ -58,7 +66,7 @@ class Errand:
         if self._unsettled:
             with contextlib.suppress(FarsideError):
                 self._scope.executors[0].cancel(0.0 if isinstance(error, DeadlineExceededError) else 1.0)
-        if isinstance(error, NotFoundError) and self.cluster is None and self._scope.executors:
+        if isinstance(error, NotFoundError) and self.context is None and self._scope.executors:
             error.add_note("This looked in the client's current folder. For a worker's files, pass device=.")
 
     def run(self, calls: Sequence[Call]) -> list[tuple[Handle, ...]]:
@@ -67,7 +75,7 @@ class Errand:
         self._unsettled = bool(self._scope.executors)
         try:
             with within(self._scope):
-                outputs = [dispatch(call) for call in calls]
+                outputs = [dispatch_call(call) for call in calls]
         except FarsideError as error:
             refusal = error
         report = self._scope.executors[0].clear_error() if self._unsettled else None

@@ -13,19 +13,22 @@ from farside.core.errors import InvalidArgumentError
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import Attrs, Op
 from farside.runtime.call import Call
-from farside.runtime.devices import LOCAL, Device, DeviceLike, RemoteDevice, VirtualDevice, resolve_device
-from farside.runtime.executor import Executor, current_pipeline, pipeline_for
-from farside.runtime.fastpath import express
+from farside.runtime.context.executor import Executor, current_executor, executor_for
+from farside.runtime.context.state import context_of
+from farside.runtime.devices import LOCAL, Device, DeviceLike, resolve_device
+from farside.runtime.dispatch.fastpath import express
+from farside.runtime.dispatch.issue import run_remotely
+from farside.runtime.dispatch.local import run_locally
+from farside.runtime.dispatch.placement import check_copy, context_of_inputs, default_device, place
+from farside.runtime.execution.remote_handle import RemoteHandle
 from farside.runtime.handles import Handle, LocalHandle, Operand
-from farside.runtime.issue import run_remotely
-from farside.runtime.local import run_locally
+from farside.runtime.interceptors import VirtualDevice
 from farside.runtime.operands import native, to_handles
-from farside.runtime.placement import check_copy, cluster_of, default_device, place
-from farside.runtime.remote_handle import RemoteHandle
 from farside.runtime.scopes import SCOPE, Scope, within
+from farside.runtime.workers.device import RemoteDevice
 
 
-def dispatch(call: Call) -> tuple[Handle, ...]:
+def dispatch_call(call: Call) -> tuple[Handle, ...]:
     """Give an op to the innermost interceptor, or if there is none, place it and run or issue it."""
     scope = SCOPE.get()
     if scope.interceptors:
@@ -54,14 +57,14 @@ def dispatch(call: Call) -> tuple[Handle, ...]:
 
 
 def _run_on_client(call: Call, scope: Scope) -> tuple[Handle, ...]:
-    cluster = cluster_of(call.inputs)
-    if pipeline := current_pipeline(scope) if cluster is None else pipeline_for(cluster, scope):
-        pipeline.check_healthy()
+    context = context_of_inputs(call.inputs)
+    if executor := current_executor(scope) if context is None else executor_for(context, scope):
+        executor.check_healthy()
     inputs: list[Any] = list(call.inputs)
-    if cluster is not None:
+    if context is not None:
         for position, handle in enumerate(inputs):
             if isinstance(handle, RemoteHandle):
-                check_copy(call, handle, LOCAL, scope, cluster)
+                check_copy(call, handle, LOCAL, scope, context)
                 inputs[position] = _download(handle, keep=call.op is not TO_DEVICE)
     return run_locally(call, inputs)
 
@@ -78,7 +81,7 @@ def _download(handle: RemoteHandle, *, keep: bool) -> Handle:
 
 def apply(op: Op, operands: Sequence[Any], attrs: Attrs, device: DeviceLike | None = None) -> tuple[Handle, ...]:
     """Run an op on tensors, handles, NumPy arrays or Python scalars."""
-    return dispatch(Call(op, to_handles(op, operands, keep=bool(SCOPE.get().interceptors)), attrs, device))
+    return dispatch_call(Call(op, to_handles(op, operands, keep=bool(SCOPE.get().interceptors)), attrs, device))
 
 
 def _holders(operand: Operand) -> int:
@@ -101,7 +104,7 @@ def update(op: Op, target: Operand, operands: Sequence[Any], attrs: Attrs) -> No
     inputs = to_handles(op, (target, *operands), keep=intercepted)
     if reuse:
         inputs[0].copies = None
-    (target._h,) = dispatch(Call(op, inputs, attrs, target=target, reuse=reuse))
+    (target._h,) = dispatch_call(Call(op, inputs, attrs, target=target, reuse=reuse))
 
 
 def from_array(array: Array, device: DeviceLike | None = None, *, share: bool = False) -> Handle:
@@ -114,14 +117,14 @@ def from_array(array: Array, device: DeviceLike | None = None, *, share: bool = 
         raise InvalidArgumentError(f"an array cannot get to {target} without a copy; leave out copy=False")
     if converted.dtype != array.dtype:
         raise InvalidArgumentError("an array in foreign byte order has to be copied; leave out copy=False")
-    if pipeline := current_pipeline(SCOPE.get()):
-        pipeline.check_healthy()
+    if executor := current_executor(SCOPE.get()):
+        executor.check_healthy()
     return LocalHandle(np.asarray(converted), shared=True)
 
 
 def copy_to(handle: Handle, device: DeviceLike) -> Handle:
     """An explicit copy, which every placement policy allows."""
-    return dispatch(Call(TO_DEVICE, (handle,), {}, device))[0]
+    return dispatch_call(Call(TO_DEVICE, (handle,), {}, device))[0]
 
 
 def device_near(handle: Handle, device: DeviceLike | None) -> Device:
@@ -131,7 +134,7 @@ def device_near(handle: Handle, device: DeviceLike | None) -> Device:
         if scope.device is None:
             return handle.device
         device = scope.spec if scope.by_name and isinstance(scope.device, RemoteDevice) else scope.device
-    return resolve_device(device, cluster_of((handle,)))
+    return resolve_device(device, context_of_inputs((handle,)))
 
 
 def peek(op: Op, handle: Handle, attrs: Attrs, timeout: float | None = None) -> Array:
@@ -141,7 +144,7 @@ def peek(op: Op, handle: Handle, attrs: Attrs, timeout: float | None = None) -> 
     scope = Scope()
     if isinstance(handle, RemoteHandle):
         handle.wait(timeout)
-        scope.executors = (Executor._of(handle.device.cluster, True),)
+        scope.executors = (Executor._of(context_of(handle.device), True),)
     with within(scope):
         alias = copy_to(handle, handle.device)  # explicit, so that the tensor does not keep it
-        return dispatch(Call(op, (alias,), attrs))[0].read(timeout)
+        return dispatch_call(Call(op, (alias,), attrs))[0].read(timeout)

@@ -8,10 +8,9 @@ from typing import Self
 from farside.core.errors import DeadlineExceededError, FarsideError, UnavailableError
 from farside.core.waiting import Deadline
 from farside.runtime import scopes
-from farside.runtime.cluster import Cluster
-from farside.runtime.incident import ErrorReport
-from farside.runtime.pipeline import Pipeline
-from farside.runtime.registry import current_cluster
+from farside.runtime.context.state import ContextState, current_context
+from farside.runtime.execution.errors import ErrorReport
+from farside.runtime.execution.executor_state import ExecutorState
 from farside_protos import worker_pb2 as pb
 
 
@@ -24,25 +23,26 @@ class Executor:
 
     def __init__(self, asynchronous: bool = True) -> None:
         self._asynchronous = bool(asynchronous)
-        self._pipeline: Pipeline | None = None
-        if cluster := current_cluster():
-            self._serves(cluster)
+        self._context: ContextState | None = None
+        self._state: ExecutorState | None = None
+        if context := current_context():
+            self._serves(context)
 
     @classmethod
-    def _of(cls, cluster: Cluster, asynchronous: bool) -> Self:
+    def _of(cls, context: ContextState, asynchronous: bool) -> Self:
         executor = cls.__new__(cls)
-        executor._asynchronous, executor._pipeline = asynchronous, None
-        executor._serves(cluster)
+        executor._asynchronous, executor._context, executor._state = asynchronous, None, None
+        executor._serves(context)
         return executor
 
-    def _serves(self, cluster: Cluster) -> Pipeline | None:
-        if self._pipeline is None:
-            self._pipeline = cluster.take_pipeline(self, self._asynchronous)
-        return self._pipeline if self._pipeline.cluster is cluster else None
+    def _serves(self, context: ContextState) -> ExecutorState | None:
+        if self._state is None:
+            self._context, self._state = context, context.executors.take(self, self._asynchronous)
+        return self._state if self._context is context else None
 
     def __enter__(self) -> Self:
-        if self._pipeline is not None:
-            self._pipeline.cluster.check_open()
+        if self._context is not None:
+            self._context.lifetime.check_open()
         scopes.enter(self, executors=(self,))
         return self
 
@@ -52,62 +52,64 @@ class Executor:
     @property
     def error(self) -> FarsideError | None:
         """The earliest failure known so far, or None. Does not wait."""
-        incident = self._pipeline.incident if self._pipeline else None
-        return None if incident is None else incident.error()
+        errors = self._state.errors if self._state else None
+        return None if errors is None else errors.error()
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait for every op issued so far, and raise the root error if there is one."""
-        if self._pipeline is not None:
-            self._pipeline.wait(self._pipeline.cluster.deadline(timeout))
+        if self._state is not None:
+            self._state.wait(self._state.deadline(timeout))
 
     def clear_error(self, timeout: float | None = None) -> ErrorReport | None:
         """Let issued work settle and leave the error state. Gives a report, or None if nothing failed."""
-        return None if self._pipeline is None else self._pipeline.clear(self._pipeline.cluster.deadline(timeout))
+        return None if self._state is None else self._state.clear(self._state.deadline(timeout))
 
     def cancel(self, timeout: float | None = 1.0) -> None:
         """Discard work that has not started, and leave a CancelledError to clear.
 
         Waits up to `timeout` for the workers to have the order, but not for ops that are running.
         """
-        if self._pipeline is None:
+        if self._context is None or self._state is None:
             return
-        self._pipeline.cluster.check_open()
+        self._context.lifetime.check_open()
         deadline = Deadline(timeout)
-        for link in self._pipeline.cancel():
+        for worker in self._state.cancel():
             with contextlib.suppress(DeadlineExceededError, UnavailableError):
-                link.query(pb.Query.PING, deadline)
+                worker.query(pb.Query.PING, deadline)
 
     def __repr__(self) -> str:
         return f"Executor(asynchronous={self._asynchronous})"
 
 
-def pipeline_for(cluster: Cluster, scope: scopes.Scope) -> Pipeline:
+def executor_for(context: ContextState, scope: scopes.Scope) -> ExecutorState:
     """The innermost executor in scope that belongs to this context, or else the thread's default one."""
+    executor: Executor
     for executor in scope.executors:
-        if pipeline := executor._serves(cluster):
-            return pipeline
+        if state := executor._serves(context):
+            return state
     try:
-        executor = cluster.per_thread.executor
+        executor = context.per_thread.executor
     except AttributeError:
-        executor = cluster.per_thread.executor = Executor._of(cluster, cluster.asynchronous)
-    assert executor._pipeline is not None
-    return executor._pipeline
+        executor = context.per_thread.executor = Executor._of(context, context.asynchronous)
+    assert executor._state is not None
+    return executor._state
 
 
-def current_pipeline(scope: scopes.Scope) -> Pipeline | None:
-    if scope.executors and scope.executors[0]._pipeline is not None:
-        return scope.executors[0]._pipeline
-    cluster = current_cluster()
-    return None if cluster is None else pipeline_for(cluster, scope)
+def current_executor(scope: scopes.Scope) -> ExecutorState | None:
+    state: ExecutorState | None = scope.executors[0]._state if scope.executors else None
+    if state is not None:
+        return state
+    context = current_context()
+    return None if context is None else executor_for(context, scope)
 
 
 def wait(timeout: float | None = None) -> None:
     """Wait for the current executor's ops, and raise its root error if there is one."""
-    if pipeline := current_pipeline(scopes.SCOPE.get()):
-        pipeline.wait(pipeline.cluster.deadline(timeout))
+    if state := current_executor(scopes.SCOPE.get()):
+        state.wait(state.deadline(timeout))
 
 
 def clear_error(timeout: float | None = None) -> ErrorReport | None:
     """Let the current executor's work settle and leave its error state. Gives a report, or None if nothing failed."""
-    pipeline = current_pipeline(scopes.SCOPE.get())
-    return None if pipeline is None else pipeline.clear(pipeline.cluster.deadline(timeout))
+    state = current_executor(scopes.SCOPE.get())
+    return None if state is None else state.clear(state.deadline(timeout))

@@ -5,20 +5,18 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
-from farside.core.errors import ResourceExhaustedError, UnavailableError, UnimplementedError
+from farside.core.errors import ResourceExhaustedError, UnavailableError
 from farside.core.tensor_spec import TensorSpec
 from farside.core.wire import protocol
 from farside.core.wire.attrs import encode_attr
 from farside.core.wire.codec import encode_spec
 from farside.ops.state import RECEIVE
 from farside.ops.table import Attrs, Op, infer_outputs
-from farside.runtime.devices import RemoteDevice
+from farside.runtime.lifetime import Lifetime
+from farside.runtime.workers.device import RemoteDevice
 from farside_protos import worker_pb2 as pb
-
-if TYPE_CHECKING:
-    from farside.runtime.remote_handle import RemoteHandle
 
 _LIGHT_SIGNATURE = 1024  # smaller ones are held in check by the bound on ops alone
 
@@ -46,70 +44,70 @@ class Signature:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Definition:
     """A signature that the worker has been given."""
 
-    slot: int
+    opcode: int
     name: str
     outputs: tuple[TensorSpec, ...]
-    pack: Callable[..., bytes]  # slot, op id, inputs
+    pack: Callable[..., bytes]  # opcode, op id, inputs
     counted: bool  # False for a receive, which is not an op
 
 
 class Queue:
     """The ordered instructions of one executor for one device, within one session.
 
-    `code` is only ever appended to by one atomic call, and emptied from the front by the link. So a finaliser needs no
-    lock, an interrupted call leaves no half instruction, and a release follows every use of its tensor. The signature
-    table is guarded by the executor's lock.
+    `code` is only ever appended to by one atomic call, and emptied from the front by the session. So a finaliser needs
+    no lock, an interrupted call leaves no half instruction, and a release follows every use of its tensor. The
+    signature table is guarded by the executor's lock.
     """
 
-    def __init__(self, executor: int, device: RemoteDevice) -> None:
+    def __init__(self, executor: int, device: RemoteDevice, lifetime: Lifetime) -> None:
         self.id = protocol.queue_id(executor, device.index)
         self.device = device
-        self.link = device.link
-        self.session = self.link.session
+        self.worker = device.worker
+        self.session = self.worker.session
         self.code = bytearray()
-        self.forgotten = 0  # ops that have left the logs of its lanes
-        self.plans: dict[Hashable, Plan] = {}
-        self.kept: dict[int, RemoteHandle] = {}  # the implicit copies that it holds, by id
+        self.forgotten = 0  # ops that have left the logs of its epochs
+        self.definitions: dict[Hashable, Definition] = {}
+        self.kept: dict[int, Any] = {}  # the handles of the implicit copies that it holds, by id
         self.unbilled = 0  # bytes of signatures that no op has yet counted as in flight
+        self._lifetime = lifetime
         self._signature_bytes = 0
         self._name = self.session.id + protocol.pack_word(self.id)
 
     @property
     def key(self) -> bytes:
         """All that a signature depends on when it names this queue as a peer."""
-        return self._name + self.link.peer_address.encode()
+        return self._name + self.worker.peer_address.encode()
 
     @property
     def endpoint(self) -> pb.Endpoint:
-        link = self.link
-        return pb.Endpoint(task=link.task, address=link.peer_address, session=self.session.id, queue=self.id)
+        worker = self.worker
+        return pb.Endpoint(task=worker.task, address=worker.peer_address, session=self.session.id, queue=self.id)
 
     def check_reachable(self) -> None:
         """Raise unless the tensors of this queue can be had."""
         if self.session.lost is not None:
-            self.device.cluster.check_open()
+            self._lifetime.check_open()
             raise UnavailableError(f"this tensor was lost: {self.session.lost}", device=self.device.name)
-        if self.link.down is not None:
-            raise UnavailableError(self.link.down, device=self.device.name)
+        if reason := self.worker.status.outage:
+            raise UnavailableError(reason, device=self.device.name)
 
     def is_full(self) -> bool:
         too_large = self._signature_bytes > protocol.MAX_SIGNATURE_BYTES // 2
-        return too_large or len(self.plans) >= protocol.MAX_SIGNATURES
+        return too_large or len(self.definitions) >= protocol.MAX_SIGNATURES
 
     def forget(self) -> None:
-        self.plans = {}
+        self.definitions = {}
         self.code += protocol.pack_word(protocol.FORGET)
         self._signature_bytes = 0
 
-    def define(self, key: Hashable, signature: Signature) -> Plan:
+    def define(self, key: Hashable, signature: Signature) -> Definition:
         """Check a signature and register it."""
         op = signature.op
         outputs, _ = infer_outputs(op, signature.specs, signature.attrs)
-        if op.version:
-            self.check_plugin(op)
+        self.device._check_able((op,), [spec.dtype for spec in (*signature.specs, *outputs)])
         encoded = signature.encode()
         if len(encoded) > protocol.MAX_SIGNATURE_BYTES // 2:
             limit = protocol.MAX_SIGNATURE_BYTES // 2
@@ -118,21 +116,10 @@ class Queue:
             f"{protocol.padded(spec.nbytes or 0)}s" if inline else "q"
             for spec, inline in zip(signature.specs, signature.inline, strict=True)
         )
-        slot = protocol.FIRST_SLOT + len(self.plans)
-        plan = Plan(slot, op.name, outputs, struct.Struct(f"<qq{layout}").pack, op is not RECEIVE)
+        opcode = protocol.FIRST_OPCODE + len(self.definitions)
+        definition = Definition(opcode, op.name, outputs, struct.Struct(f"<qq{layout}").pack, op is not RECEIVE)
         self._signature_bytes += len(encoded)
         self.unbilled += len(encoded) if len(encoded) > _LIGHT_SIGNATURE else 0
-        self.code += protocol.define_instruction(slot, encoded)
-        self.plans[key] = plan
-        return plan
-
-    def check_plugin(self, op: Op) -> None:
-        theirs = self.link.welcome.plugin_ops.get(op.name)
-        if theirs != op.version:
-            has = "does not have this op" if theirs is None else f"has this op from {theirs}"
-            raise UnimplementedError(
-                f"{self.link.task} {has}, and the client has it from {op.version}; "
-                "start the worker with `farside worker --plugin` and the same plug-in",
-                op=op.name,
-                device=self.device.name,
-            )
+        self.code += protocol.define_instruction(opcode, encoded)
+        self.definitions[key] = definition
+        return definition

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import secrets
 import threading
 from collections import deque
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 from farside.core.wire.outbox import Outbox
 from farside.core.wire.protocol import BATCH_BYTES
-from farside.runtime.kept import give_up
 from farside_protos import worker_pb2 as pb
-
-if TYPE_CHECKING:
-    from farside.runtime.lane import Lane
-    from farside.runtime.pipeline import Pipeline
-    from farside.runtime.queue import Queue
 
 T = TypeVar("T")
 
@@ -28,14 +22,25 @@ def _drain(items: deque[T]) -> list[T]:
     return [items.popleft() for _ in range(len(items))]
 
 
+class QueueEnd(NamedTuple):
+    """All that a session knows of a queue. The functions are called on the connection's threads."""
+
+    id: int
+    code: bytearray  # unsent instructions, which the session takes from the front
+    issued: Callable[[], int]  # how many ops the queue has been given in all
+    on_progress: Callable[[pb.Progress], None]
+    give_up: Callable[[], Iterator[tuple[int, int]]]  # lets go of spare copies one by one, giving their ids and bytes
+
+
 class Session:
-    """Any thread may append work. Only the link's threads take it."""
+    """Any thread may append work. Only the connection's threads take it."""
 
     def __init__(self) -> None:
         self.id = secrets.token_bytes(16)
         self.established = False
+        self.draining = False  # the worker has said so, and it says that once in a session
         self.lost: str | None = None  # why the worker no longer has it
-        self.queues: dict[int, tuple[Queue, Pipeline]] = {}
+        self.queues: dict[int, QueueEnd] = {}
         self.controls: deque[pb.Control] = deque()
         self.queries: deque[pb.Query] = deque()
         self.halts: dict[int, list[pb.Halt]] = {}  # by queue, for the Hello of a stream that follows a break
@@ -45,23 +50,22 @@ class Session:
         self.received = 0
         self._acknowledged = 0
         self._close_sent = False
-        # Every queue's code, and its queue's id by its own. A thousand idle queues are passed over in microseconds.
+        # Every queue's code, and the queues by the id() of their code, so that idle ones are passed over in C.
         self._codes: list[bytearray] = []
-        self._owners: dict[int, int] = {}
+        self._by_code: dict[int, QueueEnd] = {}
         self._collecting = threading.Lock()  # the senders of an old stream and a new one can overlap
 
-    def attach(self, lane: Lane) -> None:
-        self.queues[lane.queue.id] = (lane.queue, lane.pipeline)
-        self._owners[id(lane.code)] = lane.queue.id
-        self._codes.append(lane.code)
+    def attach(self, queue: QueueEnd) -> None:
+        self.queues[queue.id] = self._by_code[id(queue.code)] = queue
+        self._codes.append(queue.code)
 
     def give_up_copies(self, wanted: int) -> None:
         """Answer a worker that is short of memory."""
         answer = pb.GiveUp()
-        lanes = [pipeline.lanes[queue.device] for queue, pipeline in list(self.queues.values()) if queue.kept]
-        for copy in itertools.chain.from_iterable(map(give_up, lanes)):
-            answer.copies.add(queue=copy.lane.queue.id, tensor=copy.id)
-            wanted -= copy.spec.nbytes or 0
+        spare = ((queue.id, *copy) for queue in list(self.queues.values()) for copy in queue.give_up())
+        for queue_id, tensor, nbytes in spare:
+            answer.copies.add(queue=queue_id, tensor=tensor)
+            wanted -= nbytes
             if wanted <= 0 or len(answer.copies) >= _MAX_GIVEN_UP:
                 break
         self.controls.append(pb.Control(give_up=answer))
@@ -87,8 +91,8 @@ class Session:
             queries = _drain(self.queries)
             codes = []
             for waiting in filter(None, self._codes):
-                queue, pipeline = self.queues[self._owners[id(waiting)]]
-                issued = queue.forgotten + pipeline.lanes[queue.device].in_flight
+                queue = self._by_code[id(waiting)]
+                issued = queue.issued()
                 code = bytes(waiting)
                 del waiting[: len(code)]
                 codes.append((queue.id, code, issued))

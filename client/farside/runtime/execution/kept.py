@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from farside.runtime.lane import Lane
-    from farside.runtime.remote_handle import RemoteHandle
+from farside.runtime.execution.epoch import Epoch
+from farside.runtime.execution.remote_handle import RemoteHandle
 
 
 class Kept:
@@ -20,18 +19,19 @@ class Kept:
     __del__: Callable[[], object]
 
     def __init__(self, copy: RemoteHandle) -> None:
-        queue = copy.lane.queue
+        queue = copy.epoch.queue
         self._copies, self._id, copy.last_use = queue.kept, copy.id, copy.id
         self.__del__ = functools.partial(queue.kept.pop, copy.id, None)
         queue.kept[copy.id] = copy
 
     def get(self) -> RemoteHandle | None:
-        return self._copies.get(self._id)
+        copy: RemoteHandle | None = self._copies.get(self._id)
+        return copy
 
 
-def is_spare(copy: RemoteHandle, lane: Lane) -> bool:
-    """Whether every op that uses a kept copy has settled. `lane` is the present one of its queue."""
-    return min(copy.last_use, lane.last) <= lane.done
+def is_spare(copy: RemoteHandle, epoch: Epoch) -> bool:
+    """Whether every op that uses a kept copy has settled. `epoch` is the present one of its queue."""
+    return min(copy.last_use, epoch.last) <= epoch.done
 
 
 def _references(holder: list[Any]) -> int:
@@ -41,11 +41,11 @@ def _references(holder: list[Any]) -> int:
 _ALONE = _references([object()])  # measured, because it differs between Python versions
 
 
-def give_up(lane: Lane) -> Iterator[RemoteHandle]:
-    """Let go of spare copies, least recently used first. Gives each one that the worker may free at once."""
-    kept = lane.queue.kept
-    for _, tensor in sorted([(copy.last_use, copy.id) for copy in list(kept.values()) if is_spare(copy, lane)]):
+def give_up(epoch: Epoch) -> Iterator[tuple[int, int]]:
+    """Let go of spare copies, least recently used first. Gives the id and bytes of each that may be freed now."""
+    kept = epoch.queue.kept
+    for _, tensor in sorted([(copy.last_use, copy.id) for copy in list(kept.values()) if is_spare(copy, epoch)]):
         holder: list[Any] = [kept.pop(tensor, None)]
         # A thread that has taken it meanwhile is about to use it, or has. Then its release keeps its place in line.
-        if _references(holder) == _ALONE and is_spare(holder[0], lane):
-            yield holder[0]
+        if _references(holder) == _ALONE and is_spare(holder[0], epoch):
+            yield tensor, holder[0].spec.nbytes or 0

@@ -13,14 +13,16 @@ from farside.core.device_spec import DeviceSpec
 from farside.core.errors import DeadlineExceededError, FarsideError, InvalidArgumentError, UnavailableError
 from farside.core.traffic import Traffic
 from farside.core.waiting import Deadline, Promise, check_seconds
-from farside.runtime import context_display, registry, scopes
-from farside.runtime.cluster import Cluster, Member
-from farside.runtime.devices import LOCAL, Device, DeviceLike, as_spec, resolve_device
-from farside.runtime.executor import pipeline_for
+from farside.runtime import scopes
+from farside.runtime.context import display
+from farside.runtime.context.executor import executor_for
+from farside.runtime.context.membership import Member
+from farside.runtime.context.state import ContextState, check_not_forked
+from farside.runtime.devices import LOCAL, OPEN, Device, DeviceLike, as_spec, resolve_device
+from farside.runtime.workers.insight import Metrics, own_metrics, worker_metrics
 from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:
-    from farside.runtime.insight_queries import Metrics
     from farside.transport.credentials import TLS
 
 _EXIT_SECONDS = 1.0  # how long a process that is ending waits for ops whose results nobody can read any more
@@ -30,10 +32,10 @@ _ABANDONED = "farside: left with ops unfinished, so an error in them goes unseen
 class Watcher(Protocol):
     """A profile, which follows the contexts that come and go while it records."""
 
-    def _on_change(self, cluster: Cluster) -> None:
+    def _on_change(self, context: ContextState) -> None:
         """A context has opened, or its tasks have changed."""
 
-    def _on_closing(self, cluster: Cluster) -> None:
+    def _on_closing(self, context: ContextState) -> None:
         """Its workers are about to forget this client."""
 
 
@@ -70,39 +72,39 @@ def _members(cluster: Any, server_def: ServerDef) -> list[Member]:
 class Context:
     """A client's connection to a cluster. Made by `connect`; as a context manager, it closes on leaving."""
 
-    def __init__(self, cluster: Cluster, heartbeat_timeout: float) -> None:
-        self._cluster = cluster
+    def __init__(self, context: ContextState, heartbeat_timeout: float) -> None:
+        self._state = context
         self._heartbeat_timeout = heartbeat_timeout
 
     @property
     def placement(self) -> str:
         """The placement policy in force here: the enclosing scope's, or else the one given to `connect`."""
-        return scopes.SCOPE.get().policy or self._cluster.placement
+        return scopes.SCOPE.get().policy or self._state.placement
 
     def devices(self, kind: str | None = None) -> list[Device]:
         """The workers' devices, ordered by job and task, and only those of a kind such as "CPU" if one is given."""
-        self._cluster.check_open()
-        return [device for device in self._cluster.devices if kind is None or device.spec.device_type == kind.upper()]
+        self._state.lifetime.check_open()
+        return [device for device in self._state.devices if kind is None or device.spec.device_type == kind.upper()]
 
     def update(self, cluster: Any, timeout: float | None = 30) -> None:
         """Add, remove or re-address tasks. Others keep their tensors and work. If this raises, nothing changed."""
-        self._cluster.update(_members(cluster, as_server_def(cluster)), timeout)
+        self._state.membership.update(_members(cluster, as_server_def(cluster)), timeout)
         for watcher in WATCHERS[:]:
-            watcher._on_change(self._cluster)
+            watcher._on_change(self._state)
 
     def check_alive(self, task: DeviceLike, timeout: float | None = None) -> bool:
         """Whether a task answers. With no timeout this waits for the verdict on a silent one."""
-        link = self._cluster.find_link(task)
+        worker = self._state.find_worker(task)
         try:
-            link.query(pb.Query.PING, Deadline(2 * self._heartbeat_timeout if timeout is None else timeout))
+            worker.query(pb.Query.PING, Deadline(2 * self._heartbeat_timeout if timeout is None else timeout))
         except UnavailableError:
             return False
         except DeadlineExceededError:
-            return timeout is None and link.down is None  # it answers pings, so a kernel is holding its GIL
+            return timeout is None and worker.status.outage is None  # it answers pings, so a kernel is holding its GIL
         return True
 
     def worker_status(self, task: DeviceLike, timeout: float | None = None) -> WorkerStatus:
-        status = self._cluster.find_link(task).query(pb.Query.STATUS, self._cluster.deadline(timeout)).status
+        status = self._state.find_worker(task).query(pb.Query.STATUS, self._state.lifetime.deadline(timeout)).status
         return WorkerStatus(**{name: getattr(status, name) for name in WorkerStatus.__annotations__})
 
     def metrics(self, task: DeviceLike, timeout: float | None = None) -> Metrics:
@@ -110,41 +112,39 @@ class Context:
 
         The client's own task, "/job:localhost", has the metrics that `farside.monitoring` made in this process.
         """
-        from farside.runtime.insight_queries import own_metrics, worker_metrics
-
-        deadline = self._cluster.deadline(timeout)
+        deadline = self._state.lifetime.deadline(timeout)
         try:
-            link = self._cluster.find_link(task)
+            worker = self._state.find_worker(task)
         except InvalidArgumentError:
             if as_spec(str(task)).matches(LOCAL.spec):
                 return own_metrics()
             raise
-        return worker_metrics(link, deadline)
+        return worker_metrics(worker, deadline)
 
     def traffic(self) -> Traffic:
         """What this client has sent and received since it connected."""
-        return self._cluster.traffic.read()
+        return self._state.membership.traffic.read()
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait for every executor. Raises the current one's error, or else one that nobody has seen."""
-        cluster = self._cluster
-        deadline = cluster.deadline(timeout)
-        self._settle(deadline)
-        pipeline_for(cluster, scopes.SCOPE.get()).wait(deadline)
-        for pipeline in cluster.pipelines:
-            if incident := pipeline.unseen():
-                raise incident.error(unseen=True)
+        state = self._state
+        deadline = state.lifetime.deadline(timeout)
+        self._state.settle(deadline)
+        executor_for(state, scopes.SCOPE.get()).wait(deadline)
+        for executor in state.executors.all:
+            if errors := executor.unseen():
+                raise errors.error(unseen=True)
 
     def close(self, timeout: float | None = None) -> None:
         """Wait for issued work, free everything on the workers, and raise an error that nobody has seen.
 
         The context is closed even if this raises. Closing again does nothing.
         """
-        if self._cluster.closed is not None:
+        if self._state.lifetime.closed is not None:
             return
-        deadline = self._cluster.deadline(timeout)
+        deadline = self._state.lifetime.deadline(timeout)
         try:
-            self._settle(deadline)
+            self._state.settle(deadline)
         except BaseException:
             _print(self._end())
             raise
@@ -154,7 +154,7 @@ class Context:
             raise errors[0]
 
     def __enter__(self) -> Self:
-        self._cluster.check_open()
+        self._state.lifetime.check_open()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
@@ -164,39 +164,35 @@ class Context:
             self._abandon(patient=issubclass(kind, Exception | SystemExit))
 
     def __repr__(self) -> str:
-        return context_display.as_text(self._cluster)
+        return display.as_text(self._state)
 
     def _repr_html_(self) -> str:
-        return context_display.as_html(self._cluster)
-
-    def _settle(self, deadline: Deadline) -> None:
-        for pipeline in self._cluster.pipelines:
-            pipeline.settle(deadline)
+        return display.as_html(self._state)
 
     def _end(self) -> list[FarsideError]:
         """Disconnect, and give the errors that nobody has seen."""
-        cluster = self._cluster
-        errors = [incident.error(unseen=True) for pipeline in cluster.pipelines if (incident := pipeline.unseen())]
+        state = self._state
+        errors = [unseen.error(unseen=True) for executor in state.executors.all if (unseen := executor.unseen())]
         with contextlib.suppress(ValueError):
-            registry.OPEN.remove(cluster)
+            OPEN.remove(state)
         atexit.unregister(self._abandon)
         try:
             for watcher in WATCHERS[:]:
-                watcher._on_closing(cluster)
+                watcher._on_closing(state)
         finally:
-            cluster.close()
+            state.close()
         return errors
 
     def _abandon(self, patient: bool = True) -> None:
         """Close without raising, when the process or a `with` block is ending for a reason of its own."""
-        cluster = self._cluster
-        if cluster.closed is not None:
+        state = self._state
+        if state.lifetime.closed is not None:
             return
         try:
             if patient:
                 # An update of a variable may matter to other clients, so it gets as long as it needs.
-                writing = any(lane.writes for pipeline in cluster.pipelines for lane in pipeline.lanes.values())
-                self._settle(Deadline(None if writing else _EXIT_SECONDS))
+                writing = any(epoch.writes for executor in state.executors.all for epoch in executor.epochs.values())
+                self._state.settle(Deadline(None if writing else _EXIT_SECONDS))
         except DeadlineExceededError:
             print(_ABANDONED, file=sys.stderr)
         except FarsideError:
@@ -240,7 +236,7 @@ def connect(
     from farside.transport.credentials import default_token
     from farside.transport.green import cooperate
 
-    registry.check_not_forked()
+    check_not_forked()
     cooperate(Promise)
     server_def = as_server_def(cluster)
     if token is None:
@@ -248,25 +244,25 @@ def connect(
     if token is None:
         token = default_token(server_def.token_file)
     heartbeat_timeout = check_seconds("heartbeat_timeout", heartbeat_timeout)
-    state = Cluster(
+    state = ContextState(
         Dialer(token, tls or getattr(cluster, "tls", None), heartbeat_timeout),
         keep_alive=check_seconds("keep_alive", keep_alive, zero=True),
         asynchronous=bool(asynchronous),
         placement=scopes.check_policy(placement),
     )
     try:
-        state.update(_members(cluster, server_def), timeout)
-        welcomes = [link.welcome for link in state.links]
+        state.membership.update(_members(cluster, server_def), timeout)
+        welcomes = [worker.welcome for worker in state.roster.workers]
         state.soft_placement = server_def.allow_soft_placement or all(w.allow_soft_placement for w in welcomes)
         timeouts = [welcome.operation_timeout for welcome in welcomes if welcome.operation_timeout]
-        state.operation_timeout = server_def.operation_timeout or max(timeouts, default=None)
+        state.lifetime.operation_timeout = server_def.operation_timeout or max(timeouts, default=None)
         if device is not None:
             state.default_device = resolve_device(str(device), state)
         for watcher in WATCHERS[:]:
             watcher._on_change(state)
         context = Context(state, heartbeat_timeout)
         atexit.register(context._abandon)
-        registry.OPEN.append(state)
+        OPEN.append(state)
     except BaseException:
         state.close()
         raise

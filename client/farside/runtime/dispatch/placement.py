@@ -10,34 +10,35 @@ from farside.core.dtypes import BY_NAME
 from farside.core.errors import FailedPreconditionError, InvalidArgumentError
 from farside.ops.state import TO_DEVICE
 from farside.runtime.call import Call
-from farside.runtime.cluster import Cluster
-from farside.runtime.devices import LOCAL, Device, RemoteDevice, VirtualDevice, resolve_device
+from farside.runtime.context.state import ContextState, current_context
+from farside.runtime.devices import LOCAL, Device, DeviceSet, resolve_device
 from farside.runtime.handles import Handle
-from farside.runtime.registry import current_cluster
+from farside.runtime.interceptors import VirtualDevice
 from farside.runtime.scopes import SCOPE, Scope
+from farside.runtime.workers.device import RemoteDevice
 
 
 def default_device() -> Device:
     """Where an op with no tensor input runs."""
-    cluster = current_cluster()
-    return SCOPE.get().device or (cluster.default_device if cluster else None) or LOCAL
+    context = current_context()
+    return SCOPE.get().device or (context.default_device if context else None) or LOCAL
 
 
-def cluster_of(inputs: Sequence[Handle]) -> Cluster | None:
+def context_of_inputs(inputs: Sequence[Handle]) -> ContextState | None:
     """The context of the remote inputs, which must all have the same."""
-    cluster = None
+    context = None
     for handle in inputs:
-        if handle.lane is not None:
-            theirs = handle.lane.device.cluster
-            if cluster is not None and theirs is not cluster:
-                raise mixed_contexts(cluster, theirs)
-            cluster = theirs
-    return cluster
+        if handle.epoch is not None:
+            theirs = handle.epoch.device.context
+            if context is not None and theirs is not context:
+                raise mixed_contexts(context, theirs)
+            context = theirs
+    return context
 
 
-def mixed_contexts(first: Cluster, second: Cluster) -> InvalidArgumentError:
-    first.check_open()
-    second.check_open()
+def mixed_contexts(first: DeviceSet, second: DeviceSet) -> InvalidArgumentError:
+    first.lifetime.check_open()
+    second.lifetime.check_open()
     return InvalidArgumentError(
         "an op cannot mix the tensors or devices of two contexts; move a value across with farside.asarray(x.numpy())"
     )
@@ -47,8 +48,8 @@ def _by_inputs(inputs: Sequence[Handle]) -> Device:
     held: dict[Device, int] = {}
     local = False
     for handle in inputs:
-        if handle.lane is not None:
-            device = handle.lane.device
+        if handle.epoch is not None:
+            device = handle.epoch.device
             held[device] = held.get(device, 0) + (handle.spec.nbytes or 0)
         elif not handle.literal:
             if not handle.device.is_local:
@@ -59,38 +60,38 @@ def _by_inputs(inputs: Sequence[Handle]) -> Device:
     return LOCAL if local else default_device()
 
 
-def chosen_device(call: Call, scope: Scope, cluster: Cluster | None) -> Device | None:
-    """The device that the op, the call or the scope asks for. `cluster` is that of the inputs."""
+def chosen_device(call: Call, scope: Scope, context: DeviceSet | None) -> Device | None:
+    """The device that the op, the call or the scope asks for. `context` is that of the inputs."""
     if call.target is not None or (call.op.pinned and not call.inputs[0].literal):
         device = call.inputs[0].device
     elif call.device is not None:
-        device = resolve_device(call.device, cluster)
+        device = resolve_device(call.device, context)
     elif scope.device is None:
         return None
     else:
         device = scope.device
-        if scope.by_name and cluster and isinstance(device, RemoteDevice) and device.cluster is not cluster:
-            device = resolve_device(scope.spec, cluster)
-    if cluster is not None and isinstance(device, RemoteDevice) and device.cluster is not cluster:
-        raise mixed_contexts(cluster, device.cluster)
+        if scope.by_name and context and isinstance(device, RemoteDevice) and device.context is not context:
+            device = resolve_device(scope.spec, context)
+    if context is not None and isinstance(device, RemoteDevice) and device.context is not context:
+        raise mixed_contexts(context, device.context)
     return device
 
 
 def place(call: Call, scope: Scope) -> Device:
     inputs = call.inputs
-    device = chosen_device(call, scope, cluster_of(inputs))
+    device = chosen_device(call, scope, context_of_inputs(inputs))
     if device is None:
         return _by_inputs(inputs)
     if not isinstance(device, VirtualDevice):
         for handle in inputs:
-            if handle.lane is None and not handle.device.is_local:
+            if handle.epoch is None and not handle.device.is_local:
                 return handle.device  # it alone knows whether its value may be copied off
     return device
 
 
-def check_copy(call: Call, handle: Handle, device: Device, scope: Scope, cluster: Cluster) -> None:
+def check_copy(call: Call, handle: Handle, device: Device, scope: Scope, context: DeviceSet) -> None:
     """Apply the placement policy to an input that is not on its op's device."""
-    policy = scope.policy or cluster.placement
+    policy = scope.policy or context.placement
     if policy == "silent" or handle.literal or call.op is TO_DEVICE:
         return
     if policy == "silent_for_int32" and handle.spec.dtype == BY_NAME["int32"]:
@@ -108,12 +109,12 @@ def check_copy(call: Call, handle: Handle, device: Device, scope: Scope, cluster
 
 def check_visible(first: RemoteDevice, second: RemoteDevice) -> None:
     """Raise if a ServerDef's device filters keep two devices from exchanging tensors."""
-    if first.link is second.link:
+    if first.worker is second.worker:
         return
     for viewer, other in ((first, second), (second, first)):
-        filters = viewer.link.welcome.device_filters
+        filters = viewer.worker.welcome.device_filters
         if filters and not any(DeviceSpec.parse(text).matches(other.spec) for text in filters):
             raise FailedPreconditionError(
-                f"the device filters of {viewer.link.task} ({', '.join(filters)}) do not let it see {other}; "
+                f"the device filters of {viewer.worker.task} ({', '.join(filters)}) do not let it see {other}; "
                 "add that device to them, or go through one that both see"
             )

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
 
 from farside.core.errors import FarsideError, UnavailableError
-from farside.core.wire.codec import decode_failure
+from farside.core.wire.codec import decode_failure, detached
 from farside_protos import worker_pb2 as pb
 
-if TYPE_CHECKING:
-    from farside.runtime.lane import Lane
+_MAX_CAUSES = 1024
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,30 @@ class Cause:
         return decode_failure(self.failure, self.call_site)
 
 
+class Causes:
+    """The latest failures of a context. `site_of` finds the line that issued the op of one."""
+
+    def __init__(self, site_of: Callable[[pb.Failure], str | None]) -> None:
+        self._site_of = site_of
+        self._known: dict[Hashable, Cause] = {}
+
+    def of(self, failure: pb.Failure, call_site: str | None = None) -> Cause:
+        """The one `Cause` for a failure, by whichever route news of it comes."""
+        key = (failure.executor, failure.op_id, failure.device, failure.kind)
+        cause = self._known.get(key)
+        if cause is None:
+            cause = self._known.setdefault(key, Cause(detached(failure), call_site or self._site_of(failure)))
+            for old in list(self._known)[:-_MAX_CAUSES]:
+                self._known.pop(old, None)
+        return cause
+
+
 @dataclass(eq=False)
-class Incident:
-    """Everything between an executor's first known failure and `clear_error`. Guarded by the executor's lock."""
+class ErrorState:
+    """An executor's failures, from the first that is known until `clear_error`. Guarded by the executor's lock."""
 
     # Each cause with the id of the first op of this executor that it struck, earliest first. Replaced, never changed.
     causes: tuple[tuple[int, Cause], ...] = ()
-    lanes: list[Lane] = field(default_factory=list)  # those that have halted
 
     @property
     def root(self) -> Cause:
@@ -93,19 +110,8 @@ class Incident:
             error.add_note(f"Also {other.failure.kind}: {other.error()}")
         return error
 
-    def report(self) -> ErrorReport:
-        discarded: dict[str, int] = {}
-        missed: dict[int, Any] = {}
-        unknown: list[IssuedOp] = []
-        for lane in self.lanes:
-            if lane.fate_unknown:
-                unknown += lane.ops_after(lane.good)
-            elif count := lane.count_after(max(lane.good, lane.failed)):
-                discarded[lane.device.name] = discarded.get(lane.device.name, 0) + count
-            for op_id, variables in lane.writes:
-                if op_id > lane.good:
-                    missed.update((id(variable), variable) for variable in variables)
+    def report(self, discarded: dict[str, int], missed: list[Any], unknown: list[IssuedOp]) -> ErrorReport:
         for _, cause in self.causes:
             cause.seen = True
         root, *others = (cause.error() for _, cause in self.causes)
-        return ErrorReport(root, others, discarded, list(missed.values()), unknown)
+        return ErrorReport(root, others, discarded, missed, unknown)

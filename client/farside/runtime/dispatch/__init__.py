@@ -1,0 +1,1 @@
+"""Placing an op, bringing its inputs to it and issuing it."""

@@ -1,0 +1,233 @@
+"""The fast path, for an op that the worker knows and whose inputs are all in one epoch.
+
+The slow path opens it for a scope and a thread by issuing an op there. Whatever could make that op's checks fail closes
+it again. So each function here is `instructions.append` with the checks taken out and the rest inlined.
+
+`express` serves any op. `unary` and `binary` serve operators and elementwise functions, and skip the making of a `Call`
+too. They repeat each other on purpose: a whole op costs about as much as ten Python calls. Whatever is out of the
+ordinary goes by the slow path, which alone raises errors.
+"""
+
+from __future__ import annotations
+
+import struct
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar
+
+from farside.core.call_site import user_frame
+from farside.core.dtypes import NAMES
+from farside.core.wire.attrs import attrs_key
+from farside.core.wire.protocol import pack_word
+from farside.ops.table import Op
+from farside.runtime.call import Call
+from farside.runtime.dispatch.instructions import definition_for
+from farside.runtime.execution.epoch import Epoch
+from farside.runtime.execution.remote_handle import RemoteHandle
+from farside.runtime.handles import Handle, Operand
+from farside.runtime.operands import scalar_dtype, to_handles
+from farside.runtime.scopes import SCOPE, THREAD, Scope
+
+T = TypeVar("T", bound=Operand)
+
+# Instructions within these bounds are held in check by the bound on ops alone.
+_MAX_INPUTS = 32
+_MAX_LITERAL_BYTES = 16
+
+# How a Python scalar is packed into one word. A value that does not fit makes `struct` raise, and goes the slow way.
+_WORD_FORMATS = {
+    "bool": "?7x",
+    "int8": "b7x",
+    "int16": "h6x",
+    "int32": "i4x",
+    "int64": "q",
+    "uint8": "B7x",
+    "uint16": "H6x",
+    "uint32": "I4x",
+    "uint64": "Q",
+    "float32": "f4x",
+    "float64": "d",
+}
+
+
+def express(call: Call, scope: Scope) -> tuple[Handle, ...] | None:
+    """Issue an op, or give None."""
+    epoch = None
+    key: list[Any] = [call.op, attrs_key(call.attrs) if call.attrs else (), call.reuse, b""]  # as in `definition_for`
+    words = []
+    handle: Any
+    for handle in call.inputs:
+        if handle.epoch is None:
+            if not handle.literal or handle.spec.nbytes > _MAX_LITERAL_BYTES:
+                return None
+            key.append((handle.spec._key,))
+            words.append(handle.array.tobytes())
+        elif epoch is None or handle.epoch is epoch:
+            epoch = handle.epoch
+            key.append(handle.spec._key)
+            words.append(handle.id)
+        else:
+            return None
+    if epoch is None or epoch.scope is not scope.token or epoch.thread is not THREAD.token or len(words) > _MAX_INPUTS:
+        return None
+    if call.device is not None and call.device is not epoch.device:
+        return None
+    frame, sequencer, target = user_frame(sys._getframe(2)), epoch.sequencer, call.target
+    with sequencer.lock:
+        definition = epoch.queue.definitions.get(tuple(key))
+        if definition is None or epoch.scope is None:
+            return None
+        specs = definition.outputs
+        op_id = sequencer.last_id + (len(specs) or 1)
+        if op_id >= sequencer.admitted:
+            return None
+        if target is not None and (call.inputs[0].epoch is None or specs[0]._key != key[4]):
+            return None
+        sequencer.last_id = op_id
+        outputs: tuple[RemoteHandle, ...] = ()
+        tensor = op_id - len(specs)
+        for spec in specs:
+            tensor += 1
+            handle = RemoteHandle()
+            handle.spec = spec
+            handle.copies = None
+            handle.id = tensor
+            handle.epoch = epoch
+            handle.__del__ = MethodType(epoch.append, pack_word(-tensor))
+            outputs += (handle,)
+        instruction = definition.pack(definition.opcode, op_id, *words)
+        epoch.log += (op_id, definition, frame.f_code, frame.f_lasti)
+        epoch.code += instruction
+        if call.writes:
+            epoch.writes += ((op_id, call.writes),)
+        if target is not None:
+            target._h = handle
+    if epoch.worker.idle:
+        epoch.worker.wake()
+    return outputs
+
+
+def _learn(epoch: Epoch, key: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
+    """Add the template for an op that has just gone by the slow path."""
+    op = key[0]
+    if epoch.scope is not SCOPE.get().token or key in epoch.templates or op.stateful:
+        return
+    if not all(isinstance(part, str) or part in (bool, int, float) for part in key[1:]):
+        return
+    inputs = to_handles(op, operands, keep=False)
+    kinds: Any = tuple([x._h.spec.dtype if isinstance(x, Operand) else type(x) for x in operands])
+    layout = "<qq"
+    for position, handle in enumerate(inputs):
+        if not handle.literal:
+            if handle.spec._key != key[1 + position]:  # its shape was not known when the key was made
+                return
+            layout += "q"
+        elif handle.spec.dtype == scalar_dtype(op, position, kinds) and NAMES[handle.spec.dtype] in _WORD_FORMATS:
+            layout += _WORD_FORMATS[NAMES[handle.spec.dtype]]
+        else:
+            return
+    with epoch.sequencer.lock:
+        if epoch.scope is not None:
+            definition = definition_for(epoch, Call(op, inputs, {}), inputs)
+            epoch.templates[key] = (definition.opcode, struct.Struct(layout).pack, definition.outputs[0], definition)
+
+
+def fast_paths(
+    cls: type[T], apply: Callable[..., tuple[Handle, ...]]
+) -> tuple[Callable[[Op, Any], T], Callable[[Op, Any, Any], T]]:
+    """`unary(op, x)` and `binary(op, a, b)` for a tensor class. Call them straight from a public function."""
+    new, get_scope, get_frame = object.__new__, SCOPE.get, sys._getframe
+
+    def slow(op: Op, operands: tuple[Any, ...], epoch: Epoch | None = None, key: Any = None) -> T:
+        result = new(cls)
+        result._h = apply(op, operands, {})[0]
+        if epoch is not None and result._h.epoch is epoch:
+            _learn(epoch, key, operands)
+        return result
+
+    def unary(op: Op, a: Any) -> T:
+        x: Any
+        if type(a) is not cls or (epoch := (x := a._h).epoch) is None:
+            return slow(op, (a,))
+        if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
+            return slow(op, (a,))
+        key = (op, x.spec._key)
+        frame = get_frame(2)
+        if frame.f_code is not epoch.caller:
+            frame = user_frame(frame)
+            epoch.caller = frame.f_code
+        sequencer = epoch.sequencer
+        with sequencer.lock:
+            op_id = sequencer.last_id + 1
+            template = epoch.templates.get(key)
+            if template is not None and op_id < sequencer.admitted:
+                opcode, pack, spec, definition = template
+                instruction = pack(opcode, op_id, x.id)
+                sequencer.last_id = op_id
+                handle = RemoteHandle()
+                handle.spec = spec
+                handle.copies = None
+                handle.id = op_id
+                handle.epoch = epoch
+                handle.__del__ = MethodType(epoch.append, pack_word(-op_id))
+                epoch.log += (op_id, definition, frame.f_code, frame.f_lasti)
+                epoch.code += instruction
+                if epoch.worker.idle:
+                    epoch.worker.wake()
+                result = new(cls)
+                result._h = handle
+                return result
+        return slow(op, (a,), epoch, key)
+
+    def binary(op: Op, a: Any, b: Any) -> T:
+        # `x` and `y` keep the handles alive, and so their releases behind this op, whatever other threads do.
+        x: Any
+        y: Any
+        key: Any
+        if type(a) is cls and (epoch := (x := a._h).epoch) is not None:
+            first = x.id
+            if type(b) is not cls:
+                key, second = (op, x.spec._key, type(b)), b
+            elif (y := b._h).epoch is epoch:
+                key, second = (op, x.spec._key, y.spec._key), y.id  # type: ignore[attr-defined]
+            else:
+                return slow(op, (a, b))
+        elif type(b) is cls and type(a) is not cls and (epoch := (y := b._h).epoch) is not None:
+            key, first, second = (op, type(a), y.spec._key), a, y.id
+        else:
+            return slow(op, (a, b))
+        if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
+            return slow(op, (a, b))
+        frame = get_frame(2)
+        if frame.f_code is not epoch.caller:
+            frame = user_frame(frame)
+            epoch.caller = frame.f_code
+        sequencer = epoch.sequencer
+        with sequencer.lock:
+            op_id = sequencer.last_id + 1
+            template = epoch.templates.get(key)
+            if template is not None and op_id < sequencer.admitted:
+                opcode, pack, spec, definition = template
+                try:
+                    instruction = pack(opcode, op_id, first, second)
+                except (struct.error, OverflowError):
+                    pass
+                else:
+                    sequencer.last_id = op_id
+                    handle = RemoteHandle()
+                    handle.spec = spec
+                    handle.copies = None
+                    handle.id = op_id
+                    handle.epoch = epoch
+                    handle.__del__ = MethodType(epoch.append, pack_word(-op_id))
+                    epoch.log += (op_id, definition, frame.f_code, frame.f_lasti)
+                    epoch.code += instruction
+                    if epoch.worker.idle:
+                        epoch.worker.wake()
+                    result = new(cls)
+                    result._h = handle
+                    return result
+        return slow(op, (a, b), epoch, key)
+
+    return unary, binary

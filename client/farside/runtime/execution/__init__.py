@@ -1,0 +1,1 @@
+"""Queues, their epochs, an executor's state and its error state."""

@@ -1,0 +1,19 @@
+"""What all the queues of one executor share while ops are issued."""
+
+from __future__ import annotations
+
+import threading
+
+from farside.core.waiting import Signal
+
+
+class Sequencer:
+    """Gives ops their ids, which rise in issue order across the executor, and counts what is in flight."""
+
+    def __init__(self) -> None:
+        # The executor's one lock, for these fields, its epochs and its queues' signatures. Nothing blocks under it.
+        self.lock = threading.RLock()
+        self.last_id = 0
+        self.admitted = 0  # ids below this are within the bound on ops; 0 sends every op by the slow path
+        self.load = 0  # of the ops in flight, against the bound on bytes
+        self.signal = Signal()  # ops have settled, or an error has come

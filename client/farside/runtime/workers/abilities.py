@@ -1,0 +1,46 @@
+"""What a worker can run, as it said at the start of the session."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from farside.core.dtypes import NAMES, DType
+from farside.ops.table import Op
+from farside_protos import worker_pb2 as pb
+
+# A worker of the first release does not list what it has. That is every built-in op and dtype but these.
+LATER_OPS = frozenset({"file.claim"})
+LATER_DTYPES: frozenset[str] = frozenset()
+
+
+def _has(name: str, listed: frozenset[str] | None, later: frozenset[str]) -> bool:
+    return name not in later if listed is None else name in listed
+
+
+class Abilities:
+    def __init__(self, welcome: pb.Welcome) -> None:
+        self._version = welcome.version
+        self._plugin_ops = dict(welcome.plugin_ops)
+        listed = welcome.HasField("abilities")
+        self._ops = frozenset(welcome.abilities.ops) if listed else None
+        self._dtypes = frozenset(welcome.abilities.dtypes) if listed else None
+
+    def lack(self, ops: Iterable[Op], dtypes: Iterable[DType] = ()) -> tuple[Op | None, str] | None:
+        """The first of these that the worker lacks: the op if it is one, and what to say after the worker's name."""
+        for op in ops:
+            if op.version:
+                if (theirs := self._plugin_ops.get(op.name)) != op.version:
+                    has = "does not have this op" if theirs is None else f"has this op from {theirs}"
+                    return op, (
+                        f"{has}, and the client has it from {op.version}; "
+                        "start the worker with `farside worker --plugin` and the same plug-in"
+                    )
+            elif not _has(op.name, self._ops, LATER_OPS):
+                return op, self._too_old("this op")
+        for dtype in dtypes:
+            if not _has(NAMES[dtype], self._dtypes, LATER_DTYPES):
+                return None, self._too_old(f"the dtype {NAMES[dtype]}")
+        return None
+
+    def _too_old(self, what: str) -> str:
+        return f"runs Farside {self._version}, which does not have {what}; upgrade that worker to the client's release"
