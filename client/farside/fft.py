@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from farside.array_api.tensor import Tensor, TensorLike, call, plain
-from farside.core.dtypes import as_dtype
+from farside.core.dtypes import REAL_FLOATING, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import integer, number
 from farside.runtime import DeviceLike
@@ -103,7 +103,7 @@ def _sampling(n: int, d: float, dtype: Any) -> tuple[int, float]:
     n, d = integer(plain(n), "n"), number(plain(d), "d")
     if n < 1 or d == 0:
         raise InvalidArgumentError(f"n must be at least 1 and d must not be zero, but they are {n} and {d}")
-    if dtype is not None and as_dtype(dtype).kind != "f":
+    if dtype is not None and as_dtype(dtype) not in REAL_FLOATING:
         raise DTypeError(f"frequencies have a real floating-point dtype, not {as_dtype(dtype)}")
     return n, 1.0 / (n * d)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from farside.array_api.data_types import astype
 from farside.array_api.tensor import Axes, Tensor, TensorLike, call, known_size, plain, shaped
-from farside.core.dtypes import as_dtype
+from farside.core.dtypes import BOOLEAN, EXACT, as_dtype
 from farside.core.errors import InvalidArgumentError
 from farside.ops.shapes import broadcast, check_broadcasts_to, integers, one_axis
 from farside.runtime import SCOPE, DeviceLike, device_near
@@ -161,7 +161,7 @@ def _check_range(first: int, last: int, dtype: Any) -> None:
     if first > last:
         raise InvalidArgumentError(f"there is no integer from {first} to {last}; low must be below high")
     dtype = as_dtype(dtype)
-    if dtype.kind in "biu":
-        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if dtype in EXACT:
+        least, most = (0, 1) if dtype in BOOLEAN else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if first < least or last > most:
             raise InvalidArgumentError(f"the integers from {first} to {last} do not all fit {dtype}")

@@ -1,14 +1,18 @@
 """What the rules refuse, and what they make of unknown dimensions. No kernel runs here unless a test says so."""
 
+import ast
 import itertools
+import re
 import tracemalloc
 
 import numpy as np
 import pytest
+from doc_blocks import ROOT
 from ops.op_cases import CASES, indexing_call
 
 import farside as far
 from farside import TensorSpec, errors
+from farside.core import dtypes
 from farside.ops.indexing import WINDOW
 from farside.ops.table import OPS, infer_outputs
 
@@ -122,3 +126,50 @@ def test_rules_allocate_nothing_for_large_shapes():
 def test_a_window_that_does_not_fit_is_not_cut_short(start):
     with pytest.raises(errors.OutOfRangeError):
         far.execute("getitem", far.zeros((1, 5)), start, index=("...", (WINDOW, 2, 1)))
+
+
+@pytest.mark.parametrize("name", dtypes.BY_NAME)
+def test_each_dtype_is_in_one_basic_category_in_either_byte_order(name):
+    basic = {
+        "bool": dtypes.BOOLEAN,
+        "int": dtypes.SIGNED,
+        "uint": dtypes.UNSIGNED,
+        "float": dtypes.REAL_FLOATING,
+        "complex": dtypes.COMPLEX,
+    }
+    for dtype in (np.dtype(name), np.dtype(name).newbyteorder()):
+        assert [stem for stem, category in basic.items() if dtype in category] == [name.rstrip("0123456789")]
+
+
+def lines_that_classify_a_dtype(source):
+    """Many things have a `kind`, so a dtype's is told by its owner's name or by the letters it is compared with."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            if node.attr in ("issubdtype", "iscomplexobj", "isrealobj", "typecodes") or re.fullmatch(
+                r"(?is)np\.isdtype|.*(dtype|result_type).*\.kind", ast.unparse(node)
+            ):
+                yield node.lineno
+        elif isinstance(node, ast.Compare) and re.search(r"kind (==|!=|in|not in) .?'[biufcOV]+'", ast.unparse(node)):
+            yield node.lineno
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("k = x.dtype.kind", True),
+        ("as_dtype(x).kind", True),
+        ("target.kind not in 'cb'", True),
+        ("source.kind in ('i', 'u')", True),
+        ("np.issubdtype(d, np.floating)", True),
+        ("device.kind == 'CPU'", False),
+    ],
+)
+def test_the_search_for_code_that_classifies_dtypes(source, found):
+    assert any(lines_that_classify_a_dtype(source)) == found
+
+
+def test_dtypes_are_classified_only_by_the_categories_of_core_dtypes():
+    paths = [path for folder in ("client", "server") for path in (ROOT / folder).rglob("*.py")]
+    assert paths
+    found = {f"{path}:{line}" for path in paths for line in lines_that_classify_a_dtype(path.read_text("utf-8"))}
+    assert found == set()

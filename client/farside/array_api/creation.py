@@ -58,7 +58,7 @@ def _host_array(obj: Any, dtype: DType | None, copy: bool | None) -> Array:
             array = np.asarray(obj, dtype, copy=False if copy is False else None)
     except (TypeError, ValueError, OverflowError) as error:
         raise translate(error) from None
-    if type(obj) is int and array.dtype.kind == "O":
+    if type(obj) is int and array.dtype == object:
         raise IntegerOverflowError(f"{obj} does not fit in 64 bits; pass a floating-point dtype")
     as_dtype(array.dtype)
     return array

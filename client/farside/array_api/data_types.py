@@ -9,7 +9,19 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.tensor import Tensor, TensorLike, call
-from farside.core.dtypes import BY_NAME, DType, as_dtype
+from farside.core.dtypes import (
+    BOOLEAN,
+    BY_NAME,
+    COMPLEX,
+    FLOATING,
+    INTEGRAL,
+    NUMERIC,
+    REAL_FLOATING,
+    SIGNED,
+    UNSIGNED,
+    DType,
+    as_dtype,
+)
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import choice
 from farside.runtime import DeviceLike, resolve_device
@@ -30,13 +42,13 @@ complex64 = BY_NAME["complex64"]
 complex128 = BY_NAME["complex128"]
 
 _KINDS = {
-    "bool": "b",
-    "signed integer": "i",
-    "unsigned integer": "u",
-    "integral": "iu",
-    "real floating": "f",
-    "complex floating": "c",
-    "numeric": "iufc",
+    "bool": BOOLEAN,
+    "signed integer": SIGNED,
+    "unsigned integer": UNSIGNED,
+    "integral": INTEGRAL,
+    "real floating": REAL_FLOATING,
+    "complex floating": COMPLEX,
+    "numeric": NUMERIC,
 }
 
 
@@ -80,7 +92,7 @@ def can_cast(from_: Any, to: Any, /) -> builtins.bool:
 
 def finfo(type: Any, /) -> FloatInfo:
     dtype = _dtype_of(type)
-    if dtype.kind not in "fc":
+    if dtype not in FLOATING:
         raise DTypeError(f"finfo describes floating-point dtypes, not {dtype}; use iinfo for integers")
     info = np.finfo(dtype)
     return FloatInfo(
@@ -90,7 +102,7 @@ def finfo(type: Any, /) -> FloatInfo:
 
 def iinfo(type: Any, /) -> IntInfo:
     dtype = _dtype_of(type)
-    if dtype.kind not in "iu":
+    if dtype not in INTEGRAL:
         raise DTypeError(f"iinfo describes integer dtypes, not {dtype}; use finfo for floating point")
     info = np.iinfo(dtype)
     return IntInfo(info.bits, info.max, info.min, dtype)
@@ -101,7 +113,7 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
         return any(isdtype(dtype, one) for one in kind)
     if isinstance(kind, str):
         choice(kind, "kind", *_KINDS)
-        return as_dtype(dtype).kind in _KINDS[kind]
+        return as_dtype(dtype) in _KINDS[kind]
     return as_dtype(dtype) == as_dtype(kind)
 
 

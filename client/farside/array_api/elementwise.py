@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from farside.array_api.tensor import Tensor, TensorLike, binary, call, shaped, unary
+from farside.core.dtypes import INTEGRAL, REAL_FLOATING
 from farside.ops.table import OPS
 
 
@@ -76,14 +77,14 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
     """`x` held between the bounds that are given. A floating-point `x` keeps its dtype."""
     x = shaped(x)
     dtype = x.dtype
-    if dtype.kind in "iu":  # A bound beyond the dtype's range holds for every element.
+    if dtype in INTEGRAL:  # A bound beyond the dtype's range holds for every element.
         min = None if type(min) is int and min <= np.iinfo(dtype).min else min
         max = None if type(max) is int and max >= np.iinfo(dtype).max else max
     if max is not None:
         result = minimum(x if min is None else maximum(x, min), max)
     else:
         result = call("astype", x, dtype=dtype) if min is None else maximum(x, min)
-    return result.astype(dtype, copy=False) if result.dtype.kind == dtype.kind == "f" else result
+    return result.astype(dtype, copy=False) if {result.dtype, dtype} <= REAL_FLOATING else result
 
 
 def conj(x: TensorLike, /) -> Tensor:

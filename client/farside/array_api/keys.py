@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from farside.core.dtypes import BOOLEAN, EXACT
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape
 from farside.ops.indexing import ELLIPSIS, OPERAND, ROW, WINDOW, check_position
@@ -167,7 +168,7 @@ def _item(item: Any) -> Any:
             array = np.asarray(item)
         except ValueError as error:
             raise InvalidArgumentError(f"this list is not a valid index: {error}") from None
-        if array.dtype.kind in "biu" or not array.size:
+        if array.dtype in EXACT or not array.size:
             return array if array.size else array.astype(np.intp)
     elif hasattr(item, "__index__"):
         return operator.index(item)
@@ -187,4 +188,4 @@ def _width(item: Any) -> int:
     """How many axes an item indexes."""
     if item is None or item is ...:
         return 0
-    return int(item.ndim) if type(item) is not slice and item.dtype.kind == "b" else 1
+    return int(item.ndim) if type(item) is not slice and item.dtype in BOOLEAN else 1

@@ -23,7 +23,7 @@ import numpy as np
 
 from farside.array_api import keys
 from farside.array_api.keys import Key
-from farside.core.dtypes import Array
+from farside.core.dtypes import INTEGRAL, Array
 from farside.core.errors import DeadlineExceededError, DTypeError, FarsideError, InvalidArgumentError, translate
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.core.waiting import bounded, holding
@@ -148,7 +148,7 @@ class Storage(Operand):
     def _assignable(self, value: Any) -> Any:
         """Single numbers have to fit the dtype, as in NumPy, whereas arrays are cast."""
         dtype = self._spec().dtype
-        if dtype.kind in "iu" and isinstance(value, (float, np.floating, np.integer)):
+        if dtype in INTEGRAL and isinstance(value, (float, np.floating, np.integer)):
             if not math.isfinite(value):
                 raise InvalidArgumentError(f"{value} cannot be stored as {dtype}")
             return int(value)

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from farside.array_api import keys, operators, printing
-from farside.core.dtypes import Array, DType, as_dtype
+from farside.core.dtypes import INTEGRAL, ORDERED, SUPPORTED, Array, Category, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.ops.shapes import product
 from farside.ops.table import OPS
@@ -105,8 +105,8 @@ class Tensor(operators.Operators):
             )
         return self._read(timeout).item()
 
-    def _scalar(self, kinds: str, wanted: str) -> Any:
-        if self.dtype.kind not in kinds or self.size not in (1, None):
+    def _scalar(self, allowed: Category, wanted: str) -> Any:
+        if self.dtype not in allowed or self.size not in (1, None):
             raise DTypeError(f"a {self.dtype} tensor of shape {self.shape} cannot be converted to {wanted}")
         return self._read().item()
 
@@ -114,19 +114,19 @@ class Tensor(operators.Operators):
         return bool(self.item())
 
     def __int__(self) -> int:
-        return int(self._scalar("biuf", "an int"))
+        return int(self._scalar(ORDERED, "an int"))
 
     def __float__(self) -> float:
-        return float(self._scalar("biuf", "a float"))
+        return float(self._scalar(ORDERED, "a float"))
 
     def __complex__(self) -> complex:
-        return complex(self._scalar("biufc", "a complex"))
+        return complex(self._scalar(SUPPORTED, "a complex"))
 
     def __round__(self, ndigits: int | None = None, /) -> Any:
-        return round(self._scalar("biuf", "a rounded number; use farside.round"), ndigits)
+        return round(self._scalar(ORDERED, "a rounded number; use farside.round"), ndigits)
 
     def __index__(self) -> int:
-        return operator.index(self._scalar("" if self.ndim else "iu", "an index"))
+        return operator.index(self._scalar(frozenset() if self.ndim else INTEGRAL, "an index"))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is not False:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from farside.array_api.tensor import Axes, Tensor, TensorLike, call, plain, shaped
+from farside.core.dtypes import BOOLEAN
 from farside.core.errors import InvalidArgumentError
 from farside.ops.shapes import integer, one_axis, replaced
 
@@ -32,5 +33,5 @@ def diff(
         x = call("concat", *edge, axis=axis)
     before = (slice(None),) * axis
     for _ in range(n):
-        x = call("not_equal" if x.dtype.kind == "b" else "subtract", x[*before, 1:], x[*before, :-1])
+        x = call("not_equal" if x.dtype in BOOLEAN else "subtract", x[*before, 1:], x[*before, :-1])
     return x

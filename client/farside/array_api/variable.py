@@ -11,6 +11,7 @@ from farside.array_api.creation import asarray
 from farside.array_api.keys import Key, as_integers
 from farside.array_api.storage import Storage
 from farside.array_api.tensor import Tensor, TensorLike, wrap
+from farside.core.dtypes import INTEGRAL
 from farside.core.errors import translate
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops import variables
@@ -94,7 +95,7 @@ class Variable(Tensor):
             return value
         try:
             natural, dtype = np.asarray(value), self.dtype
-            fits = np.can_cast(natural.dtype, dtype, "same_kind") or {natural.dtype.kind, dtype.kind} == {"i", "u"}
+            fits = np.can_cast(natural.dtype, dtype, "same_kind") or {natural.dtype, dtype} <= INTEGRAL
             return np.asarray(value, dtype) if fits or not natural.size else natural
         except (TypeError, ValueError, OverflowError) as error:
             raise translate(error) from None

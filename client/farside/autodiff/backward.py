@@ -8,6 +8,7 @@ from typing import Any
 from farside.array_api.creation import asarray, ones_like
 from farside.array_api.tensor import Tensor, call, unary, wrap
 from farside.autodiff.registry import Complex, RecordedOp
+from farside.core.dtypes import COMPLEX, REAL_FLOATING
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.backward import SUM_ROWS
@@ -29,9 +30,9 @@ def _scope_on(device: Device, outer: Scope) -> Scope:
 
 def seed(target: Tensor, weight: Any) -> Tensor:
     """The gradient that the backward pass starts from."""
-    kind = target.dtype.kind
-    if kind != "f" and (kind != "c" or weight is None):
-        advice = "take its real part or its absolute value" if kind == "c" else "integers and booleans have no gradient"
+    is_complex = target.dtype in COMPLEX
+    if target.dtype not in REAL_FLOATING and (not is_complex or weight is None):
+        advice = "take its real part or its absolute value" if is_complex else "integers and booleans have no gradient"
         raise DTypeError(f"the target must have a real floating-point dtype, not {target.dtype}; {advice}")
     with within(_scope_on(target.device, SCOPE.get())):
         if weight is None:
@@ -120,7 +121,7 @@ def _differentiate(op: RecordedOp, needs: list[bool], upstream: list[Any]) -> li
             op=op.name,
         )
     conjugate = False
-    if entry.complex is not Complex.COVERED and "c" in [spec.dtype.kind for spec in (*op.specs, *op.output_specs)]:
+    if entry.complex is not Complex.COVERED and any(s.dtype in COMPLEX for s in (*op.specs, *op.output_specs)):
         if entry.complex is Complex.REFUSED:
             raise UnimplementedError(f"the gradient of {op.name} does not cover complex numbers", op=op.name)
         conjugate = True
@@ -144,7 +145,7 @@ def _differentiate(op: RecordedOp, needs: list[bool], upstream: list[Any]) -> li
             if type(result) is not Tensor or result._spec()._key != spec._key or spec.nbytes is None:
                 with within(_fitting_scope(op, result)):
                     result = _fitted(op, position, result)
-            if conjugate and spec.dtype.kind == "c":
+            if conjugate and spec.dtype in COMPLEX:
                 result = call("conj", result)
             if isinstance(device := result._device(), VirtualDevice) and device is not (home := op.devices[position]):
                 copy_off = getattr(device, "_copy_on_gradient", None)
@@ -178,7 +179,7 @@ def _fitted(op: RecordedOp, position: int, gradient: Any) -> Tensor:
         if result.dtype.char == "e":  # the input may hold a sum that float16 cannot
             result = result.astype(spec.dtype, copy=False)
         result = call("backward.sum_like", result, op.inputs[position])
-    if result.dtype.kind == "c" and spec.dtype.kind != "c":
+    if result.dtype in COMPLEX and spec.dtype not in COMPLEX:
         result = call("real", result)
     return result.astype(spec.dtype, copy=False)
 

@@ -12,6 +12,7 @@ from farside.array_api.variable import Variable
 from farside.autodiff.registry import CONSTANT, GRADIENTS, Gradient, RecordedOp
 from farside.autodiff.tape import interested
 from farside.core import nest
+from farside.core.dtypes import FLOATING
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.backward import STOP_GRADIENT
 from farside.runtime import Call, Handle, apply, dispatch_call, scopes
@@ -39,7 +40,7 @@ class _Witness:
     def see(self, inputs: Sequence[Handle], outputs: Sequence[Handle]) -> None:
         if outputs:
             for handle in inputs:
-                if handle not in self.own and not handle.literal and handle.spec.dtype.kind in "fc":
+                if handle not in self.own and not handle.literal and handle.spec.dtype in FLOATING:
                     self.outsiders[handle] = None
         self.own.update(outputs)
 

@@ -15,6 +15,7 @@ from farside.array_api.variable import Variable
 from farside.autodiff.backward import backpropagate, seed
 from farside.autodiff.registry import CONSTANT, GRADIENTS, Gradient, RecordedOp
 from farside.core import nest
+from farside.core.dtypes import FLOATING
 from farside.core.errors import DTypeError, FailedPreconditionError, InvalidArgumentError
 from farside.ops.table import Attrs
 from farside.runtime import ABSENT, LOCAL, Call, Handle, copy_to, dispatch_call, scopes
@@ -55,7 +56,7 @@ class GradientTape:
         """Follow a tensor, or nested lists and dicts of them, from the value that it has now."""
         self._check_unused()
         for tensor in _tensors(tensors, "what a tape watches")[0]:
-            if tensor.dtype.kind not in "fc":
+            if tensor.dtype not in FLOATING:
                 raise DTypeError(f"only floating-point tensors have gradients, not {tensor.dtype}; convert with astype")
             self._watched[id(tensor)] = (tensor, self._follow(_identity(tensor)))
 
@@ -102,7 +103,7 @@ class GradientTape:
             return None
         if gradient is not None and gradient.variables is not None:
             for position in gradient.variables(attrs):
-                if inputs[position].spec.dtype.kind in "fc":
+                if inputs[position].spec.dtype in FLOATING:
                     self._follow(inputs[position])
         known = self._slots.get
         slots = [known(_key(handle), 0) for handle in inputs]
@@ -121,7 +122,7 @@ class GradientTape:
         sized = True
         for handle in outputs:
             slot, spec = 0, handle.spec
-            if spec.dtype.kind in "fc":
+            if spec.dtype in FLOATING:
                 slot = self._slots[_key(handle)] = next(self._numbers)
             output_slots.append(slot)
             output_specs.append(spec)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from farside.core.dtypes import BOOLEAN
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.interpreter import Allowance, Interpreter
@@ -47,7 +48,7 @@ def _function(*specs: TensorSpec, program: bytes, linked: bool = False) -> tuple
 
 
 def check_predicate(spec: TensorSpec, what: str) -> None:
-    if spec.dtype.kind != "b":
+    if spec.dtype not in BOOLEAN:
         raise DTypeError(f"{what} must be a boolean, not {spec.dtype}; compare it with something, as in x > 0")
     if product(spec.shape) not in (1, None):
         raise InvalidArgumentError(f"{what} must be one value, not shape {spec.shape}; reduce it with any or all")

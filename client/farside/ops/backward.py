@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array, DType
+from farside.core.dtypes import BOOLEAN, FLOATING, Array, DType
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.blocks import blockwise, by_element, fold, shortcut
@@ -35,7 +35,7 @@ def _add_at_rule(x: TensorSpec, values: TensorSpec, /, *operands: TensorSpec, in
 
 
 def _may_repeat(operands: Sequence[Array | TensorSpec]) -> bool:
-    return any(operand.ndim and operand.dtype.kind != "b" for operand in operands)
+    return any(operand.ndim and operand.dtype not in BOOLEAN for operand in operands)
 
 
 def _rows_bytes(x: Array | TensorSpec, operands: Sequence[Array | TensorSpec], index: Any) -> float:
@@ -66,7 +66,7 @@ def _add_at_in_place(x: Array, values: Array, /, *operands: Array, index: tuple[
 def _add_at_workspace(x: TensorSpec, values: TensorSpec, /, *operands: TensorSpec, index: Any) -> int:
     needed = mask_bytes(x, operands, index)
     if not _may_repeat(operands):  # What a mask selects is copied, and may be everything.
-        return needed + (x.nbytes or 0) * any(operand.dtype.kind == "b" for operand in operands)
+        return needed + (x.nbytes or 0) * any(operand.dtype in BOOLEAN for operand in operands)
     if x.dtype == np.float16:
         needed += int(min(_rows_bytes(x, operands, index), 4 * elements(x))) + 4 * elements(values)
     return needed + sum(map(elements, operands)) * (x.ndim == 1)
@@ -110,7 +110,7 @@ def _reshape_like(x: Array, like: Array, /) -> Array:
 
 
 def _tanh_rule(gradient: TensorSpec, y: TensorSpec, /) -> TensorSpec:
-    if gradient.dtype != y.dtype or y.dtype.kind not in "fc":
+    if gradient.dtype != y.dtype or y.dtype not in FLOATING:
         raise DTypeError(f"expected two tensors of one floating-point dtype, not {gradient.dtype} and {y.dtype}")
     return TensorSpec(broadcast(gradient.shape, y.shape), y.dtype)
 
@@ -133,7 +133,7 @@ def _ones(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def _sum_rows_rule(x: TensorSpec, /) -> TensorSpec:
-    if x.ndim != 2 or x.dtype.kind not in "fc":
+    if x.ndim != 2 or x.dtype not in FLOATING:
         raise DTypeError(f"expected a floating-point matrix, not {x.dtype} with shape {x.shape}")
     return TensorSpec(x.shape[1:], x.dtype)
 

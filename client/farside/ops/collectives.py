@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from farside.core.dtypes import Array, DType, as_dtype
+from farside.core.dtypes import BOOLEAN, COMPLEX, EXACT, Array, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops.binding import is_exclusive
@@ -84,11 +84,11 @@ def _rounds(flat: Array, count: int) -> list[list[slice]]:
 def reduction_dtypes(dtype: DType, reduction: Any) -> tuple[DType, DType]:
     """The dtype in which a reduction is worked out, and that of its result."""
     choice(reduction, "op", *_UFUNCS)
-    if reduction in ("max", "min") and dtype.kind == "c":
+    if reduction in ("max", "min") and dtype in COMPLEX:
         raise DTypeError(f"complex numbers have no order, so they have no {reduction}")
-    if reduction == "mean" and dtype.kind in "biu":
+    if reduction == "mean" and dtype in EXACT:
         dtype = as_dtype("float64")
-    elif reduction in ("sum", "prod") and dtype.kind == "b":
+    elif reduction in ("sum", "prod") and dtype in BOOLEAN:
         dtype = INDEX
     return as_dtype("float32") if dtype == np.float16 else dtype, dtype
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array, DType, as_dtype
+from farside.core.dtypes import BOOLEAN, INTEGRAL, Array, DType, as_dtype
 from farside.core.errors import DTypeError, IntegerOverflowError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.shapes import (
@@ -64,9 +64,9 @@ def _arange_rule(*, start: Any, stop: Any = None, step: Any = 1, dtype: Any = No
     if dtype is None:
         dtype = "int64" if all(isinstance(bound, int) for bound in bounds) else "float64"
     result = TensorSpec((length,), dtype)
-    if result.dtype.kind == "b":
+    if result.dtype in BOOLEAN:
         raise DTypeError("a range needs a numeric dtype, not bool")
-    if result.dtype.kind in "iu" and length:
+    if result.dtype in INTEGRAL and length:
         limits = np.iinfo(result.dtype)
         if not all(limits.min <= int(end) <= limits.max for end in (start, start + step * (length - 1))):
             raise IntegerOverflowError(f"a range from {start} to {stop} does not fit {result.dtype}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array, as_dtype
+from farside.core.dtypes import COMPLEX, INTEGRAL, Array, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.blocks import by_element, shortcut
@@ -49,20 +49,20 @@ def _into_first(ufunc: Kernel) -> Kernel:
 
 def _pow_in_place(x1: Array, x2: Array) -> Any:
     # NumPy would stop at the first such element, with the earlier ones written.
-    if x1.dtype.kind in "iu" and x1.size and x2.min() < 0:
+    if x1.dtype in INTEGRAL and x1.size and x2.min() < 0:
         raise InvalidArgumentError("integers cannot be raised to negative integer powers; convert to a float first")
     return np.pow(x1, x2, out=x1)
 
 
 def _expm1(x: Array) -> Any:
-    if x.dtype.kind != "c" or (ordinary := np.isfinite(x) & (x != 0)).all():
+    if x.dtype not in COMPLEX or (ordinary := np.isfinite(x) & (x != 0)).all():
         return np.expm1(x)
     return np.where(ordinary, np.expm1(x), np.exp(x) - 1)  # NumPy's special values are not the standard's.
 
 
 def _complex_in_blocks(kernel: Kernel) -> Kernel:
     """For a kernel that has temporaries only if its input is complex."""
-    return lambda x: by_element(kernel, [x], x.dtype) if x.dtype.kind == "c" else kernel(x)
+    return lambda x: by_element(kernel, [x], x.dtype) if x.dtype in COMPLEX else kernel(x)
 
 
 def _astype_rule(x: TensorSpec, /, *, dtype: Any) -> TensorSpec:
@@ -89,7 +89,9 @@ for _name, _kernel in (("expm1", _expm1), ("round", np.round)):
     _general = _complex_in_blocks(_kernel)
     define(_name, _rule(_name, getattr(np, _name), 1), _general, specialize=shortcut(_kernel, _general))
 define("real", _rule("real", np.real, 1), np.real, **VIEW)
-define("imag", _rule("imag", np.imag, 1), np.imag, allocates=False, demand=lambda x: x.nbytes * (x.dtype.kind != "c"))
+define(
+    "imag", _rule("imag", np.imag, 1), np.imag, allocates=False, demand=lambda x: x.nbytes * (x.dtype not in COMPLEX)
+)
 define("pow", _rule("pow", np.pow, 2), np.pow, inplace=_pow_in_place, scalars=Scalars.WEAK)
 define("astype", _astype_rule, _astype)
 define("where", _where_rule, np.where, scalars=Scalars.WEAK, promoted=slice(1, None))

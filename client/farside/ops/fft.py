@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import COMPLEX, Array
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops.shapes import choice, conversion_bytes, elements, integer, integers, many_axes
@@ -40,7 +40,7 @@ def _transformed(name: str, x: TensorSpec, s: Any, axes: Any, norm: Any) -> Tens
     choice(norm, "norm", "backward", "ortho", "forward", None)
     lengths, places = _lengths(name, x.shape, s, axes)
     if name in _FROM_REAL:
-        if x.dtype.kind == "c":
+        if x.dtype in COMPLEX:
             raise DTypeError(f"{name} takes a real tensor, not {x.dtype}; use fft or fftn")
         lengths[-1] = None if lengths[-1] is None else lengths[-1] // 2 + 1
     sizes = dict(zip(places, lengths, strict=True))

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import BOOLEAN, INTEGRAL, Array
 from farside.core.errors import InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops.blocks import by_element, fits, shortcut
@@ -68,7 +68,7 @@ def _paired(index: Any, operands: Sequence[TensorSpec]) -> list[tuple[Any, Tenso
 
 
 def _axes_used(entry: Any, operand: TensorSpec | None) -> int:
-    if entry == OPERAND and operand is not None and operand.dtype.kind == "b":
+    if entry == OPERAND and operand is not None and operand.dtype in BOOLEAN:
         return operand.ndim
     return 0 if entry is None or entry == ELLIPSIS else 1
 
@@ -90,11 +90,11 @@ def _slice_length(entry: Any, start: TensorSpec | None, size: int | None) -> int
 
 def _gathered_shape(operand: TensorSpec, sizes: Shape) -> Shape:
     """What an operand adds to the result, given the sizes of the axes that it indexes."""
-    if operand.dtype.kind in "iu":
+    if operand.dtype in INTEGRAL:
         if sizes == (0,) and product(operand.shape):
             raise OutOfRangeError("every index is out of range for an axis of size 0")
         return operand.shape
-    if operand.dtype.kind != "b":
+    if operand.dtype not in BOOLEAN:
         raise OutOfRangeError(f"an index holds integers or booleans, not {operand.dtype}; convert it with astype")
     # NumPy lets an empty mask stand for any size.
     if any(
@@ -176,7 +176,7 @@ def _checked_key(x: Array, index: tuple[Any, ...], operands: Sequence[Array]) ->
 
 
 def _is_mask(item: Any) -> bool:
-    return isinstance(item, np.ndarray) and item.dtype.kind == "b"
+    return isinstance(item, np.ndarray) and item.dtype in BOOLEAN
 
 
 def _getitem_rule(x: TensorSpec, /, *operands: TensorSpec, index: Any = ROW) -> TensorSpec:
@@ -202,7 +202,7 @@ def mask_bytes(x: Array | TensorSpec, operands: Sequence[Any], index: Any, selec
     """NumPy turns a mask into the positions that it selects, unless it is the whole index and covers every axis."""
     if index == ROW and operands[0].ndim == x.ndim:
         return 0
-    return sum(int(selected(mask)) * mask.ndim * INDEX.itemsize for mask in operands if mask.dtype.kind == "b")
+    return sum(int(selected(mask)) * mask.ndim * INDEX.itemsize for mask in operands if mask.dtype in BOOLEAN)
 
 
 def _setitem_rule(x: TensorSpec, value: TensorSpec, /, *operands: TensorSpec, index: Any) -> TensorSpec:

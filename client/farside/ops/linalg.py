@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from farside.core.dtypes import Array, DType
+from farside.core.dtypes import COMPLEX, FLOATING, REAL_FLOATING, Array, DType
 from farside.core.errors import DTypeError, InvalidArgumentError, SingularMatrixError
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops.blocks import every, fold, shortcut, widened
@@ -49,7 +49,7 @@ def _smaller(first: int | None, second: int | None) -> int | None:
 
 
 def _inexact(x: TensorSpec | Array) -> DType:
-    return x.dtype if x.dtype.kind in "fc" else np.dtype(np.float64)
+    return x.dtype if x.dtype in FLOATING else np.dtype(np.float64)
 
 
 def _lapack(x: TensorSpec) -> DType:
@@ -137,13 +137,13 @@ def _pinv_rule(x: TensorSpec, rtol: TensorSpec | None = None, /) -> TensorSpec:
     stack, rows, columns = matrices(x.shape)
     if rtol is not None:
         check_broadcasts_to(rtol.shape, stack, "rtol")
-        if rtol.dtype.kind == "c":
+        if rtol.dtype in COMPLEX:
             raise DTypeError(f"rtol must be real, not {rtol.dtype}")
     return TensorSpec((*stack, columns, rows), _lapack(x))
 
 
 def _pinv(x: Array, rtol: Any = None, /) -> Any:
-    return np.linalg.pinv(_finite(x if x.dtype.kind in "fc" else x.astype(np.float64)), rtol=rtol)
+    return np.linalg.pinv(_finite(x if x.dtype in FLOATING else x.astype(np.float64)), rtol=rtol)
 
 
 def _matrix_rank_rule(x: TensorSpec, rtol: TensorSpec | None = None, /) -> TensorSpec:
@@ -175,7 +175,7 @@ def _vector_norm_rule(x: TensorSpec, /, *, axis: Any = None, keepdims: Any = Fal
 
 def _vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
     if not x.size and ord == np.inf:  # Older NumPy refuses this.
-        return np.abs(x if x.dtype.kind in "fc" else x.astype(np.float64)).sum(axis, keepdims=keepdims)
+        return np.abs(x if x.dtype in FLOATING else x.astype(np.float64)).sum(axis, keepdims=keepdims)
     return np.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
 
 
@@ -187,7 +187,7 @@ def _norm_in_blocks(x: Array, /, *, axis: Any = None, keepdims: bool = False, or
     power = ord if ord and combine is np.add else 1
 
     def terms(block: Array) -> Any:
-        if ord == 2 and dtype.kind == "f":
+        if ord == 2 and dtype in REAL_FLOATING:
             return np.square(block, dtype=widened(dtype))
         return block != 0 if ord == 0 else np.abs(block.astype(widened(dtype), copy=False)) ** power
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import COMPLEX, REAL_FLOATING, REAL_NUMERIC, Array
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops.blocks import fold, widened
@@ -16,7 +16,7 @@ from farside.ops.table import define
 
 
 def _check_real(x: TensorSpec, name: str) -> None:
-    if x.dtype.kind != "f":
+    if x.dtype not in REAL_FLOATING:
         raise DTypeError(f"{name} must have a real floating-point dtype, not {x.dtype}; convert with astype first")
 
 
@@ -26,7 +26,7 @@ def _same_shape(first: Shape, second: Shape, complaint: str) -> Shape:
 
 
 def _relu_rule(x: TensorSpec, /) -> TensorSpec:
-    if x.dtype.kind not in "iuf":
+    if x.dtype not in REAL_NUMERIC:
         raise DTypeError(f"relu takes real numbers, not {x.dtype}")
     return x
 
@@ -77,7 +77,7 @@ def _loss_workspace(labels: TensorSpec, logits: TensorSpec, /, *, axis: int = -1
 
 def _cross_entropy_rule(labels: TensorSpec, logits: TensorSpec, /, *, axis: Any = -1) -> TensorSpec:
     _check_real(logits, "logits")
-    if labels.dtype.kind == "c":
+    if labels.dtype in COMPLEX:
         raise DTypeError(f"labels must be real, not {labels.dtype}")
     complaint = (
         f"labels of shape {labels.shape} must have the shape of the logits, {logits.shape}; "

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import COMPLEX, FLOATING, INTEGRAL, REAL_FLOATING, Array
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops import blocks
@@ -31,13 +31,13 @@ def _no_negative_zero(x: Array) -> bool:
 
 def _sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     # The stable sort is several times slower, and shows only in the order of signed zeros.
-    stable = bool(stable) and x.dtype.kind in "fc" and (x.dtype.kind == "c" or not every(_no_negative_zero, x))
+    stable = bool(stable) and x.dtype in FLOATING and (x.dtype in COMPLEX or not every(_no_negative_zero, x))
     sort = _sort_stably if stable else np.sort
     return np.flip(sort(np.flip(x, axis), axis), axis) if descending else sort(x, axis)
 
 
 def _sort_stably(x: Array, axis: int) -> Array:
-    if x.dtype.kind == "c" or x.size > x.shape[axis]:
+    if x.dtype in COMPLEX or x.size > x.shape[axis]:
         return np.sort(x, axis, stable=True)
     # Merging would take half as much memory again. It is enough to put the zeros back in their order.
     result = np.sort(x, axis)
@@ -54,7 +54,7 @@ def _sort_workspace(x: TensorSpec, /, *, axis: int = -1, descending: bool = Fals
     """One lane among several may have to be made contiguous, and a stable sort merges by way of half a lane."""
     lane = elements(x, [axis])
     several = lane < elements(x)
-    merges = stable and (x.dtype.kind == "c" or (x.dtype.kind == "f" and several))
+    merges = stable and (x.dtype in COMPLEX or (x.dtype in REAL_FLOATING and several))
     return (lane * several + lane // 2 * merges) * x.dtype.itemsize
 
 
@@ -72,7 +72,7 @@ def _argsort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: b
 def _argsort_workspace(x: TensorSpec, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> int:
     """As for `sort`, with positions beside the values. Small integers are sorted by radix, into a second lane."""
     lane = elements(x, [axis])
-    merging = 0 if not stable else 8 if x.dtype.itemsize <= 2 and x.dtype.kind != "f" else 4
+    merging = 0 if not stable else 8 if x.dtype.itemsize <= 2 and x.dtype not in REAL_FLOATING else 4
     return lane * (x.dtype.itemsize + 8 * (lane < elements(x)) + merging)
 
 
@@ -124,7 +124,7 @@ def _runs(x: Array) -> tuple[Array, Array]:
 
 
 def _unique_values(x: Array, /) -> Array:
-    if x.dtype.kind in "iu" and x.size > 256**x.itemsize:  # A table of every value is quicker than sorting.
+    if x.dtype in INTEGRAL and x.size > 256**x.itemsize:  # A table of every value is quicker than sorting.
         present = np.zeros(256**x.itemsize, bool)
         present[x] = True
         return np.sort(np.flatnonzero(present).astype(x.dtype))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array, as_dtype
+from farside.core.dtypes import EXACT, Array, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.shapes import (
@@ -61,7 +61,7 @@ def _integers_rule(
     _check_key(seed, counter)
     flag(endpoint, "endpoint")
     result = TensorSpec(integers(shape, "size"), dtype)
-    if result.dtype.kind not in "biu":
+    if result.dtype not in EXACT:
         raise DTypeError(f"integers are drawn in an integer dtype, not {result.dtype}")
     for bound, name in ((low, "low"), (high, "high")):
         check_integral(bound, name)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array, DType, as_dtype
+from farside.core.dtypes import COMPLEX, EXACT, FLOATING, UNSIGNED, Array, DType, as_dtype
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.blocks import blockwise, fits, fold, shortcut, widened
@@ -30,7 +30,7 @@ from farside.ops.table import Kernel, define
 
 def _total_dtype(x: TensorSpec | Array, dtype: Any) -> DType:
     if dtype is None:
-        return as_dtype({"b": "int64", "i": "int64", "u": "uint64"}.get(x.dtype.kind, x.dtype))
+        return as_dtype("uint64" if x.dtype in UNSIGNED else "int64" if x.dtype in EXACT else x.dtype)
     check_keeps_imaginary(x.dtype, as_dtype(dtype))
     return as_dtype(dtype)
 
@@ -102,7 +102,7 @@ def _position(method: Kernel) -> Kernel:
 
 
 def _mean_rule(x: TensorSpec, /, *, axis: Any = None, keepdims: Any = False) -> TensorSpec:
-    return _total_rule(x, axis=axis, dtype=x.dtype if x.dtype.kind in "fc" else "float64", keepdims=keepdims)
+    return _total_rule(x, axis=axis, dtype=x.dtype if x.dtype in FLOATING else "float64", keepdims=keepdims)
 
 
 def _spread_rule(x: TensorSpec, /, *, axis: Any = None, correction: Any = 0.0, keepdims: Any = False) -> TensorSpec:
@@ -114,7 +114,7 @@ def _spread_rule(x: TensorSpec, /, *, axis: Any = None, correction: Any = 0.0, k
 
 def _undefined(spec: Any) -> Array:
     """What a statistic of too few elements is. NumPy would warn as well."""
-    return np.full(spec.shape, complex(math.nan, math.nan) if spec.dtype.kind == "c" else math.nan, spec.dtype)
+    return np.full(spec.shape, complex(math.nan, math.nan) if spec.dtype in COMPLEX else math.nan, spec.dtype)
 
 
 def _mean(x: Array, /, *, axis: Any = None, keepdims: Any = False) -> Any:
@@ -132,7 +132,7 @@ def _mean(x: Array, /, *, axis: Any = None, keepdims: Any = False) -> Any:
 
 def _squared_distance(x: Array, centre: Array) -> Any:
     gap = np.asarray(x - centre)
-    return np.square(gap.real) + np.square(gap.imag) if gap.dtype.kind == "c" else np.square(gap, gap)
+    return np.square(gap.real) + np.square(gap.imag) if gap.dtype in COMPLEX else np.square(gap, gap)
 
 
 def _variance(x: Array, axis: Any, *, ddof: float, keepdims: bool, then: Kernel = np.asarray) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array, DType
+from farside.core.dtypes import COMPLEX, INTEGRAL, REAL_NUMERIC, Array, DType
 from farside.core.errors import AxisError, DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import Shape, TensorSpec
 
@@ -125,10 +125,10 @@ def check_broadcasts_to(shape: Shape, target: Shape, name: str) -> None:
 
 
 def check_integral(spec: TensorSpec, name: str) -> None:
-    if spec.dtype.kind not in "iu":
+    if spec.dtype not in INTEGRAL:
         raise DTypeError(f"{name} must have an integer dtype, not {spec.dtype}")
 
 
 def check_keeps_imaginary(source: DType, target: DType) -> None:
-    if source.kind == "c" and target.kind not in "cb":
+    if source in COMPLEX and target in REAL_NUMERIC:
         raise DTypeError(f"casting {source} to {target} would drop the imaginary part; take farside.real() first")

@@ -14,7 +14,7 @@ from farside.array_api.tensor import Tensor
 from farside.array_api.variable import Variable
 from farside.core import nest
 from farside.core.call_site import warn
-from farside.core.dtypes import Array, DType
+from farside.core.dtypes import INTEGRAL, Array, DType
 from farside.core.errors import DTypeError, IntegerOverflowError, InvalidArgumentError, OutOfRangeError, translate
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.ops import FUNCTION
@@ -191,7 +191,7 @@ def _converted(numbers: Any, dtype: DType, what: str) -> Array:
     """Python's numbers take the dtype that is wanted, unless that is of a lower kind."""
     try:
         natural = np.asarray(numbers)
-        integers = dtype.kind in "iu" and natural.dtype.kind in "iu"
+        integers = dtype in INTEGRAL and natural.dtype in INTEGRAL
         return np.asarray(numbers, dtype) if integers or np.can_cast(natural, dtype, "same_kind") else natural
     except OverflowError:
         raise IntegerOverflowError(f"{what} has an integer that does not fit in {dtype}") from None

@@ -15,6 +15,7 @@ from farside.array_api.variable import Variable, variable_of
 from farside.autodiff.custom import witness
 from farside.autodiff.registry import Gradient, RecordedOp
 from farside.autodiff.tape import GradientTape, frozen, interested
+from farside.core.dtypes import FLOATING
 from farside.graph.program import Program
 from farside.runtime import SCOPE, Device, Handle
 from farside.tracing.launch import Launcher
@@ -42,7 +43,7 @@ class Routine:
         if current_trace() is not None:
             return replay(self.program, inputs, variables)
         tapes = interested(inputs, self._watching, {})
-        if not tapes or not any(self.program.specs[value].dtype.kind in "fc" for value in self.program.outputs):
+        if not tapes or not any(self.program.specs[value].dtype in FLOATING for value in self.program.outputs):
             outputs = self.launch(inputs, variables)
         else:
             derivative = self._derivative = self._derivative or _Derivative(self, inputs)
@@ -84,7 +85,7 @@ class _Derivative:
                 for handle, value in zip(arguments, program.inputs, strict=True)
             ]
             with tape:
-                tape.watch([source for source in self._sources if source.dtype.kind in "fc"])
+                tape.watch([source for source in self._sources if source.dtype in FLOATING])
                 outputs = replay(program, arguments, {})
             saved = [handle for op in tape._ops for handle in (*op.saved_inputs, *op.saved_outputs)]
             known = {*arguments, *outputs}

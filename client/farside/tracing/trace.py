@@ -14,7 +14,7 @@ import numpy as np
 from farside.array_api.variable import Variable
 from farside.core.assigned import assigned
 from farside.core.call_site import current_site
-from farside.core.dtypes import Array
+from farside.core.dtypes import FLOATING, Array
 from farside.core.errors import FailedPreconditionError, FarsideError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.ops import CUSTOM_GRADIENT, ITERATION
@@ -150,7 +150,7 @@ class Trace:
                 raise handle.escaped()
             # A tape in the enclosing trace may follow a floating-point constant, and then has to see it go in.
             constant = handle.trace.constants.get(handle.value)
-            if constant is not None and (handle.spec.dtype.kind not in "fc" or handle.trace in self._beside):
+            if constant is not None and (handle.spec.dtype not in FLOATING or handle.trace in self._beside):
                 return self._constant(constant, handle.spec)
         elif isinstance(handle, LocalHandle) and handle.literal and handle.array.nbytes <= _MAX_CONSTANT_BYTES:
             return self._constant(handle.array.copy(), handle.spec)

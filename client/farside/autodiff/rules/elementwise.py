@@ -10,6 +10,7 @@ from farside.array_api import elementwise as xp
 from farside.array_api.searching import where
 from farside.array_api.tensor import Tensor, binary
 from farside.autodiff.registry import Complex, RecordedOp, builtin
+from farside.core.dtypes import COMPLEX, REAL_FLOATING
 from farside.ops.backward import TANH
 from farside.runtime import LocalHandle
 
@@ -20,7 +21,7 @@ _BY_INPUT: dict[str, _Formula] = {
     "acos": lambda g, x: -g / xp.sqrt(1 - x * x),
     "acosh": lambda g, x: g / (xp.sqrt(x - 1) * xp.sqrt(x + 1)),
     "asin": lambda g, x: g / xp.sqrt(1 - x * x),
-    "asinh": lambda g, x: g / (xp.hypot(x, 1) if x.dtype.kind == "f" else xp.sqrt(x * x + 1)),
+    "asinh": lambda g, x: g / (xp.hypot(x, 1) if x.dtype in REAL_FLOATING else xp.sqrt(x * x + 1)),
     "atan": lambda g, x: g / (1 + x * x),
     "atanh": lambda g, x: g / (1 - x * x),
     "cos": lambda g, x: -g * xp.sin(x),
@@ -88,7 +89,7 @@ def _imag(op: RecordedOp, g: Tensor) -> Any:
 
 def direction(x: Tensor) -> Tensor:
     """`x / abs(x)`, and 0 at 0, in a form that can be differentiated for complex numbers too."""
-    return xp.sign(x) if x.dtype.kind != "c" else x / nonzero_or_one(abs(x))
+    return xp.sign(x) if x.dtype not in COMPLEX else x / nonzero_or_one(abs(x))
 
 
 def nonzero_or_one(x: Tensor) -> Tensor:

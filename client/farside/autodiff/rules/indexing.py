@@ -11,6 +11,7 @@ from farside.array_api.searching import where
 from farside.array_api.tensor import Tensor, call, call_many
 from farside.array_api.variable import variable_of
 from farside.autodiff.registry import RecordedOp, builtin
+from farside.core.dtypes import BOOLEAN
 from farside.ops.backward import ADD_AT
 from farside.ops.indexing import OPERAND
 from farside.ops.table import Attrs
@@ -69,7 +70,7 @@ def _setitem(op: RecordedOp, g: Tensor) -> Any:
         for_base = call("setitem", g if g.device is op.device else g.to_device(op.device), 0, *operands, **op.attrs)
     if op.needs[1]:
         for_value = call("gather", g, *operands, **op.attrs)
-        if any(operand.ndim and operand.dtype.kind != "b" for operand in operands):
+        if any(operand.ndim and operand.dtype not in BOOLEAN for operand in operands):
             # Of the values that were written to one element, only one is still there.
             order = call("backward.positions", for_value)
             written = call("setitem", zeros_like(g, dtype=order.dtype), order, *operands, **op.attrs)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import NAMES, as_dtype, named_dtype
+from farside.core.dtypes import NAMES, SUPPORTED, as_dtype, named_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside_protos import worker_pb2 as pb
 
@@ -17,7 +17,7 @@ _SELF_KEYED = frozenset({int, str, bytes, type(None)})
 
 def _plain(value: Any) -> Any:
     """A value of one of the exact types that attributes have."""
-    if isinstance(value, np.generic) and value.dtype.kind in "biufc":
+    if isinstance(value, np.generic) and value.dtype in SUPPORTED:
         return value.item()
     if isinstance(value, type) and issubclass(value, np.generic):
         return as_dtype(value)

@@ -8,7 +8,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import BOOLEAN, Array
 from farside.core.errors import DataLossError
 from farside.core.tensor_spec import TensorSpec
 
@@ -53,7 +53,7 @@ def read_array(stream: Any, spec: TensorSpec, check_cancelled: Poll) -> Array:
         if not count:
             raise corrupt(f"it ends {len(rest):,} bytes before a tensor does")
         rest = rest[count:]
-    if array.dtype.kind == "b":  # NumPy's kernels count on every byte being 0 or 1
+    if array.dtype in BOOLEAN:  # NumPy's kernels count on every byte being 0 or 1
         np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
     return array
 

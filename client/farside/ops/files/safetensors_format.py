@@ -27,8 +27,12 @@ _INDEX = "farside.index"
 _NONCE = "farside.nonce"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
-_CODES = {BY_NAME["bool"]: "BOOL", BY_NAME["complex64"]: "C64"} | {
-    dtype: f"{dtype.kind.upper()}{8 * dtype.itemsize}" for dtype in BY_NAME.values() if dtype.kind in "iuf"
+_CODES = {
+    BY_NAME["bool"]: "BOOL",
+    BY_NAME["complex64"]: "C64",
+    **{BY_NAME[f"int{bits}"]: f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{BY_NAME[f"uint{bits}"]: f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{BY_NAME[f"float{bits}"]: f"F{bits}" for bits in (16, 32, 64)},
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _FLOAT64, _COMPLEX128 = BY_NAME["float64"], BY_NAME["complex128"]

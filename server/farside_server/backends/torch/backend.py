@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from farside.core.dtypes import BY_NAME, DType
+from farside.core.dtypes import BY_NAME, FLOATING, DType
 from farside.core.errors import DTypeError, InternalError, ResourceExhaustedError, SingularMatrixError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.binding import bind
@@ -63,8 +63,8 @@ class TorchBackend:
                 return None
         dtypes, chosen = [spec.dtype for spec in specs], entry.cast_inputs or slice(None)
         dtypes[chosen] = converted = _converted(entry.cast, op, dtypes[chosen], outputs)
-        kinds = (entry.cuda_kinds if self.device.type == "cuda" else None) or entry.kinds
-        if (converted and converted[0].kind not in kinds) or any(dtype not in TORCH_DTYPES for dtype in converted):
+        covered = (entry.cuda_dtypes if self.device.type == "cuda" else None) or entry.dtypes
+        if (converted and converted[0] not in covered) or any(dtype not in TORCH_DTYPES for dtype in converted):
             return None
         return dtypes
 
@@ -159,4 +159,4 @@ def _converted(cast: Cast, op: Op, dtypes: list[DType], outputs: Sequence[Tensor
     if cast is Cast.UFUNC:
         return list(getattr(np, op.name).resolve_dtypes((*dtypes, None))[:-1])
     dtype = outputs[0].dtype if cast is Cast.RESULT else np.result_type(*dtypes)
-    return [BY_NAME["float64"] if cast is Cast.FLOATING and dtype.kind not in "fc" else dtype] * len(dtypes)
+    return [BY_NAME["float64"] if cast is Cast.FLOATING and dtype not in FLOATING else dtype] * len(dtypes)

@@ -7,24 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from farside.core.dtypes import EXACT, FLOATING, INTEGRAL, NUMERIC, ORDERED, REAL_FLOATING, REAL_NUMERIC, SUPPORTED
 from farside.core.errors import InvalidArgumentError
 from farside_server.backends.torch.table import Cast, native
 
-# By the kinds of dtype for which torch's function of the same name gives NumPy's results.
+# By the dtypes for which torch's function of the same name gives NumPy's results.
 _ALIKE = {
-    "f": """acos acosh asin asinh atan atan2 atanh copysign cos cosh expm1 hypot log log10 log1p log2 logaddexp
-        nextafter reciprocal signbit sin sinh sqrt tan tanh""",
-    "fc": "divide exp",
-    "biu": "bitwise_and bitwise_or bitwise_xor",
-    "iu": "bitwise_left_shift bitwise_right_shift",
-    "iufc": "negative positive",
-    "biuf": "greater greater_equal less less_equal maximum minimum",
-    "biufc": "isfinite isinf isnan logical_and logical_not logical_or logical_xor multiply not_equal",
+    REAL_FLOATING: """acos acosh asin asinh atan atan2 atanh copysign cos cosh expm1 hypot log log10 log1p log2
+        logaddexp nextafter reciprocal signbit sin sinh sqrt tan tanh""",
+    FLOATING: "divide exp",
+    EXACT: "bitwise_and bitwise_or bitwise_xor",
+    INTEGRAL: "bitwise_left_shift bitwise_right_shift",
+    NUMERIC: "negative positive",
+    ORDERED: "greater greater_equal less less_equal maximum minimum",
+    SUPPORTED: "isfinite isinf isnan logical_and logical_not logical_or logical_xor multiply not_equal",
 }
-for _kinds, _names in _ALIKE.items():
+for _dtypes, _names in _ALIKE.items():
     for _name in _names.split():
-        native(_name, Cast.UFUNC, kinds=_kinds)(getattr(torch, _name))
-native("abs", Cast.UFUNC, kinds="iufc")(torch.abs)
+        native(_name, Cast.UFUNC, dtypes=_dtypes)(getattr(torch, _name))
+native("abs", Cast.UFUNC, dtypes=NUMERIC)(torch.abs)
 native("bitwise_invert", Cast.UFUNC)(torch.bitwise_not)
 native("conj", Cast.UFUNC)(torch.conj_physical)
 native("equal", Cast.UFUNC)(torch.eq)
@@ -53,7 +54,7 @@ def _rounding(function: Any) -> Any:
 
 
 for _name in ("ceil", "floor", "round", "trunc"):
-    native(_name, Cast.RESULT, kinds="biuf")(_rounding(getattr(torch, _name)))
+    native(_name, Cast.RESULT, dtypes=ORDERED)(_rounding(getattr(torch, _name)))
 
 
 @native("astype", Cast.RESULT, empties=True)
@@ -66,7 +67,7 @@ def _imag(x: Tensor, /) -> Tensor:
     return x.imag if x.is_complex() else torch.zeros_like(x)
 
 
-@native("sign", Cast.UFUNC, kinds="iuf")
+@native("sign", Cast.UFUNC, dtypes=REAL_NUMERIC)
 def _sign(x: Tensor, /) -> Tensor:
     return torch.where(x.isnan(), x, x.sign())
 
@@ -91,7 +92,7 @@ def _remainder(x1: Tensor, x2: Tensor, /) -> Tensor:
     return torch.remainder(x1, x2.masked_fill(_awkward(x2), 1))
 
 
-@native("pow", Cast.UFUNC, kinds="iuf")
+@native("pow", Cast.UFUNC, dtypes=REAL_NUMERIC)
 def _pow(x1: Tensor, x2: Tensor, /) -> Tensor:
     if not x2.is_floating_point() and (x2 < 0).any():
         raise InvalidArgumentError("integers cannot be raised to negative integer powers; convert to a float first")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from farside.core.dtypes import NUMERIC
 from farside.core.errors import OutOfRangeError
 from farside.ops.indexing import ELLIPSIS, OPERAND, ROW, WINDOW, check_position
 from farside_server.backends.torch.table import Cast, native
@@ -150,7 +151,7 @@ def _setitem(x: Tensor, value: Tensor, /, *operands: Tensor, index: tuple[Any, .
     return result
 
 
-@native("add_at", kinds="iufc", widen=True, empties=True)
+@native("add_at", dtypes=NUMERIC, widen=True, empties=True)
 def _add_at(x: Tensor, values: Tensor, /, *operands: Tensor, index: tuple[Any, ...]) -> Tensor:
     result = x.clone(memory_format=torch.contiguous_format)
     selection = _Selection(result, index, operands)

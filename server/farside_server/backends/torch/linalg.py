@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from farside.core.dtypes import FLOATING, NUMERIC
 from farside.core.errors import SingularMatrixError
 from farside.ops.fft import _lengths
 from farside.ops.products import contracted_axes
@@ -14,7 +15,7 @@ from farside.ops.shapes import diagonal_offset, many_axes
 from farside_server.backends.torch.reductions import reduction
 from farside_server.backends.torch.table import Cast, native
 
-_PRODUCT: dict[str, Any] = {"cast": Cast.RESULT, "kinds": "iufc", "cuda_kinds": "fc"}
+_PRODUCT: dict[str, Any] = {"cast": Cast.RESULT, "dtypes": NUMERIC, "cuda_dtypes": FLOATING}
 
 native("matmul", **_PRODUCT)(torch.matmul)
 native("backward.matmul_nt", **_PRODUCT)(lambda x1, x2: x1 @ x2.mT)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from farside.core.dtypes import ORDERED, REAL_FLOATING, REAL_NUMERIC
 from farside.core.errors import InvalidArgumentError
 from farside.ops.shapes import many_axes, reduced
 from farside_server.backends.torch.table import Cast, native
@@ -40,13 +41,13 @@ def _var(x: Tensor, axes: tuple[int, ...], correction: float = 0.0) -> Tensor:
 
 native("sum", Cast.RESULT, widen=True)(reduction(torch.sum))
 native("prod", Cast.RESULT, widen=True)(reduction(lambda x, axes: _joined(x, axes).prod(-1)))
-native("mean", Cast.RESULT, kinds="f", widen=True)(reduction(torch.mean))
-native("max", kinds="biuf")(reduction(torch.amax))
-native("min", kinds="biuf")(reduction(torch.amin))
+native("mean", Cast.RESULT, dtypes=REAL_FLOATING, widen=True)(reduction(torch.mean))
+native("max", dtypes=ORDERED)(reduction(torch.amax))
+native("min", dtypes=ORDERED)(reduction(torch.amin))
 native("all", Cast.RESULT)(reduction(torch.all))
 native("any", Cast.RESULT)(reduction(torch.any))
-native("argmax", kinds="biuf")(reduction(lambda x, axes: _joined(_ordered(x), axes).argmax(-1)))
-native("argmin", kinds="biuf")(reduction(lambda x, axes: _joined(_ordered(x), axes).argmin(-1)))
+native("argmax", dtypes=ORDERED)(reduction(lambda x, axes: _joined(_ordered(x), axes).argmax(-1)))
+native("argmin", dtypes=ORDERED)(reduction(lambda x, axes: _joined(_ordered(x), axes).argmin(-1)))
 native("var", Cast.FLOATING, widen=True)(reduction(_var))
 native("std", Cast.FLOATING, widen=True)(reduction(lambda x, axes, **attrs: _var(x, axes, **attrs).sqrt()))
 
@@ -73,17 +74,17 @@ native("cumulative_sum", Cast.RESULT, widen=True)(_accumulation(torch.cumsum, 0)
 native("cumulative_prod", Cast.RESULT, widen=True)(_accumulation(torch.cumprod, 1))
 
 
-@native("sort", kinds="biuf")
+@native("sort", dtypes=ORDERED)
 def _sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     return _ordered(x).sort(dim=axis, descending=bool(descending), stable=bool(stable)).values
 
 
-@native("argsort", kinds="biuf")
+@native("argsort", dtypes=ORDERED)
 def _argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     return _ordered(x).argsort(dim=axis, descending=bool(descending), stable=bool(stable))
 
 
-@native("searchsorted", Cast.COMMON, cast_inputs=slice(0, 2), kinds="iuf", widen=True)
+@native("searchsorted", Cast.COMMON, cast_inputs=slice(0, 2), dtypes=REAL_NUMERIC, widen=True)
 def _searchsorted(x1: Tensor, x2: Tensor, sorter: Tensor | None = None, /, *, side: str = "left") -> Tensor:
     size = len(x1)
     if sorter is not None:

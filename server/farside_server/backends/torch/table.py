@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from farside.core.dtypes import SUPPORTED, Category
+
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
 
 
@@ -27,8 +29,8 @@ class Native:
     function: Callable[..., Any]
     cast: Cast = Cast.NONE
     cast_inputs: slice | None = None  # which are converted, if not all
-    kinds: str = "biufc"  # of the first converted input; NumPy runs the others
-    cuda_kinds: str | None = None  # where CUDA has fewer
+    dtypes: Category = SUPPORTED  # of the first converted input; NumPy runs the others
+    cuda_dtypes: Category | None = None  # where CUDA has fewer
     widen: bool = False  # float16 is worked on as float32
     empties: bool = False  # it copes with tensors that have no elements
     creates: bool = False  # it takes `like`, an empty tensor with the dtype and device of its result

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from farside.core.dtypes import BY_NAME, Array, DType
+from farside.core.dtypes import BY_NAME, UNSIGNED, Array, DType
 
 # torch can store the wider unsigned integers but has few kernels for them, so they stay in NumPy arrays.
 TORCH_DTYPES = {
-    dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if dtype.kind != "u" or dtype.itemsize == 1
+    dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if dtype not in UNSIGNED or dtype.itemsize == 1
 }
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
