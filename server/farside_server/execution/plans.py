@@ -18,7 +18,7 @@ from farside.core.wire.protocol import WORD, padded
 from farside.ops.state import RECEIVE
 from farside.ops.table import Kernel, Op, infer_outputs, lookup, workspace_bytes
 from farside_protos import worker_pb2 as pb
-from farside_server.backends.devices import NUMPY, Backend
+from farside_server.backends.protocol import Backend
 from farside_server.execution.memory import TENSOR_OVERHEAD
 
 # An op that allocates no more than this draws on its queue's credit instead of asking the budget.
@@ -112,8 +112,8 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     plan.outputs, plan.multiple = infer_outputs(op, specs, plan.attrs)
     plan.kernel = backend.bind(op, specs, plan.attrs, plan.outputs, plan.multiple)
     plan.counted = op is not RECEIVE
-    if signature.reuse and backend is NUMPY and specs and plan.outputs == (specs[0],):
-        plan.inplace = op.inplace
+    if signature.reuse and specs and plan.outputs == (specs[0],):
+        plan.inplace = backend.inplace(op)
 
     output_bytes = sum(spec.nbytes or 0 for spec in plan.outputs)
     small = output_bytes <= SMALL_BYTES
@@ -121,10 +121,10 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     plan.workspace = workspace_bytes(op, specs, plan.attrs)
     plan.charge += plan.workspace
     plan.unsized = any(spec.nbytes is None for spec in plan.outputs) or not (op.allocates or small)
-    plan.demand = op.demand if plan.unsized and backend is NUMPY else None
+    plan.demand = backend.demand(op) if plan.unsized else None
     moved = output_bytes + sum(spec.nbytes or 0 for spec in specs)
     open_ended = op.stateful or op.version or plan.unsized or plan.attrs
-    plan.quick = moved <= _QUICK_BYTES and backend is NUMPY and not open_ended
+    plan.quick = moved <= _QUICK_BYTES and backend.small_ops_are_quick and not open_ended
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
     if plain and small and plan.workspace <= SMALL_BYTES and len(specs) in (1, 2):
         plan.route = int(Route(len(specs)))

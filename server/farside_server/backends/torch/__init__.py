@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
 
 from farside.core.errors import FailedPreconditionError
-
-if TYPE_CHECKING:
-    from farside_server.backends.devices import Backend
+from farside_server.backends.protocol import Backend
 
 _log = logging.getLogger("farside.worker")
 

@@ -13,6 +13,7 @@ from farside.core.dtypes import BY_NAME, FLOATING, DType
 from farside.core.errors import DTypeError, InternalError, ResourceExhaustedError, SingularMatrixError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.binding import bind
+from farside.ops.environment import Resource
 from farside.ops.table import Attrs, Kernel, Op
 from farside_server.backends.torch import elementwise, indexing, linalg, manipulation, nn, reductions
 from farside_server.backends.torch.table import KERNELS, Cast, Native
@@ -29,6 +30,8 @@ _AWAITED_BYTES = 1 << 20
 
 
 class TorchBackend:
+    small_ops_are_quick = False  # a kernel's first call may load a library, and a GPU may be busy
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._announced: set[str] = set()
@@ -52,6 +55,17 @@ class TorchBackend:
                 _log.debug("%s of %s runs through NumPy on the host", op.name, specs)
             kernel = self._on_host(bind(op, specs, attrs, outputs, multiple), multiple)
         return self._translating(op, specs, kernel)
+
+    def inplace(self, op: Op) -> None:
+        """A `Value` never changes."""
+
+    def demand(self, op: Op) -> None:
+        """The op table's function would need the inputs on the host."""
+
+    def accept(self, value: Any) -> Any:
+        if isinstance(value, Resource) or (type(value) is Value and value.tensor.device == self.device):
+            return value
+        return np.asarray(value)
 
     def working_dtypes(self, op: Op, specs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> list[DType] | None:
         """What each input is converted to for the op's torch kernel, or None if NumPy has to run the op."""

@@ -1,0 +1,27 @@
+"""The default back end. Its values are ndarrays, so the op table's own functions serve as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from farside.ops.binding import bind
+from farside.ops.environment import Resource
+from farside.ops.table import Op
+
+
+class NumpyBackend:
+    small_ops_are_quick = True
+
+    bind = staticmethod(bind)
+
+    def inplace(self, op: Op) -> Callable[..., Any] | None:
+        return op.inplace
+
+    def demand(self, op: Op) -> Callable[..., int] | None:
+        return op.demand
+
+    def accept(self, value: Any) -> Any:
+        return value if isinstance(value, Resource) else np.asarray(value)
