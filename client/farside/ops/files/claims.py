@@ -13,16 +13,23 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO, Protocol
 
 from farside.core.errors import InvalidArgumentError
-from farside.ops.files.stores import Changed, Claim, Parts, failure
-
-if TYPE_CHECKING:
-    from farside.ops.files.folder_store import FolderStore
+from farside.ops.files.stores import Changed, Claim, Parts, Store, failure
 
 _NAME = re.compile(r"\.farside-[0-9a-f]{16}\.claim")
 _TRIES = 20
+
+
+class MovingStore(Store, Protocol):
+    """A store with the two further steps that claims are built from. Both take paths that are already resolved."""
+
+    def create(self, parts: Parts, like: Parts) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """A new file, which is durable once the block ends, with the permissions of `like` if that exists."""
+
+    def move(self, source: Parts, target: Parts) -> None:
+        """Rename a file in one step, over any that has the name. It fails if the folder of either path is gone."""
 
 
 def is_claim(name: str) -> bool:
@@ -35,7 +42,7 @@ def _folder(parts: Parts) -> Parts:
     return (*parts[:-1], f".farside-{hashlib.sha256(name).hexdigest()[:16]}.claim")
 
 
-def stake(store: FolderStore, parts: Parts) -> Claim:
+def stake(store: MovingStore, parts: Parts) -> Claim:
     """The name of a new claim, and then those of the earlier ones."""
     folder, own, earlier = _folder(parts), f".farside-{os.urandom(8).hex()}.claim", []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -48,7 +55,7 @@ def stake(store: FolderStore, parts: Parts) -> Claim:
 
 
 @contextlib.contextmanager
-def replace(store: FolderStore, parts: Parts, claim: Claim) -> Iterator[IO[bytes]]:
+def replace(store: MovingStore, parts: Parts, claim: Claim) -> Iterator[IO[bytes]]:
     if not all(map(is_claim, claim)):
         raise InvalidArgumentError("the claim is not one that this store gave")
     own, *earlier = [(*_folder(parts), name) for name in claim]
@@ -70,7 +77,7 @@ def replace(store: FolderStore, parts: Parts, claim: Claim) -> Iterator[IO[bytes
         store.prune(own[:-1])
 
 
-def _move(store: FolderStore, source: Parts, target: Parts) -> None:
+def _move(store: MovingStore, source: Parts, target: Parts) -> None:
     try:
         store.move(source, target)
     except OSError as error:
@@ -79,7 +86,7 @@ def _move(store: FolderStore, source: Parts, target: Parts) -> None:
         raise
 
 
-def _revoke(store: FolderStore, claim: Parts) -> None:
+def _revoke(store: MovingStore, claim: Parts) -> None:
     for _ in range(_TRIES):  # its holder may move its file in while it is being emptied
         try:
             if not (reason := store.remove(claim).reason):

@@ -83,7 +83,6 @@ class FolderStore:
 
     @contextlib.contextmanager
     def create(self, parts: Parts, like: Parts) -> Iterator[IO[bytes]]:
-        """A new file, which is durable once the block ends, with the permissions of `like` if that exists."""
         old = self._status(like)
         with self._folder(parts[:-1]) as folder:
             descriptor, named = _create(folder, parts[-1])

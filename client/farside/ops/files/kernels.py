@@ -25,7 +25,8 @@ from farside.core.tensor_spec import TensorSpec
 from farside.ops.environment import Environment
 from farside.ops.files import claims, formats, safetensors_format
 from farside.ops.files.contents import Contents
-from farside.ops.files.stores import Changed, Claim, Parts, Store, failure, reporting, split, store_at
+from farside.ops.files.data_dir import store_at
+from farside.ops.files.stores import Changed, Claim, Parts, Store, failure, reporting, split
 from farside.ops.table import Op, define
 
 T = TypeVar("T")

@@ -1,10 +1,9 @@
-"""What a data directory can do, which paths belong to it, and which kind of store it is."""
+"""What a data directory can do, and which paths belong to it."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import os
 import re
 from collections.abc import Iterator
@@ -90,6 +89,10 @@ class Store(Protocol):
         """Delete a folder only if it is empty."""
 
 
+def is_url(text: str) -> bool:
+    return _URL.match(text) is not None
+
+
 def outside(how: str) -> errors.PermissionDeniedError:
     return errors.PermissionDeniedError(
         f"the path {how}; give one that is relative to the data directory and stays inside it "
@@ -100,7 +103,7 @@ def outside(how: str) -> errors.PermissionDeniedError:
 def split(path: str) -> Parts:
     if "\0" in path:
         raise errors.InvalidArgumentError("a path cannot hold a NUL character")
-    if path.startswith("/") or _URL.match(path):
+    if path.startswith("/") or is_url(path):
         raise outside("is absolute" if path.startswith("/") else "is a URL")
     parts: list[str] = []
     for part in path.split("/"):
@@ -130,26 +133,3 @@ def reporting(action: str, path: str) -> Iterator[None]:
 
 def failure(number: int, message: str | None = None) -> OSError:
     return OSError(number, message or os.strerror(number))
-
-
-def check_data_dir(value: str | os.PathLike[str]) -> str:
-    """A data directory in the form that a worker keeps: a URL that fsspec has a driver for, or a folder's real path."""
-    text = os.fsdecode(value).removeprefix("file://").removeprefix("local://")
-    if _URL.match(text):
-        store_at(text)
-        return text
-    folder = os.path.expanduser(text)
-    if not os.path.isdir(folder):
-        raise errors.NotFoundError(f"the data directory {text!r} is not a folder; create it, or correct --data-dir")
-    return os.path.realpath(folder)
-
-
-@functools.lru_cache(maxsize=16)
-def store_at(data_dir: str) -> Store:
-    if _URL.match(data_dir):
-        from farside.ops.files.url_store import UrlStore
-
-        return UrlStore(data_dir)
-    from farside.ops.files.folder_store import FolderStore
-
-    return FolderStore(data_dir)
