@@ -12,7 +12,7 @@ import numpy as np
 from farside.core.dtypes import BOOLEAN, FLOATING, Array, DType
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.blocks import blockwise, by_element, fold, shortcut
+from farside.ops.blocks import blockwise, by_element, fold, quick_if_small
 from farside.ops.indexing import ROW, _checked_key, check_position, mask_bytes, selected_shape
 from farside.ops.linalg import svd_scratch
 from farside.ops.manipulation import reshape_demand
@@ -205,10 +205,10 @@ define(
     "backward.cofactors",
     _cofactors_rule,
     _cofactors_in_blocks,
-    specialize=shortcut(_cofactors, _cofactors_in_blocks),
+    specialize=quick_if_small(_cofactors, _cofactors_in_blocks),
     workspace=_cofactors_workspace,
 )
 TANH = define(
-    "backward.tanh", _tanh_rule, _tanh_in_blocks, into=_tanh_into, specialize=shortcut(_tanh, _tanh_in_blocks)
+    "backward.tanh", _tanh_rule, _tanh_in_blocks, into=_tanh_into, specialize=quick_if_small(_tanh, _tanh_in_blocks)
 )
 SUM_ROWS = define("backward.sum_rows", _sum_rows_rule, _sum_rows, into=_sum_rows)

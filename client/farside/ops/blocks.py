@@ -32,7 +32,7 @@ def fits(*arrays: Array | TensorSpec) -> bool:
     return sum(map(elements, arrays)) <= ELEMENTS
 
 
-def shortcut(quick: Kernel, general: Kernel) -> Callable[..., Kernel]:
+def quick_if_small(quick: Kernel, general: Kernel) -> Callable[..., Kernel]:
     """An op's `specialize`, which chooses `quick` for inputs that need neither blocks nor wider sums."""
 
     def specialize(*specs: TensorSpec, **attrs: Any) -> Kernel:

@@ -9,7 +9,7 @@ import numpy as np
 from farside.core.dtypes import COMPLEX, INTEGRAL, Array, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.blocks import by_element, shortcut
+from farside.ops.blocks import by_element, quick_if_small
 from farside.ops.shapes import broadcast, check_keeps_imaginary
 from farside.ops.table import VIEW, Kernel, Rule, Scalars, define
 
@@ -87,7 +87,7 @@ for _names, _scalars in ((_ARITHMETIC, Scalars.WEAK), (_NON_INTEGER, Scalars.WEA
         define(_name, _rule(_name, _kernel, 2), _kernel, inplace=_into_first(_kernel), into=_kernel, scalars=_scalars)
 for _name, _kernel in (("expm1", _expm1), ("round", np.round)):
     _general = _complex_in_blocks(_kernel)
-    define(_name, _rule(_name, getattr(np, _name), 1), _general, specialize=shortcut(_kernel, _general))
+    define(_name, _rule(_name, getattr(np, _name), 1), _general, specialize=quick_if_small(_kernel, _general))
 define("real", _rule("real", np.real, 1), np.real, **VIEW)
 define(
     "imag", _rule("imag", np.imag, 1), np.imag, allocates=False, demand=lambda x: x.nbytes * (x.dtype not in COMPLEX)

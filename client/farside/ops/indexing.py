@@ -22,7 +22,7 @@ import numpy as np
 from farside.core.dtypes import BOOLEAN, INTEGRAL, Array
 from farside.core.errors import InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape, TensorSpec
-from farside.ops.blocks import by_element, fits, shortcut
+from farside.ops.blocks import by_element, fits, quick_if_small
 from farside.ops.shapes import (
     INDEX,
     broadcast,
@@ -291,6 +291,6 @@ define(
     pinned=True,
     workspace=lambda x, value, *operands, index: mask_bytes(x, operands, index),
 )
-define("take", _take_rule, _take_without_copies, specialize=shortcut(_take, _take_without_copies))
+define("take", _take_rule, _take_without_copies, specialize=quick_if_small(_take, _take_without_copies))
 define("take_along_axis", _take_along_axis_rule, _take_along_axis, workspace=_take_along_axis_workspace)
 define("edges", _edges_rule, _edges, pinned=True)

@@ -11,7 +11,7 @@ import numpy as np
 from farside.core.dtypes import COMPLEX, FLOATING, REAL_FLOATING, Array, DType
 from farside.core.errors import DTypeError, InvalidArgumentError, SingularMatrixError
 from farside.core.tensor_spec import Shape, TensorSpec
-from farside.ops.blocks import every, fold, shortcut, widened
+from farside.ops.blocks import every, fold, quick_if_small, widened
 from farside.ops.shapes import (
     INDEX,
     broadcast,
@@ -242,4 +242,6 @@ _define_lapack("solve", _solve_rule, np.linalg.solve, _one_copy)
 _define_lapack("svd", _svd_rule, _svd, functools.partial(svd_scratch, full_matrices=True))
 _define_lapack("svdvals", _svdvals_rule, _svdvals, _one_copy)
 define("linalg.diagonal", _diagonal_rule, _diagonal)
-define("linalg.vector_norm", _vector_norm_rule, _norm_in_blocks, specialize=shortcut(_vector_norm, _norm_in_blocks))
+define(
+    "linalg.vector_norm", _vector_norm_rule, _norm_in_blocks, specialize=quick_if_small(_vector_norm, _norm_in_blocks)
+)

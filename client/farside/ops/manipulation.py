@@ -11,7 +11,7 @@ from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops import blocks
-from farside.ops.blocks import shortcut
+from farside.ops.blocks import quick_if_small
 from farside.ops.shapes import (
     broadcast,
     check_broadcasts_to,
@@ -242,6 +242,6 @@ define("broadcast_arrays", _broadcast_arrays_rule, _broadcast_arrays, **VIEW)
 define("concat", _concat_rule, _concat)
 define("stack", _stack_rule, _stack)
 define("flip", _flip_rule, np.flip, **VIEW)
-define("roll", _roll_rule, _roll_without_copies, specialize=shortcut(_roll, _roll_without_copies))
+define("roll", _roll_rule, _roll_without_copies, specialize=quick_if_small(_roll, _roll_without_copies))
 define("tile", _tile_rule, _tile)
 define("repeat", _repeat_rule, _repeat, demand=_repeat_demand)

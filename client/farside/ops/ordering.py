@@ -11,7 +11,7 @@ from farside.core.dtypes import COMPLEX, FLOATING, INTEGRAL, REAL_FLOATING, Arra
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops import blocks
-from farside.ops.blocks import by_element, every, shortcut
+from farside.ops.blocks import by_element, every, quick_if_small
 from farside.ops.shapes import INDEX, check_integral, choice, conversion_bytes, elements, flag, one_axis, same_size
 from farside.ops.table import define
 
@@ -163,7 +163,7 @@ define(
     "searchsorted",
     _searchsorted_rule,
     _searchsorted_in_blocks,
-    specialize=shortcut(_searchsorted, _searchsorted_in_blocks),
+    specialize=quick_if_small(_searchsorted, _searchsorted_in_blocks),
     workspace=_searchsorted_workspace,
 )
 define("nonzero", _nonzero_rule, np.ndarray.nonzero, demand=lambda x: np.count_nonzero(x) * x.ndim * 8)

@@ -16,7 +16,7 @@ from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops import blocks
-from farside.ops.blocks import Labels, blockwise, shortcut, trailing, widened
+from farside.ops.blocks import Labels, blockwise, quick_if_small, trailing, widened
 from farside.ops.linalg import matrices
 from farside.ops.shapes import broadcast, elements, integer, integers, many_axes, one_axis, reduced, replaced, same_size
 from farside.ops.table import Kernel, Op, Rule, define
@@ -120,7 +120,7 @@ def _transposed(x: TensorSpec) -> TensorSpec:
 
 
 def _define(name: str, rule: Rule, quick: Kernel, general: Kernel, into: Kernel | None = None) -> Op:
-    return define(name, rule, general, specialize=shortcut(quick, general), into=into)
+    return define(name, rule, general, specialize=quick_if_small(quick, general), into=into)
 
 
 _define("matmul", _matmul_rule, np.matmul, _matmul, _matmul_into)

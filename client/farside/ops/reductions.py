@@ -12,7 +12,7 @@ import numpy as np
 from farside.core.dtypes import COMPLEX, EXACT, FLOATING, UNSIGNED, Array, DType, as_dtype
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.blocks import blockwise, fits, fold, shortcut, widened
+from farside.ops.blocks import blockwise, fits, fold, quick_if_small, widened
 from farside.ops.shapes import (
     INDEX,
     check_keeps_imaginary,
@@ -197,11 +197,11 @@ for _name, _ufunc, _running in (("sum", np.add, np.cumulative_sum), ("prod", np.
     )
 for _name in ("argmax", "argmin"):
     _kernel = _position(getattr(np.ndarray, _name))
-    define(_name, _position_rule, _kernel, specialize=shortcut(getattr(np.ndarray, _name), _kernel))
+    define(_name, _position_rule, _kernel, specialize=quick_if_small(getattr(np.ndarray, _name), _kernel))
 for _name, _then in (("var", np.asarray), ("std", np.sqrt)):
     _kernel = _spread(functools.partial(_variance, then=_then))
     _quick = _spread(getattr(np.ndarray, _name))
-    define(_name, _spread_rule, _kernel, specialize=shortcut(_quick, _kernel), workspace=_spread_workspace)
+    define(_name, _spread_rule, _kernel, specialize=quick_if_small(_quick, _kernel), workspace=_spread_workspace)
 define("max", _extreme_rule, _reduction(np.maximum))
 define("min", _extreme_rule, _reduction(np.minimum))
 define("all", _truth_rule, _reduction(np.logical_and, bool))
