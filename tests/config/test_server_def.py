@@ -12,11 +12,13 @@ from google.protobuf import json_format, text_format
 from farside.core.config.server_def import ServerDef, as_server_def
 from farside.core.config.syntax import MAX_BYTES
 from farside.core.errors import FarsideError, InvalidArgumentError, NotFoundError
+from farside.transport.credentials import read_token
 from farside_protos.server_def_pb2 import ClusterDef
 
 DATA = Path(__file__).parents[1] / "data" / "server_defs"
 EXPECTED = json.loads((DATA / "expected.json").read_text())
 CLUSTER = {"worker": {0: "a:1", 1: "[::1]:2"}, "ps": {5: "c:3"}}
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 FORMS = {
     "json": '{"worker": ["a:1", " grpc://[::1]:2 "],\n "ps": {"5": "c:3"}}\n',
     "yaml": "# ours\nworker:\n  - a:1\n  - '[::1]:2'\nps:\n  5: c:3\n",
@@ -61,7 +63,24 @@ def test_session_options_and_the_port_override(suffix):
     assert ServerDef.load(DATA / f"port_override.{suffix}").own_address() == "127.0.0.1:3333"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("first_field", [b"\x0a\x00", b"\x18\x00"])
+def test_a_binary_message_that_begins_as_utf_16_does(load, first_field):
+    content = (DATA / "worker_ps.pb").read_bytes()
+    assert load("c.pb", first_field + content) == load("c.pb", content)
+
+
+def test_utf_16_that_is_also_a_valid_binary_message(load):
+    assert load("c.yaml", "\nb: b:2\n".encode("utf-16-le")).cluster == {"b": {0: "b:2"}}
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("token", ["x", "xy", "s\xe9cret \u0436"])
+def test_a_token_file_in_every_encoding(tmp_path, token, encoding):
+    (tmp_path / "token").write_bytes(token.encode(encoding))
+    assert read_token(tmp_path / "token") == token
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize("suffix", FORMS)
 def test_every_syntax_in_every_encoding(load, suffix, encoding):
     content = FORMS[suffix].replace("\n", " \r\n").encode(encoding)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,7 +101,7 @@ def _read(path: str | os.PathLike[str], what: str) -> bytes:
 def read_token(path: str | os.PathLike[str]) -> str:
     data = _read(path, "token file")
     try:
-        token = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+        token = data.decode(json.detect_encoding(data)).strip()
     except UnicodeDecodeError:
         raise InvalidArgumentError(f"the token file {path} is not text; make one with `openssl rand -hex 32`") from None
     if not token:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 import re
@@ -24,14 +23,8 @@ SYNTAX_BY_SUFFIX = {
     **dict.fromkeys((".pbtxt", ".txtpb", ".textproto", ".prototxt"), "text"),
 }
 
-# UTF-32's marks begin with UTF-16's, so they come first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+# Every binary message that lists a task has one of these. Text has them only as part of a wide character.
+_CONTROL_BYTE = re.compile(rb"[\x01-\x08\x0e-\x19]")
 _PROTO_TOKEN = re.compile(r"""#[^\n]*|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|\w+|[{}<>]""")
 _YAML_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
@@ -55,18 +48,10 @@ def read_limited(path: Path) -> bytes:
     return data
 
 
-def decode_text(data: bytes) -> str | None:
-    """The text that `data` holds in UTF-8, UTF-16 or UTF-32, with plain line ends; None if it is binary."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None:
-        if re.match(rb"(?:[^\0]\0){2}", data):
-            encoding = "utf-16-le"
-        elif re.match(rb"(?:\0[^\0]){2}", data):
-            encoding = "utf-16-be"
-        elif re.search(rb"[\x00-\x08\x0e-\x19]", data):
-            return None
+def _decode_text(data: bytes, encoding: str) -> str:
+    """The text that `data` holds, with plain line ends."""
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidArgumentError(
@@ -77,9 +62,16 @@ def decode_text(data: bytes) -> str | None:
 
 def parse_bytes(data: bytes, suffix: str) -> Any:
     """The document in a file. A ServerDef or ClusterDef message comes out as its JSON form would."""
-    text = decode_text(data)
-    if text is None:
-        return _parse_binary(data)
+    encoding = json.detect_encoding(data)
+    if _CONTROL_BYTE.search(data):
+        # This comes first, because a message whose first field is empty or 0 begins as UTF-16 does.
+        if (document := _parse_binary(data)) is not None:
+            return document
+        if encoding == "utf-8":
+            raise InvalidArgumentError(
+                "is neither text nor a whole binary ServerDef or ClusterDef; write the file again"
+            )
+    text = _decode_text(data, encoding)
     return parse_text(text, SYNTAX_BY_SUFFIX.get(suffix.lower()) or _guess_syntax(text))
 
 
@@ -235,6 +227,7 @@ class _YamlBuilder:
 
 
 def _parse_binary(data: bytes) -> Any:
+    """None if `data` is neither a ServerDef nor a ClusterDef."""
     from google.protobuf import json_format, message
 
     from farside_protos.server_def_pb2 import ClusterDef, ServerDef
@@ -247,7 +240,7 @@ def _parse_binary(data: bytes) -> Any:
     with contextlib.suppress(message.DecodeError, UnicodeDecodeError):
         if (server := ServerDef.FromString(data)).HasField("cluster"):
             return json_format.MessageToDict(server, preserving_proto_field_name=True)
-    raise InvalidArgumentError("is neither text nor a whole binary ServerDef or ClusterDef; write the file again")
+    return None
 
 
 def _parse_text_proto(text: str) -> Any:
