@@ -10,6 +10,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -189,8 +190,14 @@ def test_a_context_shows_its_tasks_in_text_and_in_escaped_html(cluster, context)
     assert "closed" in repr(context) and "closed" in context._repr_html_()
 
 
+@pytest.fixture
+def monochrome(monkeypatch):
+    for name, value in {"TERM": "xterm", "NO_COLOR": "1", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.mark.parametrize("way", ["upload", "download"])
-def test_a_slow_transfer_draws_a_bar_on_a_terminal_and_erases_it(fleet, monkeypatch, way):
+def test_a_slow_transfer_draws_a_bar_on_a_terminal_and_erases_it(fleet, monkeypatch, monochrome, way):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     with Server(listen="127.0.0.1:0") as server, terminal() as (screen, read_until):
         server.address = server.target
@@ -201,11 +208,26 @@ def test_a_slow_transfer_draws_a_bar_on_a_terminal_and_erases_it(fleet, monkeypa
             moving = in_thread(x.numpy if way == "download" else lambda: far.asarray(np.ones(4 << 20), device=W0))
             try:
                 eventually(lambda: not proxy.flowing.is_set(), "the stall, which must not come after its release")
-                read_until(rf"{way} \[#+ +\] \d+/32 MiB")
+                read_until(rf"{way} (━)+(╸)?  +\d+/32 MiB")
             finally:
                 proxy.flowing.set()
             moving.result()
             read_until(r"MiB/s\r\x1b\[K$")
+
+
+@pytest.mark.parametrize("columns", [12, 40, 80])
+def test_a_bar_stays_on_one_line_and_leaves_the_cursor_and_threads_alone(monkeypatch, monochrome, columns):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setenv("COLUMNS", str(columns))
+    screen, threads = io.StringIO(), set(threading.enumerate())
+    screen.isatty = lambda: True
+    with contextlib.redirect_stderr(screen):
+        for label in ("upload", "download"):
+            progress.ProgressBar(label, 32 << 20).show(16 << 20)
+    before, *lines = screen.getvalue().split("\r\x1b[K")
+    assert before == "" and len(lines) == 2
+    assert all(line.isprintable() and 0 < len(line) <= columns for line in lines)
+    assert set(threading.enumerate()) <= threads
 
 
 def test_no_bar_is_drawn_in_a_log_or_for_a_quick_transfer(monkeypatch, capsys):
