@@ -13,6 +13,7 @@ from ops.op_draws import Draws
 import farside as far
 from farside import errors
 from farside.ops.binding import bind
+from farside.ops.environment import Resource
 from farside.ops.indexing import OPERAND
 from farside.ops.table import OPS, infer_outputs
 from farside_server.backends.torch import offer, values
@@ -189,3 +190,10 @@ def test_on_cuda_only_large_ops_are_waited_for_and_integer_products_go_to_the_ho
         assert waits == expected
     spec = far.TensorSpec((2, 2), far.int32)
     assert backend.working_dtypes(OPS["matmul"], [spec, spec], [spec]) is None
+
+
+def test_a_value_that_is_usable_here_is_accepted_without_a_copy(backend):
+    own = values.Value(torch.ones(3, device=backend.device))
+    assert all(backend.accept(value) is value for value in (own, np.ones(3), Resource()))
+    accepted = TorchBackend(torch.device("meta")).accept(own)
+    assert type(accepted) is np.ndarray and accepted.tolist() == [1, 1, 1]
