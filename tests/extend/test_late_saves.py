@@ -137,7 +137,7 @@ def test_ctrl_c_during_the_sync_and_then_a_save_on_the_same_worker(fleet, tmp_pa
 def test_a_save_that_is_overtaken_while_its_caller_waits_starts_again(site, devices, monkeypatch):
     for entry in far.files.listdir():
         far.files.rmtree(entry)
-    tensors, ask, overtaken = spread(1, *devices), far.storage.errand.Errand.ask, []
+    tensors, ask, overtaken = spread(1, *devices), far.checkpoints.errand.Errand.ask, []
 
     def overtake(errand, op, *arguments, **attrs):
         answer = ask(errand, op, *arguments, **attrs)
@@ -146,7 +146,7 @@ def test_a_save_that_is_overtaken_while_its_caller_waits_starts_again(site, devi
             far.save("state", spread(2, W1, W2))
         return answer
 
-    monkeypatch.setattr(far.storage.errand.Errand, "ask", overtake)
+    monkeypatch.setattr(far.checkpoints.errand.Errand, "ask", overtake)
     far.save("state", tensors)
     assert overtaken and saved() == {1}
     assert len(list(site.folder.rglob("*"))) == (1 if len(devices) == 1 else 4)
