@@ -9,7 +9,7 @@ from doc_blocks import activated, block
 from test_local_cluster import ends
 
 from farside.core.errors import AlreadyExistsError, InvalidArgumentError
-from farside_server import up as up_command
+from farside_server.cli import up as up_command
 
 
 @pytest.fixture
