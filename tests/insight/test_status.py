@@ -21,7 +21,7 @@ from rich.console import Console
 import farside as far
 from farside.core import progress
 from farside_server import Server, cli
-from farside_server.cli.status import Report, State
+from farside_server.cli.status_report import Report, State
 from farside_server.cli.status_table import render
 
 

@@ -3,134 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 import json
 import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from google.protobuf.message import DecodeError
-
 from farside.core.config.server_def import as_server_def
-from farside.core.errors import FarsideError, InvalidArgumentError
-from farside.core.wire import protocol
+from farside.core.errors import InvalidArgumentError
 from farside.transport.channels import Dialer
 from farside.transport.credentials import TLS, read_token
-from farside.transport.faults import Broken
-from farside.transport.probe import probe
-from farside_protos import insight_pb2 as pb
+from farside_server.cli.status_report import Observer, Report
 
 
-class State(enum.StrEnum):
-    UP = "up"
-    BUSY = "busy"  # it answers pings, so a kernel is holding its GIL
-    DRAINING = "draining"
-    REFUSED = "refused"  # it runs, but would not take a client with this cluster, these credentials and this release
-    DOWN = "down"
-
-
-@dataclass(frozen=True)
-class Report:
-    """One task's row. Its fields are the keys of `--json`, and are None where they are not known."""
-
-    task: str
-    address: str
-    state: State
-    reason: str | None = None
-    version: str | None = None
-    devices: list[str] | None = None
-    clients: int | None = None
-    live_tensors: int | None = None
-    live_bytes: int | None = None
-    memory_limit: int | None = None
-    queue_depth: int | None = None
-    ops_executed: int | None = None
-    bytes_sent: int | None = None
-    bytes_received: int | None = None
-    ops_per_second: float | None = None
-    bytes_per_second: float | None = None
-
-    @property
-    def serving(self) -> bool:
-        return self.state in (State.UP, State.BUSY)
-
-
-class _Observer:
-    def __init__(self, job: str, index: int, address: str, dialer: Dialer) -> None:
-        self._job, self._index, self._address, self._dialer = job, index, address, dialer
-        self._previous: pb.Description | None = None
-        self.report = self._bare(State.DOWN, "no answer")
-        self.looked = threading.Event()
-
-    def run(self, interval: float | None) -> None:
-        while True:
-            began = time.monotonic()
-            try:
-                self.report = self._look()
-            finally:
-                self.looked.set()
-            if interval is None:
-                return
-            time.sleep(max(0.0, began + interval - time.monotonic()))
-
-    def _bare(self, state: State, reason: str | None) -> Report:
-        return Report(f"/job:{self._job}/task:{self._index}", self._address, state, reason)
-
-    def _look(self) -> Report:
-        try:
-            if (data := probe(self._dialer, self._address)) is None:
-                return self._bare(State.BUSY, "it is alive, but too busy to answer")
-            now = pb.Description.FromString(data)
-        except Broken as broken:
-            self._previous = None
-            return self._bare(State.DOWN, broken.reason)
-        except FarsideError as error:
-            return self._bare(State.REFUSED, error.message.replace("as token= or", "with --token-file or"))
-        except DecodeError:
-            return self._bare(State.REFUSED, "its answer is malformed; check the address")
-        before, self._previous = self._previous, now
-        ops_per_second, bytes_per_second = _rates(before, now)
-        return dataclasses.replace(
-            self._bare(*self._judge(now)),
-            version=now.version,
-            devices=[f"{device.kind}:{device.index}" for device in now.devices],
-            clients=now.status.clients,
-            live_tensors=now.status.live_tensors,
-            live_bytes=now.status.live_bytes,
-            memory_limit=now.status.memory_limit,
-            queue_depth=now.queue_depth,
-            ops_executed=now.status.ops_executed,
-            bytes_sent=now.bytes_sent,
-            bytes_received=now.bytes_received,
-            ops_per_second=ops_per_second,
-            bytes_per_second=bytes_per_second,
-        )
-
-    def _judge(self, now: pb.Description) -> tuple[State, str | None]:
-        if now.protocol != protocol.VERSION:
-            return State.REFUSED, f"it speaks protocol version {now.protocol}, and this release {protocol.VERSION}"
-        if now.job and (now.job, now.task) != (self._job, self._index):
-            return (
-                State.REFUSED,
-                f"it was started as /job:{now.job}/task:{now.task}; give the cluster that it was given",
-            )
-        return (State.DRAINING, "it is shutting down") if now.draining else (State.UP, None)
-
-
-def _rates(before: pb.Description | None, now: pb.Description) -> tuple[float | None, float | None]:
-    """Ops and bytes a second, by the worker's own clock. There are none at first, or across a restart."""
-    if before is None:
-        return None, None
-    seconds = now.clock - before.clock
-    ops = now.status.ops_executed - before.status.ops_executed
-    nbytes = now.bytes_sent + now.bytes_received - before.bytes_sent - before.bytes_received
-    return (ops / seconds, nbytes / seconds) if seconds > 0 and ops >= 0 and nbytes >= 0 else (None, None)
-
-
-def _observers(flags: Mapping[str, Any]) -> list[_Observer]:
+def _observers(flags: Mapping[str, Any]) -> list[Observer]:
     if flags["cluster"] is None and not os.environ.get("TF_CONFIG", "").strip():
         raise InvalidArgumentError("there is no cluster to look at; give --cluster FILE or HOST:PORT, or set TF_CONFIG")
     for name in ("timeout", "interval"):
@@ -142,13 +29,13 @@ def _observers(flags: Mapping[str, Any]) -> list[_Observer]:
     tls = {name: flags[f"tls_{name}"] for name in ("ca", "cert", "key", "server_name")}
     dialer = Dialer(token, TLS(**tls) if any(tls.values()) else None, flags["timeout"])
     return [
-        _Observer(job, index, address, dialer)
+        Observer(job, index, address, dialer)
         for job, tasks in sorted(server_def.cluster.items())
         for index, address in sorted(tasks.items())
     ]
 
 
-def _rounds(observers: Sequence[_Observer], interval: float | None) -> Iterator[list[Report]]:
+def _rounds(observers: Sequence[Observer], interval: float | None) -> Iterator[list[Report]]:
     """Every task's first report, and then, if there is an interval, their latest ones for ever."""
     for observer in observers:
         threading.Thread(target=observer.run, args=(interval,), name="farside status", daemon=True).start()

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from farside.core.units import format_bytes
-from farside_server.cli.status import Report, State
+from farside_server.cli.status_report import Report, State
 
 _STYLES = {State.UP: "green", State.BUSY: "yellow", State.DRAINING: "yellow", State.REFUSED: "red", State.DOWN: "red"}
 _WORDS = ("Task", "Address", "State", "Version", "Devices")

@@ -1,0 +1,126 @@
+"""What `farside status` learns of one task, and the observer that asks it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import threading
+import time
+from dataclasses import dataclass
+
+from google.protobuf.message import DecodeError
+
+from farside.core.errors import FarsideError
+from farside.core.wire import protocol
+from farside.transport.channels import Dialer
+from farside.transport.faults import Broken
+from farside.transport.probe import probe
+from farside_protos import insight_pb2 as pb
+
+
+class State(enum.StrEnum):
+    UP = "up"
+    BUSY = "busy"  # it answers pings, so a kernel is holding its GIL
+    DRAINING = "draining"
+    REFUSED = "refused"  # it runs, but would not take a client with this cluster, these credentials and this release
+    DOWN = "down"
+
+
+@dataclass(frozen=True)
+class Report:
+    """One task's row. Its fields are the keys of `--json`, and are None where they are not known."""
+
+    task: str
+    address: str
+    state: State
+    reason: str | None = None
+    version: str | None = None
+    devices: list[str] | None = None
+    clients: int | None = None
+    live_tensors: int | None = None
+    live_bytes: int | None = None
+    memory_limit: int | None = None
+    queue_depth: int | None = None
+    ops_executed: int | None = None
+    bytes_sent: int | None = None
+    bytes_received: int | None = None
+    ops_per_second: float | None = None
+    bytes_per_second: float | None = None
+
+    @property
+    def serving(self) -> bool:
+        return self.state in (State.UP, State.BUSY)
+
+
+class Observer:
+    """Keeps `report` up to date for one task. `looked` is set once the first question has had its answer, or none."""
+
+    def __init__(self, job: str, index: int, address: str, dialer: Dialer) -> None:
+        self._job, self._index, self._address, self._dialer = job, index, address, dialer
+        self._previous: pb.Description | None = None
+        self.report = self._bare(State.DOWN, "no answer")
+        self.looked = threading.Event()
+
+    def run(self, interval: float | None) -> None:
+        while True:
+            began = time.monotonic()
+            try:
+                self.report = self._look()
+            finally:
+                self.looked.set()
+            if interval is None:
+                return
+            time.sleep(max(0.0, began + interval - time.monotonic()))
+
+    def _bare(self, state: State, reason: str | None) -> Report:
+        return Report(f"/job:{self._job}/task:{self._index}", self._address, state, reason)
+
+    def _look(self) -> Report:
+        try:
+            if (data := probe(self._dialer, self._address)) is None:
+                return self._bare(State.BUSY, "it is alive, but too busy to answer")
+            now = pb.Description.FromString(data)
+        except Broken as broken:
+            self._previous = None
+            return self._bare(State.DOWN, broken.reason)
+        except FarsideError as error:
+            return self._bare(State.REFUSED, error.message.replace("as token= or", "with --token-file or"))
+        except DecodeError:
+            return self._bare(State.REFUSED, "its answer is malformed; check the address")
+        before, self._previous = self._previous, now
+        ops_per_second, bytes_per_second = _rates(before, now)
+        return dataclasses.replace(
+            self._bare(*self._judge(now)),
+            version=now.version,
+            devices=[f"{device.kind}:{device.index}" for device in now.devices],
+            clients=now.status.clients,
+            live_tensors=now.status.live_tensors,
+            live_bytes=now.status.live_bytes,
+            memory_limit=now.status.memory_limit,
+            queue_depth=now.queue_depth,
+            ops_executed=now.status.ops_executed,
+            bytes_sent=now.bytes_sent,
+            bytes_received=now.bytes_received,
+            ops_per_second=ops_per_second,
+            bytes_per_second=bytes_per_second,
+        )
+
+    def _judge(self, now: pb.Description) -> tuple[State, str | None]:
+        if now.protocol != protocol.VERSION:
+            return State.REFUSED, f"it speaks protocol version {now.protocol}, and this release {protocol.VERSION}"
+        if now.job and (now.job, now.task) != (self._job, self._index):
+            return (
+                State.REFUSED,
+                f"it was started as /job:{now.job}/task:{now.task}; give the cluster that it was given",
+            )
+        return (State.DRAINING, "it is shutting down") if now.draining else (State.UP, None)
+
+
+def _rates(before: pb.Description | None, now: pb.Description) -> tuple[float | None, float | None]:
+    """Ops and bytes a second, by the worker's own clock. There are none at first, or across a restart."""
+    if before is None:
+        return None, None
+    seconds = now.clock - before.clock
+    ops = now.status.ops_executed - before.status.ops_executed
+    nbytes = now.bytes_sent + now.bytes_received - before.bytes_sent - before.bytes_received
+    return (ops / seconds, nbytes / seconds) if seconds > 0 and ops >= 0 and nbytes >= 0 else (None, None)
