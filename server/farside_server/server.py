@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import errno
 import logging
-import operator
-import os
 import socket
 import threading
 import time
-from collections.abc import Iterable
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from farside.core.addresses import is_loopback, join_address, split_address
-from farside.core.config.server_def import MAX_DEVICES, ServerDef, as_server_def
+from farside.core.config.server_def import as_server_def
+from farside.core.config.worker_options import WORKER_OPTIONS, WorkerOptions, takes
 from farside.core.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -26,7 +24,7 @@ from farside.core.wire import protocol
 from farside.transport.channels import Dialer
 from farside.transport.credentials import TLS, default_token, token_bytes
 from farside.transport.green import cooperate
-from farside_server.config import Config
+from farside_server.config import configure
 from farside_server.execution.machine import default_limit
 from farside_server.rpc.servicer import Servicer
 from farside_server.sessions.worker import Worker
@@ -36,7 +34,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("farside.worker")
 
-DEFAULT_MAX_CLIENTS = 256
 _TIDY_INTERVAL = 0.2
 _FAREWELL_SECONDS = 0.5
 
@@ -46,34 +43,21 @@ class Server:
 
     Args:
         listen: The "host:port" to bind, instead of the task's address in the cluster. Port 0 picks a free one.
-        devices: How many CPU devices to offer. By default the ServerDef's `device_count`, or 1.
-        threads: The size of the BLAS pool, which the whole process shares.
-        memory_limit: Bytes of tensors to hold at most. By default three quarters of what the machine or cgroup allows.
-        max_clients: How many clients may be connected at a time.
         token: The secret that every call must carry. By default the cluster file's, or FARSIDE_TOKEN.
-        insecure: Allow binding beyond loopback without a token.
-        plugins: Modules, paths or entry points to load.
-        data_dir: The folder or URL that file ops stay under. Without one they are refused.
-        metrics_port: Serve Prometheus metrics over HTTP on this port of the same host, with no token. 0 picks one.
-        backend: "numpy" or "torch", for the CPU devices. By default NumPy, and torch for any GPUs.
+        tls: The certificate to serve with, and the authority to trust.
+
+    The other arguments are as the flags of `farside worker`. Without `data_dir`, file ops are refused.
     """
 
+    @takes(WORKER_OPTIONS)
     def __init__(
         self,
         server_def: Any = None,
         *,
         listen: str | None = None,
-        devices: int | None = None,
-        threads: int | None = None,
-        memory_limit: int | None = None,
-        max_clients: int | None = None,
         token: str | None = None,
         tls: TLS | None = None,
-        insecure: bool = False,
-        plugins: Iterable[str | os.PathLike[str]] = (),
-        data_dir: str | os.PathLike[str] | None = None,
-        metrics_port: int | None = None,
-        backend: str | None = None,
+        **options: Unpack[WorkerOptions],
     ) -> None:
         check_can_serve()
         cooperate(SimpleQueue)
@@ -87,16 +71,10 @@ class Server:
             token = default_token(definition.token_file if definition else None)
         self._token = token_bytes(token)
         self._tls = tls
-        self._metrics_port = _count("metrics_port", metrics_port, None, 65535, least=0)
         self._metrics: list[MetricsPort] = []
-        self._insecure = insecure
         self._confined_to = ""  # the addresses bound, if a name that others may dial gave only loopback ones
-        self._threads = _count("threads", threads, definition.intra_op_threads if definition else None)
-        for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
-            from farside.ops.plugins import load_library
-
-            load_library(plugin)
-        config = _configure(definition, devices, memory_limit, max_clients, data_dir, backend)
+        config = self._config = configure(definition, options, default_limit())
+        self._metrics_port = config.metrics_port
         self._worker = Worker(config, Dialer(token, tls, heartbeat_timeout=15))
         self._servicer: Servicer | None = None
         self._lock = threading.Lock()
@@ -126,10 +104,10 @@ class Server:
                 raise FailedPreconditionError("a server that has stopped cannot start again; make a new one")
             if self._servicer is None:
                 self._servicer = self._bind()
-                if self._threads is not None:
+                if self._config.threads is not None:
                     import threadpoolctl
 
-                    threadpoolctl.threadpool_limits(self._threads)
+                    threadpoolctl.threadpool_limits(self._config.threads)
                 self._servicer.start()
                 self._tidier.start()
                 self._announce()
@@ -173,7 +151,7 @@ class Server:
 
     def _bind(self) -> Servicer:
         hosts = self._resolve()
-        if not (self._token or self._insecure or all(map(is_loopback, hosts))):
+        if not (self._token or self._config.insecure or all(map(is_loopback, hosts))):
             raise PermissionDeniedError(
                 f"{self.target} can be reached from other machines, and the worker has no token; "
                 "give it one with --token-file or FARSIDE_TOKEN, or pass --insecure to let anyone in"
@@ -254,51 +232,3 @@ class Server:
             )
         if self._metrics:
             _log.info("serving metrics, without a token, at %s", self.metrics_url)
-
-
-def _count(name: str, value: int | None, default: int | None, most: int = 1 << 62, least: int = 1) -> Any:
-    if value is None:
-        return default
-    try:
-        if least <= operator.index(value) <= most:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise InvalidArgumentError(f"{name} is a whole number from {least} to {most:,}, not {value!r}")
-
-
-def _data_dir(value: str | os.PathLike[str]) -> str:
-    from farside.ops.files import check_data_dir
-
-    return check_data_dir(value)
-
-
-def _configure(
-    definition: ServerDef | None,
-    devices: int | None,
-    memory_limit: int | None,
-    max_clients: int | None,
-    data_dir: str | os.PathLike[str] | None,
-    backend: str | None,
-) -> Config:
-    sizes = {
-        "devices": _count("devices", devices, definition.device_count.get("CPU", 1) if definition else 1, MAX_DEVICES),
-        "memory_limit": _count("memory_limit", memory_limit, default_limit()),
-        "max_clients": _count("max_clients", max_clients, DEFAULT_MAX_CLIENTS, 100_000),
-        "data_dir": None if data_dir is None else _data_dir(data_dir),
-        "backend": backend,
-    }
-    if definition is None:
-        return Config(None, 0, 0, **sizes)
-    job, task = definition.job_name, definition.task_index
-    return Config(
-        job,
-        task,
-        definition.replica,
-        device_filters=definition.device_filters if job is None else definition.filters_for(job, task),
-        allow_soft_placement=definition.allow_soft_placement,
-        log_device_placement=definition.log_device_placement,
-        operation_timeout=definition.operation_timeout,
-        max_gpus=definition.device_count.get("GPU"),
-        **sizes,
-    )

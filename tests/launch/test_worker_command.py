@@ -49,7 +49,16 @@ def test_sizes(text, size):
 @pytest.mark.parametrize("text", ["", "0", "-1", "much", "1,5GB", "2GBs", "nan"])
 def test_bad_sizes(text):
     with pytest.raises(click.BadParameter, match="like 512MiB"):
-        commands.parse_size(text)
+        arguments("--listen", "localhost:0", "--memory-limit", text)
+
+
+def test_the_flags_are_read_before_numpy_is_imported():
+    program = (
+        "import sys; from farside_server.cli.commands import worker\n"
+        "worker.make_context('worker', ['--threads=1', '--memory-limit=1GB', '--data-dir=.', '--plugin=a'])\n"
+        "sys.exit('numpy' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_where_a_worker_gets_its_name(monkeypatch):

@@ -9,11 +9,10 @@ import importlib
 import math
 import os
 import secrets
-import shlex
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 from farside.core.addresses import join_address, split_address
 from farside.core.config.cluster_spec import Cluster, checked_job_name, whole_number
@@ -23,10 +22,8 @@ from farside.core.waiting import check_seconds
 from farside.launch.process import Command, WorkerProcess, describe_exit
 
 Task = tuple[str, int]
-PathOrName = str | os.PathLike[str]
 
 MAX_TASKS = 4096
-_DRAIN_SECONDS = 1.0
 _KILL_AFTER_SECONDS = 3.0
 _LOGINS_AT_ONCE = 6  # by default sshd drops connections once ten are logging in
 _BAD_USAGE = 2  # the daemon's exit status for a wrong option
@@ -148,30 +145,6 @@ def task_name(task: Task) -> str:
     return f"/job:{task[0]}/task:{task[1]}"
 
 
-def words(given: PathOrName | Iterable[PathOrName], name: str) -> list[str]:
-    """Part of a command line, given as one word or as a list of them."""
-    found: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
-    if not all(isinstance(word, str | os.PathLike) for word in found):
-        raise InvalidArgumentError(f"{name} is {given!r:.80}; give a list of strings")
-    return [os.fspath(word) for word in found]
-
-
-def options(given: str | Iterable[PathOrName], name: str) -> list[str]:
-    """Options for a command, given as a list or as a string to split as a shell would."""
-    try:
-        return shlex.split(given) if isinstance(given, str) else words(given, name)
-    except ValueError as error:
-        raise InvalidArgumentError(f"{name} is {given!r:.80}; give a list of strings") from error
-
-
-def interpreter(python: PathOrName | Iterable[PathOrName]) -> list[str]:
-    """The command that runs Python: a path, or a list such as `["apptainer", "exec", "image.sif", "python"]`."""
-    command = words(python, "python")
-    if not command or not command[0]:
-        raise InvalidArgumentError("python is empty; give the path of an interpreter that has Farside")
-    return command
-
-
 def tasks_of(jobs: int | Mapping[str, int]) -> list[Task]:
     """Every task of a number of workers, or of `{job: number of tasks}`."""
     tasks: list[Task] = []
@@ -181,41 +154,6 @@ def tasks_of(jobs: int | Mapping[str, int]) -> list[Task]:
     if not tasks:
         raise InvalidArgumentError("a cluster needs at least one task; give a number such as 2, or {'worker': 2}")
     return tasks
-
-
-def worker_arguments(
-    listen: str | None,
-    *,
-    plugins: PathOrName | Iterable[PathOrName] = (),
-    data_dir: PathOrName | None = None,
-    devices: int | None = None,
-    threads: int | None = None,
-    memory_limit: int | str | None = None,
-    backend: str | None = None,
-    interface: str | None = None,
-    flags: str | Iterable[PathOrName] = (),
-) -> list[str]:
-    """What follows `python` on a launched worker's command line. `interface` replaces the host in `listen`."""
-    values = {
-        "listen": listen,
-        "interface": interface,
-        "drain-timeout": _DRAIN_SECONDS,
-        "log-level": "warning",
-        "data-dir": None if data_dir is None else os.fspath(data_dir),
-        "devices": devices,
-        "threads": threads,
-        "memory-limit": memory_limit,
-        "backend": backend,
-    }
-    arguments = ["-m", "farside_server", "worker", "--launched"]
-    for name, value in values.items():
-        if value is not None:
-            arguments += [f"--{name}", str(value)]
-    for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
-        if not isinstance(plugin, str | os.PathLike):
-            raise InvalidArgumentError(f"the plug-in {plugin!r:.80} is neither a module's name nor a file's path")
-        arguments += ["--plugin", os.fspath(plugin)]
-    return arguments + options(flags, "flags")
 
 
 def _reap_by(deadline: float, worker: WorkerProcess) -> None:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from typing import Unpack
 
+from farside.core.config.worker_options import LAUNCH_OPTIONS, LaunchOptions, PathOrName, takes
 from farside.core.cores import usable_cores
 from farside.core.system import check_can_serve
-from farside.launch.base import LaunchedCluster, PathOrName, tasks_of, worker_arguments
+from farside.launch.base import LaunchedCluster, tasks_of
+from farside.launch.command_line import worker_arguments
 from farside.launch.process import Command
 
 
@@ -19,30 +22,21 @@ class LocalCluster(LaunchedCluster):
     of `farside worker` do. Without `threads`, the cores are shared out between the workers' BLAS pools.
     """
 
+    @takes(LAUNCH_OPTIONS)
     def __init__(
         self,
         jobs: int | Mapping[str, int] = 2,
         *,
-        plugins: PathOrName | Iterable[PathOrName] = (),
-        data_dir: PathOrName | None = None,
-        devices: int | None = None,
-        threads: int | None = None,
-        memory_limit: int | str | None = None,
-        backend: str | None = None,
         flags: str | Iterable[PathOrName] = (),
         timeout: float | None = 120.0,
+        **options: Unpack[LaunchOptions],
     ) -> None:
         tasks = tasks_of(jobs)
-        arguments = worker_arguments(
-            "127.0.0.1:0",
-            plugins=plugins,
-            data_dir=os.getcwd() if data_dir is None else data_dir,
-            devices=devices,
-            threads=_fair_share(len(tasks)) if threads is None else threads,
-            memory_limit=memory_limit,
-            backend=backend,
-            flags=flags,
-        )
+        if options.get("data_dir") is None:
+            options["data_dir"] = os.getcwd()
+        if options.get("threads") is None:
+            options["threads"] = _fair_share(len(tasks))
+        arguments = worker_arguments(options, flags, listen="127.0.0.1:0")
         super().__init__(dict.fromkeys(tasks, child_command(arguments)), timeout=timeout)
 
 

@@ -13,9 +13,10 @@ import math
 import time
 import uuid
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 from farside.core.config.cluster_spec import Cluster
+from farside.core.config.worker_options import LAUNCH_OPTIONS, LaunchOptions, PathOrName, takes
 from farside.core.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -23,7 +24,8 @@ from farside.core.errors import (
     InvalidArgumentError,
     UnavailableError,
 )
-from farside.launch.base import LaunchedCluster, PathOrName, Task, task_name, tasks_of, worker_arguments
+from farside.launch.base import LaunchedCluster, Task, task_name, tasks_of
+from farside.launch.command_line import worker_arguments
 from farside.launch.ray_actor import FarsideDirectory, FarsideWorker
 
 _PATIENCE_SECONDS = 5.0  # for an actor to stop, or the directory to answer
@@ -46,6 +48,7 @@ class RayCluster(LaunchedCluster):
     The other arguments apply to each worker, as in `LocalCluster`. Paths are the workers' own.
     """
 
+    @takes(LAUNCH_OPTIONS)
     def __init__(
         self,
         jobs: int | Mapping[str, int] = 2,
@@ -55,12 +58,8 @@ class RayCluster(LaunchedCluster):
         actor_options: Mapping[str, Any] | None = None,
         interface: str | None = None,
         timeout: float | None = 120,
-        plugins: PathOrName | Iterable[PathOrName] = (),
-        data_dir: PathOrName | None = None,
-        devices: int | None = None,
-        threads: int | None = None,
-        memory_limit: int | str | None = None,
         flags: str | Iterable[PathOrName] = (),
+        **options: Unpack[LaunchOptions],
     ) -> None:
         self._tasks = tasks_of(jobs)
         self._options = {"num_cpus": num_cpus, "scheduling_strategy": "SPREAD", **(actor_options or {})}
@@ -69,16 +68,9 @@ class RayCluster(LaunchedCluster):
             raise InvalidArgumentError(f"num_cpus is {cpus!r:.80}; use a number from 0 up")
         if self._options.get("lifetime") == "detached":
             raise InvalidArgumentError("a detached actor would outlive this process; leave `lifetime` out")
-        self._arguments = worker_arguments(
-            None,
-            interface=interface,
-            plugins=plugins,
-            data_dir=data_dir,
-            devices=devices,
-            threads=max(1, math.ceil(cpus)) if threads is None else threads,
-            memory_limit=memory_limit,
-            flags=flags,
-        )
+        if options.get("threads") is None:
+            options["threads"] = max(1, math.ceil(cpus))
+        self._arguments = worker_arguments(options, flags, listen=None, interface=interface)
         self._ray = _join_ray(address)
         self._job = self._current_job()
         self._actors: dict[Task, Any] = {}

@@ -15,19 +15,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Unpack
 
 from farside.core.addresses import join_address, split_address
+from farside.core.config.worker_options import LAUNCH_OPTIONS, LaunchOptions, PathOrName, takes
 from farside.core.errors import FailedPreconditionError
-from farside.launch.base import (
-    LaunchedCluster,
-    PathOrName,
-    Task,
-    interpreter,
-    options,
-    task_name,
-    tasks_of,
-    worker_arguments,
-)
+from farside.launch.base import LaunchedCluster, Task, task_name, tasks_of
+from farside.launch.command_line import interpreter, split_words, worker_arguments
 from farside.launch.process import READY, Command, WorkerProcess
 
 _log = logging.getLogger("farside.launch")
@@ -67,6 +61,7 @@ class SlurmCluster(LaunchedCluster):
 
     _extra_seconds_to_stop = 5.0  # only its node can kill a stuck worker, and that takes it four seconds
 
+    @takes(LAUNCH_OPTIONS)
     def __init__(
         self,
         jobs: int | Mapping[str, int] | None = None,
@@ -75,12 +70,8 @@ class SlurmCluster(LaunchedCluster):
         srun_options: str | Iterable[PathOrName] = (),
         interface: str | None = None,
         timeout: float | None = 120,
-        plugins: PathOrName | Iterable[PathOrName] = (),
-        data_dir: PathOrName | None = None,
-        devices: int | None = None,
-        threads: int | None = None,
-        memory_limit: int | str | None = None,
         flags: str | Iterable[PathOrName] = (),
+        **options: Unpack[LaunchOptions],
     ) -> None:
         if not os.environ.get("SLURM_JOB_ID"):
             raise FailedPreconditionError(
@@ -93,23 +84,15 @@ class SlurmCluster(LaunchedCluster):
         allocated = _count("SLURM_NTASKS") or nodes * (_count("SLURM_NTASKS_PER_NODE") or 1)
         self._tasks = tasks_of(allocated if jobs is None else jobs)
         self._by_node_address = interface is None
-        if threads is None:
-            threads = cpus or (1 if len(self._tasks) > nodes else None)
+        if options.get("threads") is None:
+            options["threads"] = cpus or (1 if len(self._tasks) > nodes else None)
         argv = [*_SRUN, f"--nodes={min(nodes, len(self._tasks))}"]
         if cpus:
             argv.append(f"--cpus-per-task={cpus}")  # some releases of srun do not take this from the allocation
-        argv += [*options(srun_options, "srun_options"), f"--ntasks={len(self._tasks)}", "sh", "-c", _SAY_NODE, "sh"]
+        argv += split_words(srun_options, "srun_options")
+        argv += [f"--ntasks={len(self._tasks)}", "sh", "-c", _SAY_NODE, "sh"]
         argv += interpreter(sys.executable if python is None else python)
-        argv += worker_arguments(
-            "0.0.0.0:0",
-            interface=interface,
-            plugins=plugins,
-            data_dir=data_dir,
-            devices=devices,
-            threads=threads,
-            memory_limit=memory_limit,
-            flags=flags,
-        )
+        argv += worker_arguments(options, flags, listen="0.0.0.0:0", interface=interface)
         in_step = "SLURM_STEP_ID" in os.environ
         env = {name: value for name, value in os.environ.items() if not (in_step and name.startswith(_INHERITED))}
         self._command = Command(argv, env)

@@ -6,11 +6,14 @@ import logging
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from typing import Unpack
 
 from farside.core.addresses import is_loopback, join_address, split_address
 from farside.core.config.cluster_spec import Cluster, checked_job_name
+from farside.core.config.worker_options import LAUNCH_OPTIONS, LaunchOptions, PathOrName, takes
 from farside.core.errors import InvalidArgumentError
-from farside.launch.base import LaunchedCluster, PathOrName, Task, interpreter, options, worker_arguments
+from farside.launch.base import LaunchedCluster, Task
+from farside.launch.command_line import interpreter, split_words, worker_arguments
 from farside.launch.process import Command
 from farside.launch.ssh_login import Login
 from farside.launch.ssh_tunnel import Tunnel, free_ports
@@ -41,6 +44,7 @@ class SSHCluster(LaunchedCluster):
 
     _extra_seconds_to_stop = 5.0  # only the far side can kill a stuck worker, and that takes it four seconds
 
+    @takes(LAUNCH_OPTIONS)
     def __init__(
         self,
         hosts: Hosts | Mapping[str, Hosts],
@@ -50,15 +54,11 @@ class SSHCluster(LaunchedCluster):
         ssh_options: str | Iterable[PathOrName] = (),
         interface: str | None = None,
         timeout: float | None = 120,
-        plugins: PathOrName | Iterable[PathOrName] = (),
-        data_dir: PathOrName | None = None,
-        devices: int | None = None,
-        threads: int | None = None,
-        memory_limit: int | str | None = None,
         flags: str | Iterable[PathOrName] = (),
+        **options: Unpack[LaunchOptions],
     ) -> None:
         destinations = _destinations(hosts)
-        ssh_options = options(ssh_options, "ssh_options")
+        ssh_options = split_words(ssh_options, "ssh_options")
         logins = {host: Login(host, ssh_options) for host in dict.fromkeys(destinations.values())}
         self._logins = {task: logins[host] for task, host in destinations.items()}
         self._tunnel = tunnel
@@ -66,16 +66,8 @@ class SSHCluster(LaunchedCluster):
         if interface is None and not tunnel:
             _refuse_loopback_among_others(logins.values())
         remote = ["sh", "-c", _FIND_PYTHON, sys.executable] if python is None else interpreter(python)
-        remote += worker_arguments(
-            "127.0.0.1:0",
-            interface=interface or (None if tunnel and len(logins) == 1 else "@ssh"),
-            plugins=plugins,
-            data_dir=data_dir,
-            devices=devices,
-            threads=threads,
-            memory_limit=memory_limit,
-            flags=flags,
-        )
+        bound = interface or (None if tunnel and len(logins) == 1 else "@ssh")
+        remote += worker_arguments(options, flags, listen="127.0.0.1:0", interface=bound)
         commands = {
             task: Command(
                 login.command(remote, "-oClearAllForwardings=yes"),

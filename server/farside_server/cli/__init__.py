@@ -1,5 +1,5 @@
 """The `farside` command."""
 
-from farside_server.cli.commands import main
+from farside_server.cli.entry import main
 
 __all__ = ["main"]

@@ -1,40 +1,23 @@
-"""The `farside` command. It imports NumPy only inside a command, after the size of the BLAS pool is known."""
+"""The commands and their flags. NumPy is imported only inside a command, once the size of the BLAS pool is known."""
 
 from __future__ import annotations
 
 import gc
-import importlib
 import logging
 import os
-import re
 import sys
-from decimal import Decimal
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
+from farside.core import cores
+from farside.core.config.worker_options import LAUNCH_OPTIONS, WORKER_OPTIONS
+from farside.core.system import check_can_serve
 from farside_server.cli import daemon
+from farside_server.cli.flag_types import flags_for, seconds
 
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]*)?(?:e\+?[0-9]{1,2})?) *(?:([kmgt])(i?))?b?")
 _FILE = click.Path(exists=True, dir_okay=False)
-_COUNT = click.IntRange(1, 1024)
-
-
-def parse_size(text: str) -> int:
-    """Bytes in `1048576`, `512MiB` or `2GB`. As in Kubernetes, `G` is a power of 1000 and `Gi` of 1024."""
-    if match := _SIZE.fullmatch(text.strip().lower().replace("_", "")):
-        number, prefix, binary = match.groups()
-        size = int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
-        if size > 0:
-            return size
-    raise click.BadParameter(f"{text!r} is not a size; write a positive number of bytes, or one like 512MiB or 2GB")
-
-
-def _seconds(text: str) -> float:
-    if not re.fullmatch(r"[0-9]*\.?[0-9]+s?", text := str(text).strip()):
-        raise click.BadParameter(f"{text!r} is not a time; write a number of seconds, such as 5")
-    return min(float(text.removesuffix("s")), 86400.0)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -49,26 +32,16 @@ def farside() -> None:
 @click.option("--job", metavar="NAME", help="This worker's job.")
 @click.option("--task", metavar="N", help="This worker's index in its job.")
 @click.option("--listen", metavar="HOST:PORT", help="The address to bind; port 0 picks a free one.")
-@click.option("--devices", type=_COUNT, metavar="N", help="CPU devices to serve.")
-@click.option("--threads", type=_COUNT, metavar="N", help="Threads in the BLAS pool.")
-@click.option("--memory-limit", type=parse_size, metavar="SIZE", help="Memory for tensors: bytes, 512MiB, 2GB.")
-@click.option("--max-clients", type=click.IntRange(min=1), metavar="N", help="Clients served at a time.")
+@flags_for(WORKER_OPTIONS)
 @click.option("--token-file", metavar="FILE", help="Holds the token that clients must show; or set FARSIDE_TOKEN.")
-@click.option("--insecure", is_flag=True, help="Listen beyond loopback with no token.")
 @click.option("--tls-cert", type=_FILE, help="This worker's certificate chain, in PEM.")
 @click.option("--tls-key", type=_FILE, help="The certificate's private key, in PEM.")
 @click.option("--tls-ca", type=_FILE, help="The authority to trust for peers, in PEM.")
 @click.option("--tls-server-name", metavar="NAME", help="The name in the peers' certificates, if not their host.")
 @click.option("--tls-require-client-cert", is_flag=True, help="Admit only clients certified by --tls-ca.")
-@click.option("--plugin", "plugins", multiple=True, metavar="MODULE_OR_FILE", help="Load custom ops; may be repeated.")
-@click.option("--data-dir", metavar="DIR_OR_URL", help="The folder or URL that clients may read and write.")
-@click.option("--backend", type=click.Choice(["numpy", "torch"]), help="By default NumPy for CPUs and torch for GPUs.")
-@click.option(
-    "--metrics-port", type=click.IntRange(0, 65535), metavar="PORT", help="Serve metrics over HTTP, no token."
-)
 @click.option(
     "--drain-timeout",
-    type=_seconds,
+    type=seconds,
     default="5",
     show_default=True,
     metavar="SECONDS",
@@ -90,9 +63,7 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
     Give it --server-def, or --cluster with --job and --task, or TF_CONFIG in the environment. With only --listen, it
     takes its name from each client's cluster.
     """
-    from farside.core import cores, system
-
-    system.check_can_serve()
+    check_can_serve()
     if die_with_parent:
         daemon.die_with_parent()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
@@ -118,7 +89,14 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
 
 
 @farside.command()
-@click.option("--workers", type=_COUNT, default=2, show_default=True, metavar="N", help="How many workers to run.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 1024),
+    default=2,
+    show_default=True,
+    metavar="N",
+    help="How many workers to run.",
+)
 @click.option(
     "--cluster-file",
     type=click.Path(dir_okay=False),
@@ -126,15 +104,12 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
     show_default=True,
     help="The file to write for clients. The token goes beside it.",
 )
-@click.option("--devices", type=_COUNT, metavar="N", help="CPU devices on each worker.")
-@click.option("--threads", type=_COUNT, metavar="N", help="Threads in each worker's BLAS pool.")
-@click.option("--memory-limit", type=parse_size, metavar="SIZE", help="Each worker's memory for tensors.")
-@click.option("--plugin", "plugins", multiple=True, metavar="MODULE_OR_FILE", help="Load custom ops; may be repeated.")
-@click.option("--data-dir", type=click.Path(file_okay=False), help="The folder that clients may read and write.")
+@flags_for(LAUNCH_OPTIONS)
 def up(workers: int, cluster_file: str, **options: Any) -> None:
-    """Run workers on this machine until Ctrl-C, with a cluster file for other processes."""
-    from farside.core.system import check_can_serve
+    """Run workers on this machine until Ctrl-C, with a cluster file for other processes.
 
+    The flags that `farside worker` also has apply to each worker.
+    """
     check_can_serve()
     from farside_server.cli.up import run
 
@@ -145,8 +120,8 @@ def up(workers: int, cluster_file: str, **options: Any) -> None:
 @click.option("--cluster", "--server-def", metavar="CLUSTER", help="A cluster file, its JSON, or one HOST:PORT.")
 @click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C, with ops and bytes a second.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line each time.")
-@click.option("--interval", type=_seconds, default="1", show_default=True, metavar="SECONDS", help="For --watch.")
-@click.option("--timeout", type=_seconds, default="2", show_default=True, metavar="SECONDS", help="For a silent task.")
+@click.option("--interval", type=seconds, default="1", show_default=True, metavar="SECONDS", help="For --watch.")
+@click.option("--timeout", type=seconds, default="2", show_default=True, metavar="SECONDS", help="For a silent task.")
 @click.option("--token-file", metavar="FILE", help="Holds the token; by default the cluster file's, or FARSIDE_TOKEN.")
 @click.option("--tls-ca", type=_FILE, help="The authority that signed the workers' certificates, in PEM.")
 @click.option("--tls-cert", type=_FILE, help="A client certificate chain, in PEM.")
@@ -168,31 +143,3 @@ def demo() -> None:
     from farside_server.cli.demo import run
 
     run()
-
-
-def main() -> None:
-    """Run the command line. A user's mistake is one line on standard error: status 2 for bad input, else 1."""
-    if len(sys.argv) == 1:
-        sys.argv.append("--help")
-    try:
-        importlib.import_module("farside")
-    except ImportError as error:  # it refuses this Python
-        _fail(str(error), 1)
-    try:
-        sys.exit(farside.main(prog_name="farside", standalone_mode=False))
-    except click.ClickException as error:
-        _fail(error.format_message(), error.exit_code)
-    except click.Abort:
-        sys.exit(130)
-    except Exception as error:
-        from farside.core.errors import FarsideError, InvalidArgumentError, NotFoundError
-
-        if not isinstance(error, FarsideError):
-            raise
-        logging.getLogger("farside.worker").debug("the error in full:", exc_info=True)
-        _fail(str(error), 2 if isinstance(error, InvalidArgumentError | NotFoundError) else 1)
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    click.echo(f"farside: error: {' '.join(message.splitlines())}", err=True)
-    sys.exit(status)

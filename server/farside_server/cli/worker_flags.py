@@ -10,19 +10,9 @@ from typing import Any
 from farside.core.addresses import join_address, split_address
 from farside.core.config.cluster_spec import checked_job_name, located, whole_number
 from farside.core.config.server_def import ServerDef, as_server_def
+from farside.core.config.worker_options import WORKER_OPTIONS
 from farside.core.errors import InvalidArgumentError
 from farside.transport.credentials import TLS, read_token
-
-_PASSED_THROUGH = (
-    "metrics_port",
-    "devices",
-    "threads",
-    "memory_limit",
-    "max_clients",
-    "insecure",
-    "plugins",
-    "data_dir",
-)
 
 
 def server_arguments(flags: Mapping[str, Any], launcher_token: str | None = None) -> dict[str, Any]:
@@ -35,8 +25,7 @@ def server_arguments(flags: Mapping[str, Any], launcher_token: str | None = None
         "listen": listen,
         "token": launcher_token or (None if flags["token_file"] is None else read_token(flags["token_file"])),
         "tls": _tls(flags),
-        "backend": flags["backend"],
-        **{name: flags[name] for name in _PASSED_THROUGH},
+        **{name: flags[name] for name in WORKER_OPTIONS},
     }
 
 

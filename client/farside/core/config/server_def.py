@@ -13,10 +13,9 @@ from farside.core.addresses import join_address, split_address
 from farside.core.config import syntax as config_syntax
 from farside.core.config.cluster_spec import checked_job_name, located, normalise_cluster, whole_number
 from farside.core.config.shapes import server_def_fields
+from farside.core.config.worker_options import MAX_DEVICES
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import DTypeError, InvalidArgumentError
-
-MAX_DEVICES = 1024
 
 
 @dataclass(frozen=True)
