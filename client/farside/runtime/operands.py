@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import BY_NAME, Array, DType, as_dtype
+from farside.core.dtypes import BY_NAME, INTEGRAL, Array, DType, as_dtype
 from farside.core.errors import DTypeError, IntegerOverflowError, translate
 from farside.ops.table import Op, Scalars
 from farside.runtime.handles import Handle, LocalHandle, Operand
@@ -46,7 +46,7 @@ def scalar_dtype(op: Op, position: int, kinds: tuple[DType | type, ...]) -> DTyp
 
 def _scalar_array(op: Op, value: Any, dtype: DType) -> Array:
     candidates = [dtype]
-    if op.scalars is not Scalars.WEAK and dtype.kind in "iu":
+    if op.scalars is not Scalars.WEAK and dtype in INTEGRAL:
         candidates += [BY_NAME["int64"], BY_NAME["uint64"]]
         if op.scalars is Scalars.WEAK_OR_OWN:
             candidates.append(BY_NAME["float64"])

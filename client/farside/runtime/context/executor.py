@@ -67,7 +67,7 @@ class Executor:
     def cancel(self, timeout: float | None = 1.0) -> None:
         """Discard work that has not started, and leave a CancelledError to clear.
 
-        Waits up to `timeout` for the workers to have the order, but not for ops that are running.
+        Waits up to `timeout` for the workers to receive the cancellation, but not for running ops to end.
         """
         if self._context is None or self._state is None:
             return
@@ -83,8 +83,8 @@ class Executor:
 
 def executor_for(context: ContextState, scope: scopes.Scope) -> ExecutorState:
     """The innermost executor in scope that belongs to this context, or else the thread's default one."""
-    executor: Executor
-    for executor in scope.executors:
+    executors: tuple[Executor, ...] = scope.executors
+    for executor in executors:
         if state := executor._serves(context):
             return state
     try:

@@ -89,6 +89,8 @@ class RemoteWorker:
         self.wakeups.put(None)
 
     def fetch(self, session: Session, queue: int, tensor: int, spec_only: bool, deadline: Deadline) -> pb.Value:
+        """It leaves in one message with the ops that are waiting, so an op and its fetch cost one round trip."""
+
         def post(request: int) -> None:
             fetch = pb.Fetch(request=request, queue=queue, tensor=tensor, spec_only=spec_only)
             session.controls.append(pb.Control(fetch=fetch))
