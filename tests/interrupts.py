@@ -5,7 +5,7 @@ import sys
 
 # Anywhere else, as in NumPy or a shape rule, an interrupt comes to the same as one just before that call.
 _STATEFUL = re.compile(
-    r"/farside/(?!ops/|core/|graph/|runtime/(call_site|operands|placement))|/(contextlib|threading).py"
+    r"/farside/(?!ops/|core/(?!waiting|progress)|graph/|runtime/(operands|dispatch/placement))|/(contextlib|threading).py"
 )
 
 

@@ -149,7 +149,7 @@ def test_sigterm_drains_tells_the_client_and_exits_zero(fleet, gate, size):
     reading = in_thread(result.numpy)
     slow.wait_until_entered()
     remote = context._state.roster.workers[0]
-    eventually(lambda: link._requests, "the fetch to be made")
+    eventually(lambda: remote._requests, "the fetch to be made")
     worker.process.send_signal(signal.SIGTERM)
     eventually(lambda: remote.status.state is State.DRAINING, "the notice")
     with pytest.raises(errors.UnavailableError, match="shutting down"):

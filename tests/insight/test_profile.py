@@ -195,7 +195,7 @@ def test_a_long_profile_is_paged_and_says_what_it_dropped(monkeypatch, trace):
         assert context.check_alive(W0)  # and afterwards nothing is recorded, on either side
         assert [session.events for session in server._worker.sessions()] == [None]
         assert context._state.executors.services.archive is context._state.executors.services.on_transfer is None
-        assert not far.runtime.waiting.WAIT_OBSERVERS
+        assert not far.core.waiting.WAIT_OBSERVERS
 
 
 def test_misuse_is_explained(tmp_path):

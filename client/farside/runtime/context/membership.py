@@ -19,7 +19,6 @@ from farside.runtime.workers.device import RemoteDevice
 from farside.runtime.workers.roster import Roster
 from farside.runtime.workers.sender import Sender
 from farside.runtime.workers.status import State
-from farside.runtime.workers.transfers import Transfers
 from farside.runtime.workers.worker import RemoteWorker
 from farside_protos import worker_pb2 as pb
 
@@ -139,6 +138,7 @@ class Membership:
 
     def _dial(self, member: Member) -> RemoteWorker:
         from farside.runtime.workers.connection import Connection
+        from farside.runtime.workers.transfers import Transfers
 
         transfers = Transfers(self._dialer, self.traffic)
         worker = RemoteWorker(member.job, member.index, member.address, self._lifetime, transfers, self)

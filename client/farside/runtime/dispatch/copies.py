@@ -61,6 +61,7 @@ def _upload(handle: LocalHandle, executor: ExecutorState, epoch: Epoch) -> Remot
     if nbytes <= protocol.MAX_INLINE_UPLOAD_BYTES:
         return append(executor, epoch, Call(TO_DEVICE, (handle,), {}), (handle,), nbytes)[0]
     queue, worker = epoch.queue, epoch.worker
+    epoch.device._check_able((), [handle.spec.dtype])  # the bytes leave before the op is checked
     ticket = worker.next_ticket()
 
     def adopt(op_id: int) -> pb.Control:

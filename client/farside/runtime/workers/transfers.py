@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from farside.core.progress import ProgressBar
 from farside.core.traffic import TrafficMeter
 from farside.core.waiting import Deadline, in_background
-
-if TYPE_CHECKING:  # these import gRPC, which a program that never connects should not pay for
-    from farside.transport.bulk import Transfer, TransferChannel
-    from farside.transport.channels import Dialer
+from farside.transport.bulk import Transfer, TransferChannel
+from farside.transport.channels import Dialer
 
 T = TypeVar("T")
 
@@ -30,8 +28,6 @@ class Transfers:
         self, what: str, nbytes: int, address: Callable[[], str], work: Callable[[Transfer], T], deadline: Deadline
     ) -> T:
         """Raises `Broken` if it has to give up. `address` is asked before each try, and may raise to end them."""
-        from farside.transport.bulk import Transfer
-
         transfer = Transfer(lambda: self._open(address()), self._traffic, self._dialer.heartbeat_timeout)
         bar = ProgressBar(what, nbytes)
         try:
@@ -48,8 +44,6 @@ class Transfers:
             channel.close()
 
     def _open(self, address: str) -> TransferChannel:
-        from farside.transport.bulk import TransferChannel
-
         with self._opening:
             channel = old = self._channel
             if channel is None or channel.address != address:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
@@ -24,9 +24,14 @@ from farside.runtime.lifetime import Lifetime
 from farside.runtime.workers.abilities import Abilities
 from farside.runtime.workers.session import Session
 from farside.runtime.workers.status import MOVES, State, Status
-from farside.runtime.workers.transfers import Transfers
 from farside.transport.faults import Broken
 from farside_protos import worker_pb2 as pb
+
+if TYPE_CHECKING:  # these import gRPC, which a program that never connects should not pay for
+    from farside.runtime.workers.transfers import Transfers
+    from farside.transport.bulk import Transfer
+
+T = TypeVar("T")
 
 
 class Listener(Protocol):
@@ -121,23 +126,21 @@ class RemoteWorker:
     def upload(self, session: Session, ticket: int, array: Array, deadline: Deadline) -> None:
         """Leave an array on the worker under a ticket. It is read in place, so this returns when it is all sent."""
         header = pb.PutHeader(session=session.id, ticket=ticket, spec=encode_value(array, with_data=False).spec)
-        self._transfer("upload", array.nbytes, lambda transfer: transfer.put(header, array), deadline)
+        self._transfer("upload", array.nbytes, lambda it: it.put(header, array), deadline)
 
     def download(self, session: Session, queue: int, tensor: int, spec: pb.Spec, deadline: Deadline) -> Array:
         shape, dtype, nbytes = decode_layout(spec)
         request = pb.GetRequest(session=session.id, queue=queue, tensor=tensor)
-        array = np.empty(shape, dtype)
-        self._transfer("download", nbytes, lambda transfer: transfer.get(request, array), deadline)
-        return array
+        return self._transfer("download", nbytes, lambda it: it.get(request, np.empty(shape, dtype)), deadline)
 
-    def _transfer(self, what: str, nbytes: int, work: Callable[[Any], object], deadline: Deadline) -> None:
+    def _transfer(self, what: str, nbytes: int, work: Callable[[Transfer], T], deadline: Deadline) -> T:
         def address() -> str:
             if reason := self.status.outage:
                 raise UnavailableError(reason)
             return self.address
 
         try:
-            self._transfers.run(what, nbytes, address, work, deadline)
+            return self._transfers.run(what, nbytes, address, work, deadline)
         except Broken as broken:
             self._lifetime.check_open()
             reason = self.status.outage or self.describe(f"broke off the {what}: {broken.reason}")
