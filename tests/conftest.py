@@ -6,8 +6,8 @@ import threading
 
 import psutil
 import pytest
-from gated_ops import Gates
-from harness import Fleet, eventually
+from support.gated_ops import Gates
+from support.harness import Fleet, eventually
 
 import farside as far
 

@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from ops.op_modes import CLIENT, WORKER
+from support.op_modes import CLIENT, WORKER
 
 import farside as far
 from farside import errors

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from ops.op_modes import CLIENT, WORKER
+from support.op_modes import CLIENT, WORKER
 
 import farside as far
 from farside import errors

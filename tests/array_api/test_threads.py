@@ -6,8 +6,8 @@ import sys
 
 import numpy as np
 import pytest
-from harness import W0, eventually, in_thread
-from interrupts import at_boundary
+from support.harness import W0, eventually, in_thread
+from support.interrupts import at_boundary
 
 import farside as far
 

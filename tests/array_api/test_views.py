@@ -4,8 +4,8 @@ import operator
 
 import numpy as np
 import pytest
-from ops.op_draws import Draws
-from ops.op_modes import CLIENT, WORKER
+from support.op_draws import Draws
+from support.op_modes import CLIENT, WORKER
 
 import farside as far
 from farside import errors

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 import numpy as np
 import prometheus_client
 import pytest
-from gated_ops import fail
-from harness import W0, W1, eventually
 from prometheus_client.parser import text_string_to_metric_families
+from support.gated_ops import fail
+from support.harness import W0, W1, eventually
 
 import farside as far
 from farside.core.worker_metrics import COUNTERS, GAUGES

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import W0, W1, in_thread
+from support.harness import W0, W1, in_thread
 
 import farside as far
 from farside.insight.clocks import Reading, converter, read_clock

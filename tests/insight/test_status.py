@@ -15,8 +15,8 @@ import threading
 import numpy as np
 import pytest
 import trustme
-from harness import W0, eventually, in_thread
 from rich.console import Console
+from support.harness import W0, eventually, in_thread
 
 import farside as far
 from farside.core import progress

@@ -4,9 +4,9 @@ import contextlib
 import os
 
 import pytest
-from machines import Network, note_what_is_running
+from support.machines import Network, note_what_is_running
 
-pytest.register_assert_rewrite("launch_contract")
+pytest.register_assert_rewrite("support.launch_contract")
 
 
 @pytest.fixture(scope="session")

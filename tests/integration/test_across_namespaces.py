@@ -1,10 +1,10 @@
 """Workers started by hand, each with a network stack and an address of its own."""
 
 import pytest
-from doc_blocks import block, run_shell
-from harness import W0, W1
-from launch_contract import check_transfers
-from machines import accepts, running, says
+from support.doc_blocks import block, run_shell
+from support.harness import W0, W1
+from support.launch_contract import check_transfers
+from support.machines import accepts, running, says
 
 import farside as far
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import grpc
 import pytest
 import yaml
-from doc_blocks import ROOT, block, run, run_python, run_shell
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from kubernetes_validate import ValidationError, validate
-from machines import running, says
+from support.doc_blocks import ROOT, block, run, run_python, run_shell
+from support.machines import running, says
 
 import farside as far
 

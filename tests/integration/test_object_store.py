@@ -8,9 +8,9 @@ import boto3
 import numpy as np
 import pytest
 import safetensors.numpy
-from extend.folder_contract import check_folders
-from harness import W0, W1
-from store_servers import S3
+from support.folder_contract import check_folders
+from support.harness import W0, W1
+from support.store_servers import S3
 
 import farside as far
 from farside import errors

@@ -4,10 +4,10 @@ import time
 
 import psutil
 import pytest
-from doc_blocks import block, run, run_python, run_shell
-from harness import W0, W1, eventually
-from launch_contract import Contract, check_transfers, nothing_is_left, worker_at, workers
-from machines import running, says
+from support.doc_blocks import block, run, run_python, run_shell
+from support.harness import W0, W1, eventually
+from support.launch_contract import Contract, check_transfers, nothing_is_left, worker_at, workers
+from support.machines import running, says
 
 import farside as far
 

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from doc_blocks import ROOT, block, run, run_shell
-from harness import W0, W1, eventually
-from launch_contract import Contract, check_transfers, nothing_is_left, worker_at, workers
-from machines import LOOPBACK, accepts, running
+from support.doc_blocks import ROOT, block, run, run_shell
+from support.harness import W0, W1, eventually
+from support.launch_contract import Contract, check_transfers, nothing_is_left, worker_at, workers
+from support.machines import LOOPBACK, accepts, running
 
 import farside as far
 

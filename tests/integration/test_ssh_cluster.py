@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import trustme
-from doc_blocks import block, run, run_python, run_shell
-from harness import eventually
-from launch_contract import Contract, check_transfers, nothing_is_left, workers
-from machines import LOOPBACK, accepts, running
+from support.doc_blocks import block, run, run_python, run_shell
+from support.harness import eventually
+from support.launch_contract import Contract, check_transfers, nothing_is_left, workers
+from support.machines import LOOPBACK, accepts, running
 
 import farside as far
 

@@ -10,10 +10,10 @@ import fsspec
 import numpy as np
 import pyarrow.fs
 import pytest
-from extend.folder_contract import check_folders
 from fsspec.implementations.arrow import ArrowFSWrapper
-from harness import W0, W1, eventually, in_thread
-from store_servers import S3, Gcs
+from support.folder_contract import check_folders
+from support.harness import W0, W1, eventually, in_thread
+from support.store_servers import S3, Gcs
 from werkzeug import Response
 
 import farside as far

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from ops import op_cases_training  # noqa: F401 (it adds to CASES)
-from ops.op_cases import CASES, indexing_call
-from ops.op_draws import Draws
+from support import op_cases_training  # noqa: F401 (it adds to CASES)
+from support.op_cases import CASES, indexing_call
+from support.op_draws import Draws
 
 import farside as far
 from farside import errors

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from ops.op_modes import _eagerly_on
-from ops.op_sums import SUMS, check_sum
+from support.op_modes import _eagerly_on
+from support.op_sums import SUMS, check_sum
 
 import farside as far
 

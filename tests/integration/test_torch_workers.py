@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from ops.op_cases import CASES
-from ops.op_modes import _eagerly_on
 from ops.test_op_suite import GROUPS, check
+from support.op_cases import CASES
+from support.op_modes import _eagerly_on
 
 import farside as far
 from farside import errors
 
-PLUGIN = Path(__file__).parents[1] / "extend" / "sample_plugin.py"
+PLUGIN = Path(__file__).parents[1] / "support" / "sample_plugin.py"
 CUDA = pytest.param("GPU", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")])
 
 

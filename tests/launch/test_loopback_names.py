@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import W0
+from support.harness import W0
 
 import farside as far
 

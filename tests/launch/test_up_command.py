@@ -5,7 +5,7 @@ import subprocess
 
 import psutil
 import pytest
-from doc_blocks import activated, block
+from support.doc_blocks import activated, block
 from test_local_cluster import ends
 
 from farside.core.errors import AlreadyExistsError, InvalidArgumentError

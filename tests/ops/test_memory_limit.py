@@ -4,8 +4,8 @@ import sys
 
 import numpy as np
 import pytest
-from harness import W0, W1
-from ops.resident_peaks import status_bytes
+from support.harness import W0, W1
+from support.resident_peaks import status_bytes
 
 import farside as far
 from farside.errors import ResourceExhaustedError

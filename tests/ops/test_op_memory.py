@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ops.op_cases import CASES
-from ops.op_scaling import large_calls, prepared, small_calls
+from support.op_cases import CASES
+from support.op_scaling import large_calls, prepared, small_calls
 
 from farside.errors import FarsideError
 from farside.ops import blocks
@@ -67,7 +67,7 @@ def test_a_kernel_allocates_no_more_than_is_reserved(name, small_buffers):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_buffers_of_numpys_libraries_are_reserved_but_not_many_times_over():
     env = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TRIM_THRESHOLD_": "0"}
-    command = [sys.executable, "-m", "ops.resident_peaks"]
+    command = [sys.executable, "-m", "support.resident_peaks"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=os.environ | env)
     for call, peak, reserved in json.loads(output):
         assert peak - 2 * SLACK <= reserved <= 2 * (peak + SLACK), call

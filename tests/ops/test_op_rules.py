@@ -7,8 +7,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from doc_blocks import ROOT
-from ops.op_cases import CASES, indexing_call
+from support.doc_blocks import ROOT
+from support.op_cases import CASES, indexing_call
 
 import farside as far
 from farside import TensorSpec, errors

@@ -5,9 +5,9 @@ import inspect
 
 import numpy as np
 import pytest
-from ops import op_cases_training  # noqa: F401 (it adds to CASES)
-from ops.op_cases import CASES, indexing_call
-from ops.op_modes import MODES
+from support import op_cases_training  # noqa: F401 (it adds to CASES)
+from support.op_cases import CASES, indexing_call
+from support.op_modes import MODES
 
 import farside as far
 from farside.errors import FarsideError

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from harness import W0
-from ops.op_modes import MODES
-from ops.op_sums import SUMS, check_sum
+from support.harness import W0
+from support.op_modes import MODES
+from support.op_sums import SUMS, check_sum
 
 import farside as far
 

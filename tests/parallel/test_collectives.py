@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import pytest
-from parallel.components import assert_everywhere, lists, values
+from support.components import assert_everywhere, lists, values
 
 import farside as far
 from farside.errors import DTypeError, InvalidArgumentError

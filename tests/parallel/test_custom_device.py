@@ -6,8 +6,8 @@ import itertools
 
 import numpy as np
 import pytest
-from harness import W0, W1
-from parallel.components import lists
+from support.components import lists
+from support.harness import W0, W1
 
 import farside as far
 from farside.errors import AlreadyExistsError, DTypeError, InvalidArgumentError, OutOfRangeError

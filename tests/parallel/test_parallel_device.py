@@ -7,8 +7,8 @@ import weakref
 
 import numpy as np
 import pytest
-from harness import W0, W1, eventually
-from parallel.components import lists, values
+from support.components import lists, values
+from support.harness import W0, W1, eventually
 
 import farside as far
 from farside.errors import DTypeError, InvalidArgumentError

@@ -4,9 +4,9 @@ import sys
 
 import numpy as np
 import pytest
-from gated_ops import Gate
-from harness import W0, W1, eventually
-from parallel.components import lists
+from support.components import lists
+from support.gated_ops import Gate
+from support.harness import W0, W1, eventually
 
 import farside as far
 from farside.errors import CancelledError, OutOfRangeError, ResourceExhaustedError, UnavailableError

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import W0, W1
-from parallel.components import assert_everywhere, lists, values
+from support.components import assert_everywhere, lists, values
+from support.harness import W0, W1
 
 import farside as far
 from farside.errors import InvalidArgumentError, OutOfRangeError, UnimplementedError

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import W0, W1
-from parallel.components import lists, values
+from support.components import lists, values
+from support.harness import W0, W1
 
 import farside as far
 

@@ -8,7 +8,7 @@ import threading
 
 import psutil
 import pytest
-from harness import W0, W1, eventually, in_thread
+from support.harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors

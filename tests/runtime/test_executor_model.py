@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from gated_ops import fail
-from harness import eventually, in_thread
+from support.gated_ops import fail
+from support.harness import eventually, in_thread
 
 import farside as far
 from farside import errors

@@ -7,8 +7,8 @@ import threading
 
 import numpy as np
 import pytest
-from gated_ops import fail
-from harness import W0, W1, eventually, in_thread
+from support.gated_ops import fail
+from support.harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors

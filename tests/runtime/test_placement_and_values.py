@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from harness import W0, W1, eventually, in_thread
+from support.harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors

@@ -6,7 +6,7 @@ import itertools
 import random
 
 import pytest
-from harness import W0, W1, in_thread
+from support.harness import W0, W1, in_thread
 
 import farside as far
 from farside.runtime.scopes import SCOPE
