@@ -68,6 +68,8 @@ def reserve(host, port):
 class WorkerProcess:
     """A `farside worker` that also has the ops of `gated_ops`."""
 
+    program = "import support.gated_ops; from farside_server.cli import main; main()"
+
     def __init__(self, arguments, log, env):
         self.arguments, self.log, self.env = list(arguments), log, env
         self.address = "127.0.0.1:0"
@@ -75,13 +77,12 @@ class WorkerProcess:
         self.spawn()
 
     def spawn(self):
-        program = "import support.gated_ops; from farside_server.cli import main; main()"
         named = {"--listen", "--server-def", "--cluster"} & set(self.arguments) or "TF_CONFIG" in self.env
         listen = [] if named else ["--listen", self.address]
         env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "OPENBLAS_NUM_THREADS": "1", **self.env}
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", program, "worker", *listen, *self.arguments],
+                [sys.executable, "-c", self.program, "worker", *listen, *self.arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,

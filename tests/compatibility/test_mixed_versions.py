@@ -1,0 +1,88 @@
+"""A release's clients, workers, launchers and commands work with today's."""
+
+import contextlib
+import json
+import sys
+
+import pytest
+from support import releases
+from support.releases import TODAY
+
+TOKEN = "a secret that both versions are given"
+OTHER = {"released": "today", "today": "released"}
+
+
+@pytest.fixture(scope="module")
+def sources(release):
+    return {"released": release, "today": TODAY}
+
+
+@pytest.fixture(scope="module", params=["1", "0"], ids=["one_host", "network"])
+def shared_memory(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def workers(sources, shared_memory, tmp_path_factory):
+    """Two workers of each version, with one data directory."""
+    logs, data = tmp_path_factory.mktemp("logs"), tmp_path_factory.mktemp("data")
+    flags = ["--data-dir", data, "--log-level", "debug"]
+    env = {"FARSIDE_TOKEN": TOKEN, "FARSIDE_SHARED_MEMORY": shared_memory}
+    started = {}
+    with contextlib.ExitStack() as cleanup:
+        for version, source in sources.items():
+            for index in range(2):
+                started[version, index] = source.start_worker(logs / f"{version}{index}.log", *flags, **env)
+                cleanup.callback(started[version, index].close)
+        yield {name: worker.ready() for name, worker in started.items()}
+
+
+@pytest.mark.parametrize(
+    ("client", "first", "second"),
+    [
+        ("released", "today", "today"),
+        ("today", "released", "released"),
+        ("released", "released", "today"),
+        ("today", "released", "today"),
+    ],
+)
+def test_the_scenario(sources, workers, shared_memory, tmp_path, client, first, second):
+    pair = [workers[first, 0], workers[second, 1]]
+    logged = [len(worker.log.read_text()) for worker in pair]
+    arguments = [pair[0].address, sources[first].root, pair[1].address, sources[second].root]
+    env = {"SCENARIO_TOKEN": TOKEN, "FARSIDE_SHARED_MEMORY": shared_memory}
+    assert sources[client].run("support.scenario", "connect", *arguments, cwd=tmp_path, **env) == "passed\n"
+    # Workers that could not share memory would fall back on gRPC, and every value would still be right.
+    for worker, start in zip(pair, logged, strict=True):
+        log = worker.log.read_text()[start:]
+        assert ("through shared memory" in log) == (shared_memory == "1" and sys.platform == "linux"), log
+
+
+@pytest.mark.parametrize("version", OTHER)
+def test_status_shows_workers_of_both_versions(sources, workers, tmp_path, version):
+    addresses = [worker.address for worker in workers.values()]
+    command = ["status", "--cluster", json.dumps({"worker": addresses}), "--json", "--timeout", "20"]
+    status = json.loads(sources[version].run("farside_server", *command, cwd=tmp_path, FARSIDE_TOKEN=TOKEN))
+    assert status["ok"]
+    assert [(task["address"], task["state"]) for task in status["tasks"]] == [(address, "up") for address in addresses]
+    assert all(task["version"] and task["devices"] and task["memory_limit"] for task in status["tasks"])
+
+
+@pytest.mark.parametrize("version", OTHER)
+def test_a_launcher_starts_workers_of_the_other_version(sources, tmp_path, version):
+    other = sources[OTHER[version]]
+    assert sources[version].run("support.scenario", "launch", other.root, other.path, cwd=tmp_path) == "passed\n"
+
+
+def test_a_process_that_falls_back_on_the_installed_version_fails(release, tmp_path):
+    with pytest.raises(AssertionError, match="should run the code in"):
+        release.run("farside_server", "--help", cwd=tmp_path, PYTHONPATH=TODAY.path)
+
+
+@pytest.mark.parametrize(("needed", "outcome"), [("1", pytest.fail.Exception), ("", pytest.skip.Exception)])
+def test_a_missing_release_is_explained(monkeypatch, tmp_path, needed, outcome):
+    monkeypatch.setitem(releases.RELEASES, "missing", "1" * 40)
+    monkeypatch.setenv("FARSIDE_TESTS_NEED_RELEASES", needed)
+    with pytest.raises((pytest.fail.Exception, pytest.skip.Exception), match="use a full clone") as caught:
+        releases.extract("missing", tmp_path)
+    assert caught.type is outcome
