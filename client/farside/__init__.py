@@ -19,6 +19,8 @@ if "free-threading" in _sys.version:
         name=__name__,
     )
 
+_importlib.import_module("farside._moved").install()
+
 __version__ = "0.1.0"
 __array_api_version__ = "2024.12"
 
