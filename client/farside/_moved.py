@@ -13,6 +13,8 @@ from types import ModuleType
 # The module that a release's pickles name, and the one that has its classes. A row stays for good.
 MOVED = {
     "farside.core.server_def": "farside.core.config.server_def",
+    "farside.runtime.incident": "farside.runtime.execution.errors",
+    "farside.runtime.insight_queries": "farside.runtime.workers.insight",
 }
 
 
