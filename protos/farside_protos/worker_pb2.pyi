@@ -464,14 +464,14 @@ class Ring(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., nonce: _Optional[bytes] = ..., line: _Optional[bytes] = ...) -> None: ...
 
 class Filled(_message.Message):
-    __slots__ = ("offset", "cell", "size")
+    __slots__ = ("offset", "slot", "size")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
-    CELL_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     offset: int
-    cell: int
+    slot: int
     size: int
-    def __init__(self, offset: _Optional[int] = ..., cell: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    def __init__(self, offset: _Optional[int] = ..., slot: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class PutHeader(_message.Message):
     __slots__ = ("session", "spec", "ticket", "queue", "op_id", "slot", "locality", "task")

@@ -21,12 +21,14 @@ from farside.core.errors import (
 )
 from farside.core.system import check_can_serve
 from farside.core.wire import protocol
-from farside.transport.channels import Dialer
 from farside.transport.credentials import TLS, default_token, token_bytes
-from farside.transport.green import cooperate
+from farside.transport.grpc.channels import Dialer
+from farside.transport.grpc.green import cooperate
 from farside_server.config import configure
 from farside_server.execution.machine import default_limit
 from farside_server.rpc.servicer import Servicer
+from farside_server.rpc.transports import Transports
+from farside_server.sessions.session import Session
 from farside_server.sessions.worker import Worker
 
 if TYPE_CHECKING:
@@ -36,6 +38,12 @@ _log = logging.getLogger("farside.worker")
 
 _TIDY_INTERVAL = 0.2
 _FAREWELL_SECONDS = 0.5
+
+
+def _insight(worker: Worker, session: Session, payload: bytes) -> bytes:
+    from farside_server.insight.queries import answer
+
+    return answer(worker, session, payload)
 
 
 class Server:
@@ -75,7 +83,8 @@ class Server:
         self._confined_to = ""  # the addresses bound, if a name that others may dial gave only loopback ones
         config = self._config = configure(definition, options, default_limit())
         self._metrics_port = config.metrics_port
-        self._worker = Worker(config, Dialer(token, tls, heartbeat_timeout=15))
+        self._worker = Worker(config, Dialer(token, tls, heartbeat_timeout=15), _insight)
+        self._transports = Transports()
         self._servicer: Servicer | None = None
         self._lock = threading.Lock()
         self._stopped = threading.Event()
@@ -129,6 +138,7 @@ class Server:
                     time.sleep(0.005)
                 worker.end_all(_FAREWELL_SECONDS)
                 servicer.stop()
+                self._transports.close()
                 self._close_metrics()
                 _log.info("stopped")
             self._stopped.set()
@@ -148,6 +158,7 @@ class Server:
     def _tidy(self) -> None:
         while not self._stopped.wait(_TIDY_INTERVAL):
             self._worker.tidy()
+            self._transports.tidy()
 
     def _bind(self) -> Servicer:
         hosts = self._resolve()
@@ -156,7 +167,7 @@ class Server:
                 f"{self.target} can be reached from other machines, and the worker has no token; "
                 "give it one with --token-file or FARSIDE_TOKEN, or pass --insecure to let anyone in"
             )
-        servicer = Servicer(self._worker, self._token)
+        servicer = Servicer(self._worker, self._transports, self._token)
         try:
             for host in hosts:
                 try:
@@ -173,7 +184,7 @@ class Server:
             servicer.stop()
             self._close_metrics()
             raise
-        self._worker.rings.port = self._port
+        self._transports.port = self._port
         if all(map(is_loopback, hosts)) and not is_loopback(self._host):
             self._confined_to = " and ".join(join_address(host, self._port) for host in hosts)
         return servicer

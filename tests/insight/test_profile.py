@@ -17,7 +17,7 @@ from farside.insight.summary import summarize
 from farside_protos import insight_pb2
 from farside_protos.worker_pb2 import Query
 from farside_server import Server
-from farside_server.insight import description as insight
+from farside_server.insight import queries as insight
 
 
 def here():
@@ -193,7 +193,7 @@ def test_a_long_profile_is_paged_and_says_what_it_dropped(monkeypatch, trace):
         assert "The first 500 events of /job:worker/replica:0/task:0 were dropped" in p.summary()
 
         assert context.check_alive(W0)  # and afterwards nothing is recorded, on either side
-        assert [session.events for session in server._worker.sessions()] == [None]
+        assert [session.services.events for session in server._worker.sessions()] == [None]
         assert context._state.executors.services.archive is context._state.executors.services.on_transfer is None
         assert not far.core.waiting.WAIT_OBSERVERS
 

@@ -101,7 +101,7 @@ def test_a_draining_task_is_not_serving(status, gate):
         held(far.ones(1, device=W0))
         held.wait_until_entered()
         stopping = in_thread(lambda: server.stop(grace=30))
-        eventually(lambda: server._worker.draining, "the drain to begin")
+        eventually(lambda: server._worker.draining.is_set(), "the drain to begin")
         code, (task,) = status(server.target, "--json")
         held.open()
         stopping.result()

@@ -189,8 +189,8 @@ def test_too_many_queues_are_refused_at_the_call(context, monkeypatch):
 
 
 def test_a_tiny_op_is_reported_at_once_while_another_queue_is_busy(fleet, gate, monkeypatch):
-    monkeypatch.setattr("farside_server.sessions.replies._TICK", 3600)
-    monkeypatch.setattr("farside_server.sessions.replies._DOZE_AFTER", 3600)
+    monkeypatch.setattr("farside_server.sessions.stream._TICK", 3600)
+    monkeypatch.setattr("farside_server.sessions.stream._DOZE_AFTER", 3600)
     with Server(listen="127.0.0.1:0") as server, far.connect(server.target, device=W0):
         slow = gate()
         slow(far.ones(2))

@@ -154,8 +154,8 @@ def test_dead_executors_leave_no_signatures_and_are_not_looked_at():
         del executors, executor
         gc.collect()
         (session,) = server._worker.sessions()
-        eventually(lambda: not any(runner._plans for runner in session.runners.values()), "the signatures to go")
-        eventually(lambda: float(far.ones(())) and len(session.active) <= 3, "the idle queues to be set aside")
+        eventually(lambda: not any(runner._plans for runner in session.runners), "the signatures to go")
+        eventually(lambda: float(far.ones(())) and len(session.runners.active) <= 3, "the idle queues to be set aside")
         assert [result.tolist() for result in results] == [[number + 1] * 2 for number in range(100)]
         for executor in [far.Executor() for _ in range(90)]:
             with executor:

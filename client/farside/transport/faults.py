@@ -8,6 +8,7 @@ import enum
 class Fault(enum.Enum):
     REFUSED = enum.auto()  # nothing listens on the port
     SILENT = enum.auto()  # pings went unanswered for the heartbeat timeout
+    CROWDED = enum.auto()  # the worker is alive, and has its fill of transfers
     OTHER = enum.auto()
 
 

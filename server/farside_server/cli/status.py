@@ -12,8 +12,8 @@ from typing import Any
 
 from farside.core.config.server_def import as_server_def
 from farside.core.errors import InvalidArgumentError
-from farside.transport.channels import Dialer
 from farside.transport.credentials import TLS, read_token
+from farside.transport.grpc.channels import Dialer
 from farside_server.cli.status_report import Observer, Report
 
 

@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 
 from farside.core.errors import FarsideError
 from farside.core.wire import protocol
-from farside.transport.channels import Dialer
 from farside.transport.faults import Broken
-from farside.transport.probe import probe
+from farside.transport.grpc.channels import Dialer
+from farside.transport.grpc.probe import probe
 from farside_protos import insight_pb2 as pb
 
 

@@ -21,7 +21,7 @@ class Background(Generic[T]):
         self._work = work
         self._on_idle = on_idle
         self._items: deque[T] = deque()
-        self._doorbell: SimpleQueue[None] = SimpleQueue()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._working = False
@@ -41,20 +41,20 @@ class Background(Generic[T]):
                 thread = threading.Thread(target=self._run, name=self._name, daemon=True)
                 thread.start()
                 self._thread = thread
-        self._doorbell.put(None)
+        self._wakeups.put(None)
         return True
 
     def close(self) -> threading.Thread | None:
         """Take no more items. Gives the thread if there is one; it ends when `work` has dealt with what is left."""
         with self._lock:
             self._closed = True
-            self._doorbell.put(None)
+            self._wakeups.put(None)
             return self._thread
 
     def _run(self) -> None:
         while True:
             try:
-                self._doorbell.get(timeout=0 if self._closed else _LINGER_SECONDS)
+                self._wakeups.get(timeout=0 if self._closed else _LINGER_SECONDS)
             except Empty:
                 with self._lock:
                     if not self._items:

@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import time
 from collections.abc import MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError
 from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import Device
 from farside_server.execution.ledger import Ledger
+from farside_server.execution.outflow import Item
 from farside_server.execution.plans import Plan
 from farside_server.execution.queue import Queue, Stopped
-
-if TYPE_CHECKING:
-    from farside_server.sessions.session import Session
+from farside_server.execution.services import Services
 
 # What a running op has made is covered by its reservation only until it drops it. So a value that it sends must either
 # be counted a second time, which it may do for this share of the limit, or be delivered before the op goes on.
 _SENDING_SHARE = 16
 
 
-class Surroundings:
+class WorkerEnvironment:
     """The `Environment` of the op that a queue is running."""
 
-    def __init__(self, session: Session, queue: Queue, device: Device) -> None:
-        self._session = session
+    def __init__(self, services: Services, queue: Queue, device: Device) -> None:
+        self._services = services
         self._queue = queue
         self._device = device
-        self._budget = session.worker.budget
+        self._budget = services.budget
         self.op_id = 0  # of the last op to ask for memory
         self._plan: Plan | None = None
         self._sent: Ledger | None = None
@@ -58,7 +57,7 @@ class Surroundings:
 
     @property
     def data_dir(self) -> str | None:
-        return self._session.worker.config.data_dir
+        return self._services.config.data_dir
 
     def _peer(self, peer: int) -> pb.Endpoint:
         plan = self._plan
@@ -71,14 +70,15 @@ class Surroundings:
         assert self._plan is not None
         peers = self._plan.peers
         for index, peer in enumerate(peers):
-            if peer.queue == self._queue.id and peer.session == self._session.id:
+            if peer.queue == self._queue.id and peer.session == self._services.session_id:
                 self._joins += 1
                 return index, len(peers), self._joins - 1
         raise InvalidArgumentError("this op works only when it is issued to several devices together")
 
     def send(self, peer: int, slot: int, value: Array) -> None:
-        budget, item = self._budget, self._session.send(self._queue, self._peer(peer), self.op_id, slot, value, None)
-        if item is None or not (nbytes := budget.ledger.lacks(value)):
+        budget, to = self._budget, self._peer(peer)
+        item = Item(to.queue, self.op_id, slot, value, None)
+        if not self._services.send(self._queue.id, to, item) or not (nbytes := budget.ledger.lacks(value)):
             return
         self._sent = self._sent or Ledger()
         if self._sent.read()[1] + nbytes <= budget.limit // _SENDING_SHARE:
@@ -102,7 +102,7 @@ class Surroundings:
             self.waited += time.perf_counter() - began
 
     def reserve(self, nbytes: int) -> None:
-        self._budget.reserve(nbytes, self._session, self.check_cancelled)
+        self._budget.reserve(nbytes, self._services.session_id, self.check_cancelled)
         self._reserved += nbytes
 
     def hold(self, value: Array) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from farside.core.dtypes import Array, DType
 from farside.core.errors import InvalidArgumentError
 from farside.core.wire.codec import decode_layout
-from farside.transport.chunks import write_at
+from farside.transport.pipes import Sink
 from farside_protos import worker_pb2 as pb
 
 
@@ -21,37 +22,36 @@ class Arrival:
         self.failure = failure
         self.complete = value is not None or failure is not None
         self._held = 0
-        self._writer: object = None
-        self._lock = threading.Lock()
+        self._stops: list[Callable[[], None]] = []  # of the call that is filling it, and of those that wait to
+        self._turn = threading.Lock()  # held for the whole of a call's filling
 
-    def open(self, spec: pb.Spec, writer: object, allocate: Callable[[tuple[int, ...], DType], Array]) -> int:
-        """Make `writer` the one call that may fill this, and give the offset at which it starts."""
-        shape, dtype, nbytes = decode_layout(spec)
-        with self._lock:
-            if self.complete:
-                return nbytes
-            if self.value is None:
-                self.value = allocate(shape, dtype)
-            elif (self.value.shape, self.value.dtype) != (shape, dtype):
-                raise InvalidArgumentError("a transfer was resumed with another shape or dtype")
-            self._writer = writer
-            self.complete = nbytes == 0
-            return self._held
-
-    def write(self, writer: object, offset: int, data: memoryview) -> int | None:
-        """Gives the bytes held, or None if another call has taken over."""
-        with self._lock:
-            if writer is not self._writer or self.complete:
-                return None
-            end = offset + len(data)
-            if offset != self._held or end > self.value.nbytes:
-                raise InvalidArgumentError(
-                    f"a chunk covers bytes {offset} to {end}, but the next of {self.value.nbytes} is {self._held}"
-                )
-            write_at(self.value, offset, data)
-            self._held = end
-            self.complete = end == self.value.nbytes
-            return end
+    @contextlib.contextmanager
+    def filling(
+        self, spec: pb.Spec, stop: Callable[[], None], allocate: Callable[[tuple[int, ...], DType], Array]
+    ) -> Iterator[Sink | None]:
+        """Take over from any earlier call, which is stopped and waited for. Gives None if nothing is missing."""
+        shape, dtype, _ = decode_layout(spec)
+        earlier = self._stops[:]
+        self._stops.append(stop)
+        try:
+            for stop_earlier in earlier:
+                stop_earlier()
+            with self._turn:
+                if self.complete:
+                    yield None
+                    return
+                if self.value is None:
+                    self.value = allocate(shape, dtype)
+                elif (self.value.shape, self.value.dtype) != (shape, dtype):
+                    raise InvalidArgumentError("a transfer was resumed with another shape or dtype")
+                sink = Sink(self.value, self._held)
+                try:
+                    yield sink
+                finally:
+                    sink.close()
+                    self._held, self.complete = sink.held, sink.full
+        finally:
+            self._stops.remove(stop)
 
 
 class Inbox:

@@ -53,7 +53,7 @@ class MemoryBudget:
         queues: Callable[[], Iterable[Queue]],
         *,
         recall_copies: Callable[[int, Check | None], bool],
-        evict_client: Callable[[object], bool],
+        evict_client: Callable[[bytes], bool],
         on_host: bool,
     ) -> None:
         """The two functions free what they can, and say whether they did.
@@ -144,7 +144,7 @@ class MemoryBudget:
             return nbytes
 
     def reserve(
-        self, nbytes: int, session: object, check: Check | None = None, patience: Callable[[], bool] | None = None
+        self, nbytes: int, session: bytes, check: Check | None = None, patience: Callable[[], bool] | None = None
     ) -> None:
         """Make room if need be, or raise. Call `settle` with the same number once it is in a store, or is not needed.
 

@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,14 +20,12 @@ from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import Device
 from farside_server.execution.accounts import Event, Totals
 from farside_server.execution.background import Background
-from farside_server.execution.environment import Surroundings
+from farside_server.execution.environment import WorkerEnvironment
 from farside_server.execution.heap import return_free_memory
 from farside_server.execution.plans import SMALL_BYTES, Plan, Route, compile_plan
 from farside_server.execution.queue import Inherited, Queue, Stopped
 from farside_server.execution.reassembly import Reassembly, directive_width
-
-if TYPE_CHECKING:
-    from farside_server.sessions.session import Session
+from farside_server.execution.services import Services
 
 _log = logging.getLogger("farside.worker")
 
@@ -39,20 +37,20 @@ _TWO = int(Route.TWO)
 
 
 class Runner:
-    def __init__(self, session: Session, queue: Queue, device: Device) -> None:
+    def __init__(self, services: Services, queue: Queue, device: Device) -> None:
         self.queue = queue
         self.thread: Background[tuple[bytes, bool]] = Background(
             f"farside queue {queue.id:x}", self._work, return_free_memory
         )
-        self._session = session
+        self._services = services
         self.backend = device.backend
-        self._budget = session.worker.budget
+        self._budget = services.budget
         self._plans: dict[int, Plan] = {}
         self._signature_bytes = 0
         self._credit = 0
         self._code = Reassembly()
         self._submitted = self._finished = 0  # bytes of code; each has one writer
-        self._surroundings = Surroundings(session, queue, device)
+        self._environment = WorkerEnvironment(services, queue, device)
         self._totals = Totals()  # but for the runs of the plans that are still in the table
         self._totals_lock = threading.Lock()
         self._issued = self._receives = 0
@@ -66,9 +64,9 @@ class Runner:
         totals.queue_depth = max(0, self._issued - settled) if self.busy else 0
         return totals
 
-    def _forget(self, slots: list[int]) -> None:
+    def _forget(self, opcodes: list[int]) -> None:
         with self._totals_lock:
-            self._receives += _count([self._plans.pop(slot) for slot in slots], self._totals)
+            self._receives += _count([self._plans.pop(opcode) for opcode in opcodes], self._totals)
 
     @property
     def busy(self) -> bool:
@@ -88,7 +86,7 @@ class Runner:
             if self.queue.closed:
                 self.queue.store.clear()
             if self.queue.done != done:
-                self._session.ring()
+                self._services.notify()
             if not code:
                 return
         self._submitted += len(code)
@@ -102,13 +100,13 @@ class Runner:
                     if not self.queue.closed:
                         self._code.feed(code, more, self._run)
                 except Exception as error:
-                    self._session.reject(error)
+                    self._services.reject(error)
                 if self.queue.closed:
                     self.queue.store.clear()
-                self._totals.kernel_seconds += time.perf_counter() - began - self._surroundings.waited
-                self._surroundings.waited = 0.0
+                self._totals.kernel_seconds += time.perf_counter() - began - self._environment.waited
+                self._environment.waited = 0.0
                 self._finished += len(code)
-                self._session.ring()
+                self._services.notify()
 
     def _run(self, code: bytes, quick_only: bool = False) -> tuple[int, int]:
         """The hot loop. Gives the word at which it stopped, and the width of the instruction that is cut short there.
@@ -119,7 +117,7 @@ class Runner:
         store = queue.store
         words = memoryview(code).cast("q")
         position, end = 0, len(words)
-        unobserved = self._session.events is None and not self._session.worker.config.log_device_placement
+        unobserved = self._services.events is None and not self._services.config.log_device_placement
         execute = self._execute if unobserved else self._observe
         while position < end:
             word = words[position]
@@ -163,7 +161,7 @@ class Runner:
                     else:
                         queue.done = op_id
                     if plan.charge > SMALL_BYTES:  # it took a while, so the client hears of it now
-                        self._session.ring()
+                        self._services.notify()
             except BaseException as error:
                 self._fail(plan, op_id, error)
             first = second = None
@@ -179,19 +177,19 @@ class Runner:
         elif words[position] == protocol.RESUME:
             self.queue.resume(words[position + 1])
         else:
-            slot, size, start = words[position + 1], words[position + 2], (position + 3) * WORD
-            if not FIRST_OPCODE <= slot < FIRST_OPCODE + protocol.MAX_SIGNATURES:
-                raise InvalidArgumentError(f"there is no slot {slot} for a signature")
+            opcode, size, start = words[position + 1], words[position + 2], (position + 3) * WORD
+            if not FIRST_OPCODE <= opcode < FIRST_OPCODE + protocol.MAX_SIGNATURES:
+                raise InvalidArgumentError(f"there is no opcode {opcode} for a signature")
             self._signature_bytes += size
             if self._signature_bytes > protocol.MAX_SIGNATURE_BYTES:
                 raise ResourceExhaustedError(f"a queue's signatures take over {protocol.MAX_SIGNATURE_BYTES} bytes")
-            if slot in self._plans:
-                self._forget([slot])
-            self._plans[slot] = compile_plan(code[start : start + size], self.backend)
+            if opcode in self._plans:
+                self._forget([opcode])
+            self._plans[opcode] = compile_plan(code[start : start + size], self.backend)
 
     def _refill(self, op_id: int, charge: int) -> None:
-        self._credit, self._surroundings.op_id = 0, op_id
-        self._budget.reserve(charge, self._session, self._surroundings.check_cancelled)
+        self._credit, self._environment.op_id = 0, op_id
+        self._budget.reserve(charge, self._services.session_id, self._environment.check_cancelled)
         self._credit = self._budget.credit(_CREDIT_BYTES)
         self._budget.settle(charge)
 
@@ -208,7 +206,7 @@ class Runner:
         return arrays
 
     def _execute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
-        env = self._surroundings
+        env = self._environment
         env.op_id = op_id
         try:
             if plan.inplace is not None and is_exclusive(arrays):
@@ -224,7 +222,7 @@ class Runner:
 
     def _observe(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
         """Execute an op for a client that is profiling, or on a worker that logs placement."""
-        if self._session.worker.config.log_device_placement:
+        if self._services.config.log_device_placement:
             _log.info("%s on %s", plan.name, self.queue.device_name)
         nbytes = sum(array.nbytes for array, item in zip(arrays, plan.inputs, strict=True) if item.inline)
         shapes = tuple(
@@ -238,11 +236,11 @@ class Runner:
             kind = "failed"
             raise
         finally:
-            if kind and (events := self._session.events) is not None:
+            if kind and (events := self._services.events) is not None:
                 events.append(Event(kind, plan.name, self.queue.id, op_id, began, time.perf_counter(), shapes, nbytes))
 
     def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
-        env = self._surroundings
+        env = self._environment
         if plan.charge > SMALL_BYTES:
             env.reserve(plan.charge)
         else:
@@ -270,7 +268,7 @@ class Runner:
     def _keep_or_drop(self, plan: Plan, op_id: int) -> None:
         """Fail an op whose outputs, sized only now, have taken the worker past its limit."""
         try:
-            self._surroundings.reserve(0)
+            self._environment.reserve(0)
         except (ResourceExhaustedError, Stopped):
             for tensor in range(op_id - len(plan.outputs) + 1, op_id + 1):
                 self.queue.store.pop(tensor, None)
@@ -300,7 +298,7 @@ class Runner:
             failure.executor, failure.op_id = protocol.split_queue_id(queue.id)[0], op_id
         self._totals.failures[plan.name if plan.op else "unknown"] += 1
         queue.fail(op_id, failure)
-        self._session.ring()
+        self._services.notify()
 
 
 def _count(plans: list[Plan], totals: Totals) -> int:

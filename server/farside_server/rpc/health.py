@@ -15,7 +15,7 @@ from typing import Protocol
 from google.protobuf.message import DecodeError
 
 from farside.core.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
-from farside.transport.channels import SERVICE
+from farside.transport.grpc.channels import SERVICE
 
 HEALTH_SERVICE = "grpc.health.v1.Health"
 MAX_WATCHES = 64

@@ -7,7 +7,6 @@ import functools
 import hmac
 import importlib
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,18 +16,16 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from farside.core.errors import FarsideError, InvalidArgumentError, NotFoundError, ResourceExhaustedError
-from farside.core.wire.codec import encode_failure
-from farside.transport.channels import SERVICE  # isort: split (it sets gRPC's log level, so it comes first)
 from farside.transport.credentials import TLS, TOKEN_KEY, read_pem
-from farside.transport.locality import locality
-from farside.transport.options import server_options
-from farside.transport.probe import INSIGHT_SERVICE
-from farside.transport.shortcut import Offer, Shortcut
-from farside_protos import worker_pb2 as pb
-from farside_server.rpc import transfers
+from farside.transport.grpc.calls import IncomingCall
+from farside.transport.grpc.channels import SERVICE
+from farside.transport.grpc.options import server_options
+from farside.transport.grpc.probe import INSIGHT_SERVICE
+from farside.transport.pipes import Call
+from farside_server.rpc import streams
 from farside_server.rpc.health import HEALTH_SERVICE, MAX_UNASKED, MAX_WATCHES, Health
-from farside_server.sessions.replies import Stream
-from farside_server.sessions.session import Session
+from farside_server.rpc.transfers import Transfers
+from farside_server.rpc.transports import Transports
 from farside_server.sessions.worker import Worker
 
 _log = logging.getLogger("farside.worker")
@@ -49,9 +46,10 @@ _HEALTH_CODES = {
 
 
 class Servicer:
-    def __init__(self, worker: Worker, token: bytes | None) -> None:
+    def __init__(self, worker: Worker, transports: Transports, token: bytes | None) -> None:
         self._worker = worker
         self._token = token
+        self._serving = Transfers(worker, transports)
         self.health = Health()
         self._transfers: set[object] = set()
         self._reflections: set[object] = set()
@@ -63,10 +61,10 @@ class Servicer:
         one, many = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         services: dict[str, dict[str, Any]] = {
             SERVICE: {
-                "Session": many(self._session),
+                "Session": self._as_pipe(lambda call, context: streams.serve(worker, transports, call, context.peer())),
                 "Deliver": one(self._deliver),
-                "Put": many(self._put),
-                "Get": many(self._get),
+                "Put": self._as_pipe(functools.partial(self._transfer, self._serving.put)),
+                "Get": self._as_pipe(functools.partial(self._transfer, self._serving.get)),
             },
             INSIGHT_SERVICE: {"Describe": one(self._describe)},
             HEALTH_SERVICE: {"Check": one(self._check), "Watch": many(self._watch)},
@@ -110,90 +108,26 @@ class Servicer:
             _log.warning("refused a call from %s: %s", context.peer(), problem)
         context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{problem}; pass the worker's as token= or in FARSIDE_TOKEN")
 
-    def _received(self, data: bytes) -> bytes:
-        self._worker.served_traffic.received(len(data))
-        return data
+    def _as_pipe(self, serve: Callable[[Call, grpc.ServicerContext], None]) -> Any:
+        """The handler of a method that takes its call as a pipe."""
 
-    def _sent(self, data: bytes) -> bytes:
-        self._worker.served_traffic.sent(len(data))
-        return data
+        def handle(requests: Iterator[bytes], context: grpc.ServicerContext, respond: Any) -> None:
+            self._authenticate(context)
+            serve(IncomingCall(requests, context, respond), context)
+            respond(None)
 
-    def _session(self, requests: Iterator[bytes], context: grpc.ServicerContext, respond: Any) -> None:
-        """`respond` sends a message from any thread, and ends the call when it is given None."""
-        self._authenticate(context)
-        try:
-            hello = pb.ClientMessage.FromString(self._received(next(requests, b""))).hello
-            welcome, session, stream = self._worker.attach(hello)
-        except (FarsideError, DecodeError) as cause:
-            error = cause if isinstance(cause, FarsideError) else InvalidArgumentError("the greeting is malformed")
-            _log.warning("refused a client at %s: %s", context.peer(), error.message)
-            respond(pb.WorkerMessage(farewell=encode_failure(error)).SerializeToString())
-        else:
-            if session is None or stream is None:
-                respond(pb.WorkerMessage(welcome=welcome).SerializeToString())
-            else:
-                _when_over(context, functools.partial(self._worker.detach, session, stream))
-                shortcut = self._greet(hello, welcome, requests, respond)
-                if shortcut is None:
-                    self._converse(session, stream, requests, respond)
-                else:
-                    _when_over(context, shortcut.stop)
-                    self._converse(session, stream, iter(shortcut), shortcut.send)
-        respond(None)
+        # This is how gRPC's own health service gets `respond`. With a generator, every reply would change threads.
+        handle.experimental_non_blocking = True  # type: ignore[attr-defined]
+        return grpc.stream_stream_rpc_method_handler(handle)
 
-    # This is how gRPC's own health service gets `respond`. With a generator, every reply would change threads.
-    _session.experimental_non_blocking = True  # type: ignore[attr-defined]
-
-    def _greet(self, hello: pb.Hello, welcome: pb.Welcome, requests: Iterator[bytes], respond: Any) -> Shortcut | None:
-        offer = None
-        if hello.locality and hello.locality == locality(self._worker.rings.port):
-            with contextlib.suppress(OSError):
-                offer = Offer()
-                welcome.shortcut = offer.nonce
-        respond(self._sent(pb.WorkerMessage(welcome=welcome).SerializeToString()))
-        if offer is None:
-            return None
-        with contextlib.closing(offer):
-            if not pb.ClientMessage.FromString(next(requests, b"")).shortcut:
-                return None
-            if shortcut := offer.accept():
-                return shortcut
-        raise ConnectionError("the client took the shortcut, but is not on it")
-
-    def _converse(
-        self, session: Session, stream: Stream, incoming: Iterator[bytes], emit: Callable[[bytes], None]
-    ) -> None:
-        def send(data: bytes) -> None:
-            emit(self._sent(data))
-
-        def read() -> None:
-            try:
-                with contextlib.suppress(grpc.RpcError):
-                    stream.read(map(self._received, incoming), send)
-            finally:
-                stream.stop()
-
-        threading.Thread(target=read, name=f"farside reader of {session.label}", daemon=True).start()
-        stream.report(send)
+    def _transfer(self, serve: Callable[[Call], None], call: Call, context: grpc.ServicerContext) -> None:
+        if not _take_seat(self._transfers, MAX_TRANSFERS, context):
+            context.abort(grpc.StatusCode.ABORTED, "too many transfers at once")  # the caller tries again
+        serve(call)
 
     def _deliver(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         self._authenticate(context)
-        return self._sent(transfers.deliver(self._worker, self._received(next(requests, b""))))
-
-    def _put(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        return self._transfer(transfers.put, requests, context)
-
-    def _get(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        return self._transfer(transfers.get, requests, context)
-
-    def _transfer(
-        self, serve: Callable[..., Iterator[bytes]], requests: Iterator[bytes], context: grpc.ServicerContext
-    ) -> Iterator[bytes]:
-        self._authenticate(context)
-        if not _take_seat(self._transfers, MAX_TRANSFERS, context):
-            context.abort(grpc.StatusCode.ABORTED, "too many transfers at once")  # the caller tries again
-        when_over = functools.partial(_when_over, context)
-        return map(self._sent, serve(self._worker, map(self._received, requests), when_over))
+        return self._serving.deliver(next(requests, b""))
 
     def _describe(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         self._authenticate(context)
@@ -226,18 +160,14 @@ class Servicer:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
 
 
-def _when_over(context: grpc.ServicerContext, callback: Callable[[], None]) -> None:
-    if not context.add_callback(callback):
-        callback()
-
-
 def _take_seat(seats: set[object], limit: int, context: grpc.ServicerContext) -> bool:
     """Hold one of a limited number of seats until the call ends, if one is free."""
     if len(seats) >= limit:
         return False
     seat = object()
     seats.add(seat)
-    _when_over(context, lambda: seats.discard(seat))
+    if not context.add_callback(lambda: seats.discard(seat)):
+        seats.discard(seat)
     return True
 
 

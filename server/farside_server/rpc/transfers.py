@@ -1,23 +1,23 @@
-"""The worker's side of `Deliver`, `Put` and `Get`, as functions from bytes to bytes."""
+"""The worker's side of `Deliver`, `Put` and `Get`, on any transport."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
 
 from farside.core.errors import FarsideError, InvalidArgumentError, translate
 from farside.core.wire.codec import decode_layout, encode_failure
 from farside.ops.environment import Resource
-from farside.transport.chunks import decode_chunk, encode_chunks
+from farside.transport.grpc.chunks import decode_chunk
+from farside.transport.local.ring import Loan, Passage
+from farside.transport.pipes import Call, Sink
 from farside_protos import worker_pb2 as pb
+from farside_server.rpc.transports import Transports
 from farside_server.sessions.worker import Worker
 
-WhenOver: TypeAlias = Callable[[Callable[[], None]], None]  # has a function called when the gRPC call ends
 # How long a tensor waits for memory. Its sender's later tensors wait behind it, and the op that would make room may
 # need one of those, so this is what breaks such a deadlock.
 _ROOM_SECONDS = 10.0
@@ -27,88 +27,101 @@ def _refusal(error: Exception) -> pb.Failure:
     return encode_failure(InvalidArgumentError(str(error)) if isinstance(error, DecodeError) else translate(error))
 
 
-def deliver(worker: Worker, data: bytes) -> bytes:
-    try:
-        parcel = pb.Parcel.FromString(data)
-        session = worker.session(parcel.session, parcel.task)
-        until = time.monotonic() + _ROOM_SECONDS
-        for delivery in parcel.deliveries:
-            session.deliver(delivery, until)
-    except (FarsideError, DecodeError) as error:
-        return pb.Receipt(refusal=_refusal(error)).SerializeToString()
-    return b""
+def _enter(loan: Loan, call: Call) -> Passage | None:
+    """The worker's end of a ring that the caller has taken. The end of the call ends it too."""
+    if passage := loan.accept():
+        call.when_over(passage.line.stop)
+    return passage
 
 
-def put(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Iterator[bytes]:
-    try:
-        for receipt in _fill(worker, messages, when_over):
-            yield receipt.SerializeToString()
-    except (FarsideError, DecodeError) as error:
-        yield pb.Receipt(refusal=_refusal(error)).SerializeToString()
+class Transfers:
+    def __init__(self, worker: Worker, transports: Transports) -> None:
+        self._worker = worker
+        self._transports = transports
+        self._traffic = worker.served_traffic
 
+    def _receive(self, call: Call) -> bytes:
+        data = call.receive() or b""
+        self._traffic.received(len(data))
+        return data
 
-def _fill(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Iterator[pb.Receipt]:
-    first = decode_chunk(next(messages, b""))
-    if not isinstance(first, pb.Chunk) or not first.HasField("header"):
-        raise InvalidArgumentError("a transfer starts with a header")
-    header, writer = first.header, object()
-    session = worker.session(header.session, header.task)
-    nbytes = decode_layout(header.spec)[2]
-    if nbytes >> 63:
-        raise InvalidArgumentError("the tensor is too large to exist")
-    arrival = session.expect(header)
-    allocate = functools.partial(session.allocate, header, time.monotonic() + _ROOM_SECONDS)
-    held = nbytes if arrival is None else arrival.open(header.spec, writer, allocate)
+    def _send(self, call: Call, message: pb.Receipt | pb.Chunk) -> None:
+        data = message.SerializeToString()
+        self._traffic.sent(len(data))
+        call.send(data)
 
-    def store(offset: int, data: memoryview) -> bool:
-        nonlocal held
-        written = arrival.write(writer, offset, data) if arrival else None  # None if resumed in another call
-        held = held if written is None else written
-        return written is not None and held < nbytes
+    def deliver(self, data: bytes) -> bytes:
+        """Take in a parcel, and give its receipt."""
+        self._traffic.received(len(data))
+        try:
+            parcel = pb.Parcel.FromString(data)
+            session = self._worker.session(parcel.session, parcel.task)
+            until = time.monotonic() + _ROOM_SECONDS
+            for delivery in parcel.deliveries:
+                session.arrivals.deliver(delivery, until)
+        except (FarsideError, DecodeError) as error:
+            return pb.Receipt(refusal=_refusal(error)).SerializeToString()
+        return b""
 
-    def store_shared(offset: int, data: memoryview) -> bool:
-        worker.served_traffic.received(len(data))
-        return store(offset, data)
+    def put(self, call: Call) -> None:
+        try:
+            self._put(call)
+        except (FarsideError, DecodeError) as error:
+            self._send(call, pb.Receipt(refusal=_refusal(error)))
 
-    if held < nbytes:
-        with worker.rings.lend(header.locality, lambda: held == nbytes) as loan:
-            yield pb.Receipt(held=held, ring=loan.offer if loan else None)
-            chunk = decode_chunk(next(messages, b""))
-            while not isinstance(chunk, pb.Chunk) and store(*chunk):
-                chunk = decode_chunk(next(messages, b""))
-            if loan and isinstance(chunk, pb.Chunk) and chunk.shared and (passage := loan.accept()):
-                when_over(passage.line.stop)
-                passage.receive(store_shared)
-        if held < nbytes:
-            return
-    if not header.ticket:
-        session.runner(header.queue).queue.wake()
-    yield pb.Receipt(held=held)
-
-
-def get(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Iterator[bytes]:
-    try:
-        yield from _pour(worker, messages, when_over)
-    except (FarsideError, DecodeError) as error:
-        yield pb.Chunk(refusal=_refusal(error)).SerializeToString()
-
-
-def _pour(worker: Worker, messages: Iterator[bytes], when_over: WhenOver) -> Iterator[bytes]:
-    request = pb.GetRequest.FromString(next(messages, b""))
-    session = worker.session(request.session)
-    with contextlib.suppress(IndexError):
-        session.announced.popleft()
-    array = session.runner(request.queue).queue.store.get(request.tensor)
-    if array is None or isinstance(array, Resource):
-        raise InvalidArgumentError(f"there is no tensor with id {request.tensor}")
-    worker.budget.hold(array)  # a client that gives up may release it before this call has ended
-    passage = None
-    with worker.rings.lend(request.locality, lambda: passage is None or not passage.unread) as loan:
-        if loan is not None:
-            yield pb.Chunk(ring=loan.offer).SerializeToString()
-            if pb.GetRequest.FromString(next(messages, b"")).shared:
-                if passage := loan.accept():
-                    when_over(passage.line.stop)
-                    passage.send(array, request.offset, worker.served_traffic.sent)
+    def _put(self, call: Call) -> None:
+        first = pb.Chunk.FromString(self._receive(call))
+        if not first.HasField("header"):
+            raise InvalidArgumentError("a transfer starts with a header")
+        header = first.header
+        session = self._worker.session(header.session, header.task)
+        nbytes = decode_layout(header.spec)[2]
+        if nbytes >> 63:
+            raise InvalidArgumentError("the tensor is too large to exist")
+        if arrival := session.arrivals.expect(header):
+            allocate = functools.partial(session.arrivals.allocate, header, time.monotonic() + _ROOM_SECONDS)
+            with arrival.filling(header.spec, call.stop, allocate) as sink:
+                if sink is not None and not sink.full:
+                    self._fill(call, header, sink)
+            if not arrival.complete:
                 return
-    yield from encode_chunks(array, request.offset)
+        if not header.ticket:
+            session.runners.queue(header.queue).wake()
+        self._send(call, pb.Receipt(held=nbytes))
+
+    def _fill(self, call: Call, header: pb.PutHeader, sink: Sink) -> None:
+        with self._transports.lend_ring(header.locality, lambda: sink.full) as loan:
+            self._send(call, pb.Receipt(held=sink.held, ring=loan.offer if loan else None))
+            answer = decode_chunk(call.peek() or b"") if loan else None
+            if not (loan and isinstance(answer, pb.Chunk) and answer.shared):
+                call.receive_tensor(sink, self._traffic.received)
+            elif passage := _enter(loan, call):
+                passage.receive_tensor(sink, self._traffic.received)
+
+    def get(self, call: Call) -> None:
+        try:
+            self._get(call)
+        except (FarsideError, DecodeError) as error:
+            self._send(call, pb.Chunk(refusal=_refusal(error)))
+
+    def _get(self, call: Call) -> None:
+        request = pb.GetRequest.FromString(self._receive(call))
+        session = self._worker.session(request.session)
+        with contextlib.suppress(IndexError):
+            session.announced.popleft()
+        array = session.runners.queue(request.queue).store.get(request.tensor)
+        if array is None or isinstance(array, Resource):
+            raise InvalidArgumentError(f"there is no tensor with id {request.tensor}")
+        self._worker.budget.hold(array)  # a client that gives up may release it before this call has ended
+        passage, declined = None, False
+        with self._transports.lend_ring(request.locality, lambda: not passage.unread if passage else declined) as loan:
+            if loan is not None:
+                self._send(call, pb.Chunk(ring=loan.offer))
+                if (answer := call.receive()) is None:
+                    return
+                if pb.GetRequest.FromString(answer).shared:
+                    if passage := _enter(loan, call):
+                        passage.send_tensor(array, request.offset, self._traffic.sent)
+                    return
+                declined = True
+        call.send_tensor(array, request.offset, self._traffic.sent)

@@ -12,15 +12,16 @@ from farside.core.errors import FarsideError, UnavailableError
 from farside.core.traffic import TrafficMeter
 from farside.core.wire.codec import encode_failure, encode_value
 from farside.core.wire.protocol import BATCH_BYTES, MAX_INLINE_VALUE_BYTES
-from farside.transport.bulk import Transfer, TransferChannel
-from farside.transport.channels import Dialer
 from farside.transport.faults import Broken
+from farside.transport.grpc.channels import Dialer
+from farside.transport.route import Route
+from farside.transport.transfer import Transfer
 from farside_protos import worker_pb2 as pb
 from farside_server.execution.background import Background
 from farside_server.execution.outflow import Item, Outflow
 
 
-class Courier:
+class PeerSender:
     """Small values go in parcels and large ones in chunks, each kind on its own thread and connection.
 
     What cannot be delivered is reported to the client, which can reach the receiver even if this worker cannot.
@@ -44,7 +45,7 @@ class Courier:
         self._report = report
         self._record = record
         self._lock = threading.Lock()
-        self._channels: dict[bool, TransferChannel] = {}
+        self._routes: dict[bool, Route] = {}
         self._closed = False
         self._small: Background[Item] = Background(f"farside parcels to {to.task}", self._send_parcels)
         self._large: Background[Item] = Background(f"farside chunks to {to.task}", self._send_large)
@@ -54,7 +55,7 @@ class Courier:
         return self._small.busy or self._large.busy
 
     def serves(self, endpoint: pb.Endpoint) -> bool:
-        """Whether this courier goes to the same task or address, even if in another session."""
+        """Whether this sender goes to the same task or address, even if in another session."""
         return endpoint.task == self._to.task or endpoint.address == self._to.address
 
     def add(self, item: Item) -> None:
@@ -66,20 +67,20 @@ class Courier:
     def close(self) -> list[threading.Thread | None]:
         with self._lock:
             self._closed = True
-        for channel in self._channels.values():
-            channel.close()
+        for route in self._routes.values():
+            route.close()
         return [self._small.close(), self._large.close()]
 
     def _transfer(self, large: bool) -> Transfer:
-        def open_channel() -> TransferChannel:
+        def open_route() -> Route:
             with self._lock:
                 if self._closed:
                     raise UnavailableError("the session has ended")
-                if large not in self._channels:
-                    self._channels[large] = TransferChannel(self._dialer, self._to.address)
-                return self._channels[large]
+                if large not in self._routes:
+                    self._routes[large] = Route(self._dialer, self._to.address)
+                return self._routes[large]
 
-        return Transfer(open_channel, self._traffic, self._dialer.heartbeat_timeout)
+        return Transfer(open_route, self._traffic, self._dialer.heartbeat_timeout)
 
     def _send_parcels(self, items: deque[Item]) -> None:
         while items:

@@ -22,16 +22,16 @@ class Request:
 class Recall:
     """One request at a time, which all who are short of memory share. A client that is late is not waited for again."""
 
-    def __init__(self, ring: Callable[[], None]) -> None:
+    def __init__(self, notify: Callable[[], None]) -> None:
         self.possible = False  # the client keeps copies, and knows how to answer
-        self._ring = ring
+        self._notify = notify
         self._request: Request | None = None
         self._changed = threading.Condition(threading.Lock())
 
     def ask(self, nbytes: int) -> Request:
         with self._changed:
             request = self._request = self._request or Request(nbytes, time.monotonic() + _PATIENCE)
-        self._ring()
+        self._notify()
         return request
 
     def take(self) -> int:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import farside
 from farside.core.device_spec import DeviceSpec
@@ -23,8 +24,7 @@ from farside.core.traffic import TrafficMeter
 from farside.core.wire import protocol
 from farside.core.wire.codec import encode_failure
 from farside.ops.table import OPS
-from farside.transport.channels import Dialer
-from farside.transport.ring import RingPool
+from farside.transport.grpc.channels import Dialer
 from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import make_devices
 from farside_server.config import Config
@@ -32,8 +32,8 @@ from farside_server.execution.accounts import Totals
 from farside_server.execution.heap import return_free_memory
 from farside_server.execution.memory import Check, MemoryBudget
 from farside_server.execution.queue import Queue
-from farside_server.sessions.replies import Stream
-from farside_server.sessions.session import Session
+from farside_server.sessions.session import Host, Session
+from farside_server.sessions.stream import Stream
 
 _log = logging.getLogger("farside.worker")
 
@@ -44,13 +44,11 @@ _DETACHED_PER_CLIENT = 4
 
 
 class Worker:
-    def __init__(self, config: Config, dialer: Dialer) -> None:
+    def __init__(self, config: Config, dialer: Dialer, insight: Callable[[Worker, Session, bytes], bytes]) -> None:
         self.config = config
-        self.dialer = dialer
         self.devices = make_devices(config.devices, config.backend, config.max_gpus)
         self.peer_traffic = TrafficMeter()  # what this worker sends to others
         self.served_traffic = TrafficMeter()  # the calls that it answers
-        self.rings = RingPool()
         self.budget = MemoryBudget(
             config.memory_limit,
             self._queues,
@@ -58,10 +56,23 @@ class Worker:
             evict_client=self._evict,
             on_host=all(device.kind == "CPU" for device in self.devices),
         )
-        self.draining = False
+        self.draining = threading.Event()
+        self._host = Host(
+            config,
+            self.devices,
+            self.budget,
+            dialer,
+            self.peer_traffic,
+            self.draining,
+            self.status,
+            functools.partial(insight, self),
+            self.end_session,
+        )
         self._incarnation = secrets.token_bytes(16)
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # guards the tables below, which are by session id, and `_ended`
         self._sessions: dict[bytes, Session] = {}
+        self._streams: dict[bytes, Stream] = {}  # of those that are in touch
+        self._detached_at: dict[bytes, float] = {}  # of the others
         self._numbers = itertools.count(1)
         self._ended = Totals()
         self._winding_down: list[threading.Thread] = []
@@ -92,33 +103,34 @@ class Worker:
 
     # ---- Coming and going ----
 
-    def attach(self, hello: pb.Hello) -> tuple[pb.Welcome, Session | None, Stream | None]:
-        """Start or resume a session. There is none if the client asked to resume one that is gone."""
+    def attach(self, hello: pb.Hello) -> tuple[pb.Welcome, Stream | None]:
+        """Start or resume a session. There is no stream if the client asked to resume one that is gone."""
         task = self._check(hello)
         with self._lock:
             session = self._sessions.get(hello.session)
             if session is None and not hello.create:
-                return self._welcome(None), None, None
+                return self._welcome(None), None
             if session is None:
-                if self.draining:
+                if self.draining.is_set():
                     raise UnavailableError("it is shutting down")
-                if sum(other.stream is not None for other in self._sessions.values()) >= self.config.max_clients:
+                if len(self._streams) >= self.config.max_clients:
                     raise ResourceExhaustedError(
                         f"it serves {self.config.max_clients} clients already; close one, or raise --max-clients"
                     )
-                session = self._sessions[hello.session] = Session(self, hello, task, next(self._numbers))
-            old, stream = session.stream, Stream(session)
-            session.stream, session.detached_at = stream, None
+                session = self._sessions[hello.session] = Session(self._host, hello, task, next(self._numbers))
+            old, stream = self._streams.get(session.id), Stream(session)
+            self._streams[session.id], session.on_news = stream, stream.notify
+            self._detached_at.pop(session.id, None)
         if old is not None:
             old.stop()
         _log.info("%s %s", session.label, f"connected to {task}" if hello.create else "resumed its session")
         session.replies.outbox.confirm(hello.received)
         try:
             for halt in hello.halts:
-                session.runner(halt.queue).queue.halt(halt)
+                session.runners.queue(halt.queue).halt(halt)
         except Exception as error:
             session.reject(error)
-        return self._welcome(session), session, stream
+        return self._welcome(session), stream
 
     def _check(self, hello: pb.Hello) -> str:
         config = self.config
@@ -145,7 +157,7 @@ class Worker:
             version=farside.__version__,
             incarnation=self._incarnation,
             session_gone=session is None,
-            received=session.received if session else 0,
+            received=session.replies.received if session else 0,
             devices=[pb.Welcome.Device(kind=device.kind, index=device.index) for device in self.devices],
             replica=config.replica,
             plugin_ops={name: op.version for name, op in OPS.items() if op.version},
@@ -156,23 +168,25 @@ class Worker:
             abilities=pb.Abilities(ops=[name for name, op in OPS.items() if not op.version], dtypes=BY_NAME),
         )
 
-    def detach(self, session: Session, stream: Stream) -> None:
+    def detach(self, stream: Stream) -> None:
         """A connection has ended. Unless another has replaced it, the session's lease starts."""
+        session = stream.session
         stream.stop()
         stream.finished.set()
         with self._lock:
-            if session.stream is not stream:
+            if self._streams.get(session.id) is not stream:
                 return
-            session.stream, session.detached_at = None, time.monotonic()
-        if session.farewell is None:
-            _log.info("lost touch with %s; keeping its tensors for %g s", session.label, session.keep_alive)
+            del self._streams[session.id]
+            session.on_news, self._detached_at[session.id] = None, time.monotonic()
+        _log.info("lost touch with %s; keeping its tensors for %g s", session.label, session.keep_alive)
 
     def end_session(self, session: Session, why: str, *, only_detached: bool = False) -> None:
         with self._lock:
-            if self._sessions.get(session.id) is not session or (only_detached and session.stream is not None):
+            if self._sessions.get(session.id) is not session or (only_detached and session.id in self._streams):
                 return
-            del self._sessions[session.id]
-            for runner in list(session.runners.values()):
+            for table in (self._sessions, self._streams, self._detached_at):
+                table.pop(session.id, None)
+            for runner in session.runners:
                 self._ended.add(runner.totals())
             self._ended.queue_depth = 0
         threads = session.end(encode_failure(UnavailableError(why)))
@@ -183,8 +197,8 @@ class Worker:
 
     def _detached(self) -> list[tuple[float, Session]]:
         """The sessions that are out of touch, with how long they have been, longest first."""
-        now = time.monotonic()
-        found = [(now - since, session) for session in self.sessions() if (since := session.detached_at) is not None]
+        with self._lock:
+            found = [(time.monotonic() - since, self._sessions[key]) for key, since in self._detached_at.items()]
         return sorted(found, key=lambda pair: -pair[0])
 
     def tidy(self) -> None:
@@ -194,19 +208,18 @@ class Worker:
         for rank, (silence, session) in enumerate(detached):
             if silence > session.keep_alive or rank < surplus:
                 self.end_session(session, "its lease expired", only_detached=True)
-        self.rings.trim()
         self.budget.tidy()
         if self._untrimmed:
             self._untrimmed = False
             return_free_memory()
 
     def _recall_copies(self, nbytes: int, check: Check | None) -> bool:
-        asked = [(s, s.recall.ask(nbytes)) for s in self.sessions() if s.recall.possible and s.stream is not None]
+        asked = [(s, s.recall.ask(nbytes)) for s in self.sessions() if s.recall.possible and s.id in self._streams]
         return any([session.recall.wait(request, check) for session, request in asked])  # noqa: C419 (wait for all)
 
-    def _evict(self, needy: object) -> bool:
+    def _evict(self, needy: bytes) -> bool:
         for silence, session in self._detached():
-            if session is needy or next(session.values(), None) is None:
+            if session.id == needy or next(session.values(), None) is None:
                 continue
             if silence < _EVICTION_GRACE:
                 time.sleep(_EVICTION_GRACE - silence)
@@ -219,7 +232,7 @@ class Worker:
 
     def _queues(self) -> Iterator[Queue]:
         for session in self.sessions():
-            yield from [runner.queue for runner in list(session.runners.values())]
+            yield from [runner.queue for runner in session.runners]
 
     def totals(self) -> Totals:
         """Over all sessions, past and present."""
@@ -227,7 +240,7 @@ class Worker:
         with self._lock:
             totals.add(self._ended)
             for session in self.sessions():
-                for runner in list(session.runners.values()):
+                for runner in session.runners:
                     totals.add(runner.totals())
         return totals
 
@@ -237,26 +250,25 @@ class Worker:
             live_bytes=self.budget.live_bytes(),
             ops_executed=self.totals().ops.total(),
             memory_limit=self.budget.limit,
-            clients=sum(session.stream is not None for session in self.sessions()),
+            clients=len(self._streams),
             peer_bytes_sent=self.peer_traffic.read().bytes_sent,
         )
 
     # ---- Stopping ----
 
     def begin_draining(self) -> None:
-        self.draining = True
+        self.draining.set()
         for session in self.sessions():
-            session.ring()
+            session.notify()
 
     def end_all(self, patience: float) -> None:
         """End every session, and wait a little for their clients to be told and their threads to finish."""
         until = time.monotonic() + patience
-        streams = [session.stream for session in self.sessions()]
+        streams = list(self._streams.values())
         for session in self.sessions():
             self.end_session(session, "was stopped; it rejoins when it is restarted, without its tensors")
-        for stream in filter(None, streams):
+        for stream in streams:
             stream.finished.wait(max(0.0, until - time.monotonic()))
         for thread in self._winding_down:
             thread.join(max(0.0, until - time.monotonic()))
-        self.rings.trim(0)
         self.budget.tidy(stopping=True)

@@ -11,7 +11,7 @@ from support.harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
-from farside.transport.options import channel_options, server_options
+from farside.transport.grpc.options import channel_options, server_options
 from farside_server import Server
 
 TOKEN = "correct horse ✓"

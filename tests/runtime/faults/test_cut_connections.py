@@ -17,8 +17,8 @@ from support.harness import W0, W1, eventually, in_thread
 import farside as far
 from farside import errors
 from farside.core.traffic import TrafficMeter
-from farside.transport import bulk
 from farside.transport.faults import Broken, Fault
+from farside.transport.transfer import Transfer
 
 
 def test_increments_are_exact_though_the_connection_is_cut_again_and_again(fleet):
@@ -62,7 +62,7 @@ def test_large_transfers_resume_where_they_were_cut(fleet):
 
 
 def test_a_transfer_goes_on_while_more_arrives_though_no_more_is_sent():
-    transfer = bulk.Transfer(lambda: None, TrafficMeter(), patience=1e-9)
+    transfer = Transfer(lambda: None, TrafficMeter(), patience=1e-9)
 
     def attempt(channel):
         transfer.sent, transfer.moved = 100, min(transfer.moved + 10, 50)
@@ -151,7 +151,10 @@ def test_a_transfer_that_has_outlasted_the_heartbeat_timeout_still_resumes(fleet
     proxy = fleet.proxy(fleet.worker())
     fleet.connect(proxy, heartbeat_timeout=10)
     array, ahead = np.arange(4 << 20), [0]
-    monkeypatch.setattr(bulk, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0], sleep=time.sleep))
+    monkeypatch.setattr(
+        "farside.transport.transfer.time",
+        SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0], sleep=time.sleep),
+    )
     proxy.stall_at = 8 << 20
     upload = in_thread(lambda: far.asarray(array, device=W0))
     eventually(lambda: not proxy.flowing.is_set(), "the transfer to be under way")

@@ -4,6 +4,7 @@ import logging
 import random
 import struct
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,11 +15,14 @@ from farside.core.wire import protocol
 from farside.core.wire.attrs import encode_attr
 from farside.core.wire.codec import decode_value, encode_value
 from farside.ops.table import OPS
-from farside.transport.channels import Dialer
-from farside.transport.chunks import encode_chunks
+from farside.transport.grpc.calls import IncomingCall
+from farside.transport.grpc.channels import Dialer
+from farside.transport.grpc.chunks import encode_chunks
 from farside_protos import worker_pb2 as pb
 from farside_server.config import Config
-from farside_server.rpc import transfers
+from farside_server.insight.queries import answer
+from farside_server.rpc.transfers import Transfers
+from farside_server.rpc.transports import Transports
 from farside_server.sessions.worker import Worker
 
 NUMBERS = [0, 1, 2, 3, 4, 8, 9, -1, -2, 255, 1 << 20, 1 << 40, (1 << 63) - 1, -(1 << 63)]
@@ -30,11 +34,11 @@ class Client:
     def __init__(self, worker, number):
         self.id = number.to_bytes(16)
         hello = pb.Hello(protocol=protocol.VERSION, session=self.id, create=True, job="worker", heartbeat_timeout=1)
-        _, self.session, _ = worker.attach(hello)
+        self.session = worker.attach(hello)[1].session
 
     def message(self, code=b"", controls=()):
         segments = [pb.Segment(code=code)]
-        return pb.ClientMessage(number=self.session.received + 1, segments=segments, controls=controls)
+        return pb.ClientMessage(number=self.session.replies.received + 1, segments=segments, controls=controls)
 
     def send(self, code=b"", controls=()):
         self.session.take_in(self.message(code, controls).SerializeToString())
@@ -44,17 +48,24 @@ class Client:
         return eventually(lambda: self.session.replies.ready, "a reply").pop().value
 
 
+def serve(worker, method, requests):
+    """The worker's answers to a call of these messages."""
+    answers = []
+    getattr(Transfers(worker, Transports()), method)(IncomingCall(iter(requests), mock.Mock(), answers.append))
+    return answers
+
+
 def words(*values):
     return struct.pack(f"<{len(values)}q", *values)
 
 
-def define(slot, op, *inputs, **attrs):
+def define(opcode, op, *inputs, **attrs):
     signature = pb.Signature(
         op=op,
         inputs=[pb.Signature.Input(spec=spec, inline=inline) for spec, inline in inputs],
         attrs={name: encode_attr(value) for name, value in attrs.items()},
     )
-    return protocol.define_instruction(slot, signature.SerializeToString())
+    return protocol.define_instruction(opcode, signature.SerializeToString())
 
 
 PAIR = pb.Spec(dtype="int64", shape=[2])
@@ -108,21 +119,22 @@ def random_transfer(rng, worker, own):
     header = pb.PutHeader(session=own, spec=random_spec(rng), ticket=rng.randrange(3), op_id=number)
     chunks = [pb.Chunk(header=header)]
     chunks += [pb.Chunk(offset=rng.choice([0, 8, 99]), data=bytes(rng.choice([8, 16, 40]))) for _ in range(2)]
-    list(transfers.put(worker, iter([corrupt(rng, chunk.SerializeToString()) for chunk in chunks]), [].append))
+    serve(worker, "put", [corrupt(rng, chunk.SerializeToString()) for chunk in chunks])
     request = pb.GetRequest(session=own, tensor=number, offset=abs(rng.choice(NUMBERS)))
-    list(transfers.get(worker, iter([corrupt(rng, request.SerializeToString())]), [].append))
+    serve(worker, "get", [corrupt(rng, request.SerializeToString())])
     parcel = pb.Parcel(session=own, deliveries=[pb.Delivery(op_id=number, value=pb.Value(spec=random_spec(rng)))])
-    transfers.deliver(worker, corrupt(rng, parcel.SerializeToString()))
+    Transfers(worker, Transports()).deliver(corrupt(rng, parcel.SerializeToString()))
 
 
 @pytest.fixture
 def worker(caplog):
     caplog.set_level(logging.ERROR, "farside.worker")
     before = set(threading.enumerate())
-    worker = Worker(Config(None, 0, 0, devices=1, memory_limit=64 << 20, max_clients=1000), Dialer(None, None, 1))
+    config = Config(None, 0, 0, devices=1, memory_limit=64 << 20, max_clients=1000)
+    worker = Worker(config, Dialer(None, None, 1), answer)
     yield worker
-    for session in worker.sessions():
-        worker.detach(session, session.stream)
+    for stream in list(worker._streams.values()):
+        worker.detach(stream)
     worker.end_all(10)
     assert worker.status().live_tensors == 0
     eventually(lambda: set(threading.enumerate()) <= before, "the worker's threads to end")
@@ -184,7 +196,7 @@ def test_a_chunk_out_of_place_is_refused(worker):
     header = pb.PutHeader(session=client.id, ticket=1, spec=encode_value(array, with_data=False).spec)
     first, _, third, _ = encode_chunks(array, 0)
     assert pb.Chunk.FromString(third).offset == 2 << 20
-    *_, receipt = transfers.put(worker, iter([pb.Chunk(header=header).SerializeToString(), first, third]), [].append)
+    *_, receipt = serve(worker, "put", [pb.Chunk(header=header).SerializeToString(), first, third])
     assert "the next of 3200000 is 1048576" in pb.Receipt.FromString(receipt).refusal.message
 
 
@@ -197,7 +209,7 @@ def test_code_cut_anywhere_runs_as_far_as_it_has_come(worker, piece):
         client.session.take_in(message.SerializeToString())
     client.session.take_in(
         pb.ClientMessage(
-            number=client.session.received + 1, controls=[pb.Control(fetch=pb.Fetch(tensor=2))]
+            number=client.session.replies.received + 1, controls=[pb.Control(fetch=pb.Fetch(tensor=2))]
         ).SerializeToString()
     )
     assert decode_value(eventually(lambda: client.session.replies.ready, "a reply").pop().value).tolist() == [40, 60]

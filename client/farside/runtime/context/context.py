@@ -232,9 +232,9 @@ def connect(
         keep_alive: How long a worker keeps this client's tensors after losing touch with it.
         heartbeat_timeout: How long a worker may be silent before it counts as down.
     """
-    from farside.transport.channels import Dialer  # imports gRPC
     from farside.transport.credentials import default_token
-    from farside.transport.green import cooperate
+    from farside.transport.grpc.channels import Dialer  # imports gRPC
+    from farside.transport.grpc.green import cooperate
 
     check_not_forked()
     cooperate(Promise)

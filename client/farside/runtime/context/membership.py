@@ -24,7 +24,7 @@ from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:  # these import gRPC, which a program that never connects should not pay for
     from farside.runtime.workers.connection import Connection
-    from farside.transport.channels import Dialer
+    from farside.transport.grpc.channels import Dialer
 
 Name: TypeAlias = tuple[str, int]  # a job and a task
 

@@ -19,7 +19,7 @@ from farside.runtime.workers.worker import RemoteWorker
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from farside.transport.channels import Dialer
+    from farside.transport.grpc.channels import Dialer
 
 _CLOSED = "this context is closed, and its tensors are gone; call farside.connect() for a new one"
 _FORKED = (

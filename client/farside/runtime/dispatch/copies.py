@@ -62,19 +62,19 @@ def _upload(handle: LocalHandle, executor: ExecutorState, epoch: Epoch) -> Remot
         return append(executor, epoch, Call(TO_DEVICE, (handle,), {}), (handle,), nbytes)[0]
     queue, worker = epoch.queue, epoch.worker
     epoch.device._check_able((), [handle.spec.dtype])  # the bytes leave before the op is checked
-    ticket = worker.next_ticket()
+    upload = worker.next_upload()
 
     def adopt(op_id: int) -> pb.Control:
-        return pb.Control(adopt=pb.Adopt(ticket=ticket, queue=queue.id, op_id=op_id))
+        return pb.Control(adopt=pb.Adopt(ticket=upload, queue=queue.id, op_id=op_id))
 
     load = share_of_load(nbytes, copy_window(worker, most=MAX_BYTES_IN_FLIGHT))
     executor.admit(load)
     began = time.perf_counter()
     try:
-        worker.upload(queue.session, ticket, handle.array, executor.deadline(None))
+        worker.upload(queue.session, upload, handle.array, executor.deadline(None))
         (copy,) = append(executor, epoch, _receive(handle.spec), (), load, queue, adopt)
     except BaseException:
-        queue.session.controls.append(adopt(0))  # does nothing if the ticket was adopted after all
+        queue.session.controls.append(adopt(0))  # does nothing if the upload was adopted after all
         raise
     if (on_transfer := epoch.services.on_transfer) is not None:
         on_transfer("upload", copy, began)

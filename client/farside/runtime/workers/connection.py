@@ -17,8 +17,8 @@ from farside.runtime.workers.liveness import Contact, Liveness
 from farside.runtime.workers.sender import Sender
 from farside.runtime.workers.status import State
 from farside.runtime.workers.worker import RemoteWorker
-from farside.transport.channels import Dialer
 from farside.transport.faults import Broken, Fault
+from farside.transport.grpc.channels import Dialer
 from farside.transport.stream import SessionStream
 from farside_protos import worker_pb2 as pb
 

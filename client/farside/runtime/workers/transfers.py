@@ -9,19 +9,20 @@ from typing import TypeVar
 from farside.core.progress import ProgressBar
 from farside.core.traffic import TrafficMeter
 from farside.core.waiting import Deadline, in_background
-from farside.transport.bulk import Transfer, TransferChannel
-from farside.transport.channels import Dialer
+from farside.transport.grpc.channels import Dialer
+from farside.transport.route import Route
+from farside.transport.transfer import Transfer
 
 T = TypeVar("T")
 
 
 class Transfers:
-    """Those to and from one worker. They have a connection of their own, so that small ops do not wait behind them."""
+    """Those to and from one worker."""
 
     def __init__(self, dialer: Dialer, traffic: TrafficMeter) -> None:
         self._dialer = dialer
         self._traffic = traffic
-        self._channel: TransferChannel | None = None
+        self._route: Route | None = None
         self._opening = threading.Lock()
 
     def run(
@@ -39,15 +40,15 @@ class Transfers:
 
     def abort(self) -> None:
         """End the transfers in progress and close their connection."""
-        channel, self._channel = self._channel, None
-        if channel is not None:
-            channel.close()
+        route, self._route = self._route, None
+        if route is not None:
+            route.close()
 
-    def _open(self, address: str) -> TransferChannel:
+    def _open(self, address: str) -> Route:
         with self._opening:
-            channel = old = self._channel
-            if channel is None or channel.address != address:
-                channel = self._channel = TransferChannel(self._dialer, address)
-        if old is not None and old is not channel:
+            route = old = self._route
+            if route is None or route.address != address:
+                route = self._route = Route(self._dialer, address)
+        if old is not None and old is not route:
             old.close()
-        return channel
+        return route

@@ -29,7 +29,7 @@ from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:  # these import gRPC, which a program that never connects should not pay for
     from farside.runtime.workers.transfers import Transfers
-    from farside.transport.bulk import Transfer
+    from farside.transport.transfer import Transfer
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class RemoteWorker:
         self.abilities = Abilities(self.welcome)
         self.session = Session()
         self.status = Status(State.JOINING, self.describe("has not answered yet"))
-        self.next_ticket = itertools.count(1).__next__  # for an upload
+        self.next_upload = itertools.count(1).__next__
 
         # How the user's threads tell the connection's sender that there is work.
         self.wakeups: SimpleQueue[None] = SimpleQueue()
@@ -123,9 +123,9 @@ class RemoteWorker:
         finally:
             self._requests.pop(request, None)
 
-    def upload(self, session: Session, ticket: int, array: Array, deadline: Deadline) -> None:
-        """Leave an array on the worker under a ticket. It is read in place, so this returns when it is all sent."""
-        header = pb.PutHeader(session=session.id, ticket=ticket, spec=encode_value(array, with_data=False).spec)
+    def upload(self, session: Session, number: int, array: Array, deadline: Deadline) -> None:
+        """Leave an array on the worker under a number. It is read in place, so this returns when it is all sent."""
+        header = pb.PutHeader(session=session.id, ticket=number, spec=encode_value(array, with_data=False).spec)
         self._transfer("upload", array.nbytes, lambda it: it.put(header, array), deadline)
 
     def download(self, session: Session, queue: int, tensor: int, spec: pb.Spec, deadline: Deadline) -> Array:

@@ -15,6 +15,7 @@ _SERVER_PING_TIMEOUT_MS = 8000
 
 
 def _common(ping_ms: int, timeout_ms: int) -> Options:
+    """HTTP/2's frame and window sizes keep their defaults, since what limits the rate is a copy at each end."""
     return [
         # The default is 4 MiB. Larger tensors go in chunks, so nothing needs more than this.
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -8,8 +8,8 @@ from typing import Any
 
 import grpc
 
-from farside.transport.channels import Dialer, diagnose
 from farside.transport.faults import Broken, Fault
+from farside.transport.grpc.channels import Dialer, diagnose
 
 INSIGHT_SERVICE = "farside.Insight"
 

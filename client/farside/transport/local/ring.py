@@ -22,9 +22,9 @@ import numpy as np
 
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError
-from farside.transport.chunks import pieces
-from farside.transport.locality import locality
-from farside.transport.shortcut import Offer, Shortcut
+from farside.transport.local import shortcut
+from farside.transport.pipes import Count, Sink, pieces
+from farside.transport.sockets import SocketPipe
 from farside_protos import worker_pb2 as pb
 
 CELLS = 4
@@ -57,9 +57,11 @@ class Ring:
 
 
 class Passage:
-    """One transfer through a ring. Each method ends early, with no error, if the line breaks."""
+    """One transfer through a ring: a `BulkPipe`."""
 
-    def __init__(self, ring: Ring, line: Shortcut) -> None:
+    name = "shared memory"
+
+    def __init__(self, ring: Ring, line: SocketPipe) -> None:
         self._cells = ring.cells
         self.line = line
         self.unread = 0  # cells that the receiver has not said that it is done with
@@ -68,13 +70,13 @@ class Passage:
     def enter(cls, offer: pb.Ring) -> Passage | None:
         """The caller's end, if it can be had."""
         ring = Ring.attach(offer) if offer.nonce else None
-        line = Shortcut.dial(offer.line) if ring else None
+        line = shortcut.dial(offer.line) if ring else None
         return cls(ring, line) if ring and line else None
 
-    def send(self, array: Array, offset: int, count: Callable[[int], None]) -> None:
-        freed = iter(self.line)
+    def send_tensor(self, array: Array, offset: int, count: Count) -> None:
+        freed = iter(self.line.receive, None)
         size = min(CELL_BYTES, max(MIN_SHARED_BYTES // 4, -(-array.nbytes // CELLS)))
-        for number, (position, data) in enumerate(pieces(np.asarray(array), offset, size)):
+        for number, (position, data) in enumerate(pieces(array, offset, size)):
             if self.unread == CELLS:
                 if next(freed, None) is None:
                     return
@@ -82,26 +84,24 @@ class Passage:
             self.unread += 1
             np.copyto(self._cells[number % CELLS, : len(data)], np.frombuffer(data, np.uint8))  # frees the GIL
             count(len(data))
-            self.line.send(pb.Filled(offset=position, cell=number % CELLS, size=len(data)).SerializeToString())
+            self.line.send(pb.Filled(offset=position, slot=number % CELLS, size=len(data)).SerializeToString())
         while self.unread and next(freed, None) is not None:
             self.unread -= 1
 
-    def receive(self, store: Callable[[int, memoryview], bool]) -> None:
-        """Give each piece to `store` with its offset, for as long as that wants more."""
-        for notice in self.line:
+    def receive_tensor(self, sink: Sink, count: Count) -> None:
+        while not sink.full and (notice := self.line.receive()) is not None:
             filled = pb.Filled.FromString(notice)
-            if filled.cell >= CELLS or filled.size > CELL_BYTES:
-                raise InvalidArgumentError(f"there is no cell {filled.cell} of {filled.size} bytes")
-            more = store(filled.offset, self._cells[filled.cell, : filled.size].data)
+            if filled.slot >= CELLS or filled.size > CELL_BYTES:
+                raise InvalidArgumentError(f"there is no cell {filled.slot} of {filled.size} bytes")
+            sink.write(filled.offset, self._cells[filled.slot, : filled.size].data)
+            count(filled.size)
             self.line.send(b"")
-            if not more:
-                return
 
 
 class Loan:
     """The worker's end: a ring that it has offered, until the caller has answered."""
 
-    def __init__(self, ring: Ring, listener: Offer) -> None:
+    def __init__(self, ring: Ring, listener: shortcut.Offer) -> None:
         self._ring, self._listener = ring, listener
         self.offer = pb.Ring(line=listener.nonce)
         self.offer.MergeFrom(ring.offer)
@@ -141,22 +141,21 @@ class RingPool:
     """A worker's rings. They are reused, since touching fresh shared pages costs more than copying through them."""
 
     def __init__(self) -> None:
-        self.port = 0
         self._lock = threading.Lock()
         self._free: list[tuple[float, _OwnRing]] = []
         self._lent = 0
 
     @contextlib.contextmanager
-    def lend(self, theirs: bytes, finished: Callable[[], bool]) -> Iterator[Loan | None]:
-        """A ring for one transfer, if the caller can share one and there is one to spare.
+    def lend(self, finished: Callable[[], bool]) -> Iterator[Loan | None]:
+        """A ring for one transfer, if there is one to spare.
 
         It is kept for another only if the transfer `finished`. After a break, the caller may still be using it.
         """
-        ring = self._take() if theirs and theirs == locality(self.port) else None
+        ring = self._take()
         loan = None
         try:
             with contextlib.suppress(OSError):
-                loan = Loan(ring, Offer()) if ring else None
+                loan = Loan(ring, shortcut.Offer()) if ring else None
             yield loan
         finally:
             if loan is not None:

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import copy
-import os
 import re
-
-# gRPC's core logs routine events, such as a peer going away, to stderr. Farside reports those itself.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import grpc
 
@@ -19,7 +15,7 @@ from farside.core.errors import (
 )
 from farside.transport.credentials import TLS, TOKEN_KEY, read_pem, system_roots, token_bytes
 from farside.transport.faults import Broken, Fault
-from farside.transport.options import Options, channel_options
+from farside.transport.grpc.options import Options, channel_options
 
 SERVICE = "farside.Worker"
 
@@ -36,6 +32,8 @@ def diagnose(error: Exception) -> Broken | FarsideError:
         return UnauthenticatedError(details)
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
         return ResourceExhaustedError(details)
+    if code is grpc.StatusCode.ABORTED:
+        return Broken(Fault.CROWDED, details)
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return FailedPreconditionError("it is a gRPC server, but not a Farside worker; check the address")
     if re.search("CERTIFICATE_VERIFY_FAILED|Hostname Verification|not in peer certificate", details):
