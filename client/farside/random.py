@@ -34,15 +34,14 @@ class Generator:
             raise InvalidArgumentError(f"a seed is a non-negative integer or a list of them, not {seed!r}") from None
         self._seed = int(state[0]) >> 1
         self._draws = 0
-        trace = _trace()
-        self._made_in = None if trace is None or seed is None else trace.token
-        device = SCOPE.get().device
-        self._parallel = device if getattr(device, "devices", ()) else None  # each component has its own stream
+        scope = SCOPE.get()
+        self._made_in = None if seed is None else scope.last_interceptor()._stream_token
+        # Each component has its own stream.
+        self._parallel = scope.device if scope.device and scope.device._has_components() else None
 
     def _next_key(self, device: DeviceLike | None) -> tuple[Any, Any]:
         """The two operands that key the next draw, which will run on `device`."""
-        trace = _trace()
-        return self._seed, self._advance() if trace is None else trace.next_draw(self)
+        return self._seed, SCOPE.get().last_interceptor()._next_draw(self) or self._advance()
 
     def _advance(self) -> int:
         with _COUNTING:
@@ -123,12 +122,6 @@ class Generator:
 def default_rng(seed: int | Sequence[int] | Generator | None = None) -> Generator:
     """A stream that starts from `seed`, or from the system's entropy. Its numbers are not those of NumPy's stream."""
     return seed if isinstance(seed, Generator) else Generator(seed)
-
-
-def _trace() -> Any:
-    """The trace that ops go to now, if any. It numbers the draws, so that each call of its function makes new ones."""
-    interceptors = SCOPE.get().interceptors
-    return interceptors[-1] if interceptors and hasattr(interceptors[-1], "next_draw") else None
 
 
 def _shape(size: Axes | None, *parameters: TensorLike) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from support.op_cases import CASES as OP_CASES
 import farside as far
 from farside.autodiff.registry import GRADIENTS
 from farside.ops.table import OPS
-from farside.runtime import scopes
+from farside.runtime import Interceptor, scopes
 from farside.runtime.dispatch.entry import dispatch_call
 
 
@@ -114,7 +114,7 @@ def test_rules_work_or_say_so_where_dimensions_are_unknown():
 def test_every_rule_is_checked():
     seen = set()
 
-    class Spy:
+    class Spy(Interceptor):
         def _intercept(self, call):
             seen.add(call.op.name)
             return dispatch_call(call)

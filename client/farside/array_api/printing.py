@@ -9,7 +9,7 @@ import numpy as np
 
 from farside.array_api.storage import Storage
 from farside.ops.table import OPS
-from farside.runtime import Handle, peek
+from farside.runtime import Handle, VirtualDevice, peek
 
 
 def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
@@ -25,7 +25,7 @@ def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
             array = tensor._read()
             return np.array2string(array, separator=separator, prefix=prefix) if array.ndim else str(array)
         handle = tensor._handle()
-        if hasattr(handle, "trace"):  # It has no edges to fetch, and says why.
+        if handle.trace is not None:  # It has no edges to fetch, and says why.
             return np.array2string(handle.read(), separator=separator, prefix=prefix)
         edges = peek(OPS["edges"], handle, {"count": options["edgeitems"]})
         return np.array2string(edges, separator=separator, prefix=prefix, threshold=0)
@@ -35,7 +35,7 @@ def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
 
 def _components(tensor: Storage) -> Sequence[Handle]:
     """The values of a tensor that has one on each of several devices."""
-    return getattr(tensor._handle(), "parts", ()) if hasattr(tensor._device(), "unpack") else ()
+    return tensor._handle().parts if isinstance(tensor._device(), VirtualDevice) else ()
 
 
 def _holding(handle: Handle) -> Storage:

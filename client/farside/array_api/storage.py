@@ -81,7 +81,7 @@ class Storage(Operand):
             handle = view._h
             if handle is ABSENT:
                 (handle,) = apply(_GETITEM, (handles[-1], *key.operands), {"index": key.template})
-                if getattr(handle, "trace", None) is getattr(array._h, "trace", None):  # or the view would outlive it
+                if handle.trace is array._h.trace:  # or the view would outlive it
                     self._root()._lend(view, handle)
             handles.append(handle)
         return handles

@@ -110,7 +110,7 @@ class Variable(Tensor):
     def _selected(self, name: str, operands: tuple[Any, ...], attrs: Attrs) -> Handle:
         """An indexed read, made where the variable lives so that only its result has to travel."""
         variable, *others = self._operands(OPS[name], operands)
-        if any(getattr(x.device, "devices", None) and x.device is not variable.device for x in others):
+        if any(x.device._has_components() and x.device is not variable.device for x in others):
             return dispatch_call(Call(OPS[name], (self._handle(), *others), attrs))[0]  # each component picks its own
         return dispatch_call(Call(variables.SELECT, (variable, *others), {"op": name, **attrs}))[0]
 

@@ -148,8 +148,8 @@ def _differentiate(op: RecordedOp, needs: list[bool], upstream: list[Any]) -> li
             if conjugate and spec.dtype in COMPLEX:
                 result = call("conj", result)
             if isinstance(device := result._device(), VirtualDevice) and device is not (home := op.devices[position]):
-                copy_off = getattr(device, "_copy_on_gradient", None)
-                result = result.to_device(home) if copy_off is None else copy_off(result, home)
+                at_home = device._copy_on_gradient(result._handle(), home)
+                result = result.to_device(home) if at_home is None else wrap(at_home)
             found.append((op.slots[position], result))
     return found
 

@@ -15,7 +15,7 @@ from farside.core import nest
 from farside.core.dtypes import FLOATING
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.backward import STOP_GRADIENT
-from farside.runtime import Call, Handle, apply, dispatch_call, scopes
+from farside.runtime import Call, Handle, Interceptor, apply, dispatch_call, scopes
 
 
 def stop_gradient(x: TensorLike, /) -> Tensor:
@@ -23,7 +23,7 @@ def stop_gradient(x: TensorLike, /) -> Tensor:
     return wrap(apply(STOP_GRADIENT, (x,), {})[0])
 
 
-class _Witness:
+class _Witness(Interceptor):
     """An interceptor that finds the values that a function uses without being given them."""
 
     def __init__(self, given: Sequence[Handle]) -> None:
@@ -107,9 +107,8 @@ def _attach(
     name: str, backward: Callable[..., Any], values: list[Handle], inputs: list[Handle], outsiders: list[Handle]
 ) -> Sequence[Handle]:
     """New handles for `values`, whose gradient goes to `inputs` by way of `backward`."""
-    for interceptor in scopes.SCOPE.get().interceptors:
-        if attach := getattr(interceptor, "attach_gradient", None):  # a trace, which has to keep it in its graph
-            return attach(name, backward, values, inputs, outsiders)  # type: ignore[no-any-return]
+    if kept := scopes.SCOPE.get().last_interceptor()._attach_gradient(name, backward, values, inputs, outsiders):
+        return kept
 
     def rule(op: RecordedOp, *upstream: Tensor | None) -> list[Tensor | None]:
         check_no_outsider_needed(name, op.needs[len(inputs) :])

@@ -18,16 +18,10 @@ from farside.core import nest
 from farside.core.dtypes import FLOATING
 from farside.core.errors import DTypeError, FailedPreconditionError, InvalidArgumentError
 from farside.ops.table import Attrs
-from farside.runtime import ABSENT, LOCAL, Call, Handle, copy_to, dispatch_call, scopes
+from farside.runtime import ABSENT, LOCAL, Call, Handle, Interceptor, copy_to, dispatch_call, identity_of, scopes
 
 
-def _key(handle: Any) -> Hashable:
-    """What identifies a value. That of a remote or a parallel one does not keep it alive."""
-    epoch = handle.epoch
-    return getattr(handle, "identity", handle) if epoch is None else (epoch.queue, handle.id)
-
-
-class GradientTape:
+class GradientTape(Interceptor):
     """A scope that records ops, so that `gradient` can differentiate their results.
 
     Floating-point variables are watched by themselves, and other tensors after `watch`. Unless the tape is `persistent`
@@ -58,7 +52,7 @@ class GradientTape:
         for tensor in _tensors(tensors, "what a tape watches")[0]:
             if tensor.dtype not in FLOATING:
                 raise DTypeError(f"only floating-point tensors have gradients, not {tensor.dtype}; convert with astype")
-            self._watched[id(tensor)] = (tensor, self._follow(_identity(tensor)))
+            self._watched[id(tensor)] = (tensor, self._follow(_followed(tensor)))
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the sum of `target` for each of `sources`, nested as they are.
@@ -71,14 +65,15 @@ class GradientTape:
         if weights is None:
             raise InvalidArgumentError("output_gradients must be tensors or arrays, nested as the target is")
         leaves, layout = _tensors(sources, "each source")
-        for interceptor in scopes.SCOPE.get().interceptors[-1:]:
-            if mention := getattr(interceptor, "mention", None):  # a trace, whose arguments may be these variables
-                mention(leaf._resource for leaf in leaves if isinstance(leaf, Variable))
+        last = scopes.SCOPE.get().last_interceptor()
+        last._note_variables(leaf._resource for leaf in leaves if isinstance(leaf, Variable))
         seeds = [
             (self._target_slot(tensor), seed(tensor, weight)) for tensor, weight in zip(targets, weights, strict=True)
         ]
         wanted = [
-            self._watched[id(leaf)][1] if id(leaf) in self._watched else self._slots.get(_key(_identity(leaf)), 0)
+            self._watched[id(leaf)][1]
+            if id(leaf) in self._watched
+            else self._slots.get(identity_of(_followed(leaf)), 0)
             for leaf in leaves
         ]
         ops = self._ops[:]
@@ -106,7 +101,7 @@ class GradientTape:
                 if inputs[position].spec.dtype in FLOATING:
                     self._follow(inputs[position])
         known = self._slots.get
-        slots = [known(_key(handle), 0) for handle in inputs]
+        slots = [known(identity_of(handle), 0) for handle in inputs]
         return slots if any(slots) else None
 
     def _record(
@@ -123,7 +118,7 @@ class GradientTape:
         for handle in outputs:
             slot, spec = 0, handle.spec
             if spec.dtype in FLOATING:
-                slot = self._slots[_key(handle)] = next(self._numbers)
+                slot = self._slots[identity_of(handle)] = next(self._numbers)
             output_slots.append(slot)
             output_specs.append(spec)
             sized = sized and spec.nbytes is not None
@@ -146,18 +141,18 @@ class GradientTape:
         self._ops.append(op)
 
     def _follow(self, handle: Handle) -> int:
-        key = _key(handle)
+        key = identity_of(handle)
         return self._slots.get(key) or self._slots.setdefault(key, next(self._numbers))
 
     def _target_slot(self, tensor: Tensor) -> int:
         if tensor._h is not ABSENT or isinstance(tensor, Variable):
-            return self._slots.get(_key(_identity(tensor)), 0)
+            return self._slots.get(identity_of(_followed(tensor)), 0)
         # A view whose base has changed is taken afresh, by an op that has to be on the tape.
         scope = scopes.SCOPE.get()
         with scopes.within(
             scope if self in scope.interceptors else scope.replace(interceptors=(self, *scope.interceptors))
         ):
-            return self._slots.get(_key(tensor._handle()), 0)
+            return self._slots.get(identity_of(tensor._handle()), 0)
 
     def _check_unused(self) -> None:
         if self._used:
@@ -181,7 +176,7 @@ def frozen(handles: Sequence[Handle]) -> Sequence[Handle]:
     return handles
 
 
-def _identity(tensor: Tensor) -> Handle:
+def _followed(tensor: Tensor) -> Handle:
     return tensor._resource if isinstance(tensor, Variable) else tensor._handle()
 
 

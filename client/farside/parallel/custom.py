@@ -71,7 +71,6 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
     def __init__(self, name: DeviceSpec | str, *, devices: Iterable[DeviceLike] | None = None) -> None:
         _check_methods(self)
         self.devices = () if devices is None else _components(devices)
-        # Each op runs once, on workers alone and on all of them together.
         self._lockstep = bool(self.devices) and all(isinstance(device, RemoteDevice) for device in self.devices)
         spec = as_spec(name)
         if spec.device_type in (None, "CPU", "GPU", "TPU") or spec.device_index is None:
@@ -136,12 +135,16 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
                 error.op, error.device, error.call_site = call.op.name, self.name, error.call_site or current_site()
             raise
 
-    def _copy_on_gradient(self, gradient: Tensor, source: Device) -> Tensor:
-        """For a tape: the gradient of a tensor on `source`, from that of its copy on this device."""
-        return wrap(apply(UNREPLICATE, (gradient,), {"to": source.name}, self)[0])
+    def _member_devices(self) -> Sequence[Device]:
+        return self.devices
+
+    def _has_components(self) -> bool:
+        return bool(self.devices)
+
+    def _copy_on_gradient(self, gradient: Handle, source: Device) -> Handle:
+        return apply(UNREPLICATE, (gradient,), {"to": source.name}, self)[0]
 
     def _output_devices(self, call: Call) -> list[Device] | None:
-        """For a trace: where the outputs live, if the op crosses the edge of this device."""
         if call.op is PACK:
             return [self]
         if call.op is UNPACK or call.op is UNREPLICATE:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from farside.array_api.tensor import Tensor, wrap
 from farside.array_api.variable import Variable, variable_of
@@ -12,10 +11,7 @@ from farside.core.dtypes import Array
 from farside.core.errors import UnavailableError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.collectives import UNPACK, common_spec
-from farside.runtime import SCOPE, DebugInfo, Device, Handle, apply
-
-if TYPE_CHECKING:
-    from farside.parallel.custom import CustomDevice
+from farside.runtime import SCOPE, DebugInfo, Device, Handle, VirtualDevice, apply
 
 _WORST_FIRST = ("failed", "lost", "discarded", "pending", "ready")
 
@@ -23,15 +19,15 @@ _WORST_FIRST = ("failed", "lost", "discarded", "pending", "ready")
 class PartsHandle(Handle):
     __slots__ = ("_device", "identity", "parts")
 
-    def __init__(self, device: CustomDevice, parts: Sequence[Handle]) -> None:
+    def __init__(self, device: VirtualDevice, parts: Sequence[Handle]) -> None:
         self._device = device
         self.parts = tuple(parts)
         self.spec = common_spec(*[part.spec for part in parts])
         self.copies = None
-        self.identity = object()  # lets a tape know this value without keeping it alive
+        self.identity = object()
 
     @property
-    def device(self) -> CustomDevice:
+    def device(self) -> VirtualDevice:
         return self._device
 
     def known_spec(self, timeout: float | None = None) -> TensorSpec:

@@ -22,8 +22,8 @@ from farside.runtime.dispatch.placement import (
 from farside.runtime.execution.queue import Definition
 from farside.runtime.execution.remote_handle import RemoteHandle
 from farside.runtime.execution.services import LogArchive
-from farside.runtime.handles import ABSENT, DebugInfo, Handle, LocalHandle, Operand
-from farside.runtime.interceptors import VirtualDevice
+from farside.runtime.handles import ABSENT, DebugInfo, Handle, LocalHandle, Operand, identity_of
+from farside.runtime.interceptors import Interceptor, VirtualDevice
 from farside.runtime.operands import UnsupportedOperand, to_handles
 from farside.runtime.scopes import SCOPE, Scope, device, placement_policy, within
 from farside.runtime.workers.device import RemoteDevice
@@ -45,6 +45,7 @@ __all__ = [
     "DeviceLike",
     "Executor",
     "Handle",
+    "Interceptor",
     "LocalHandle",
     "LogArchive",
     "Operand",
@@ -76,6 +77,7 @@ __all__ = [
     "executor_for",
     "fast_paths",
     "from_array",
+    "identity_of",
     "mixed_contexts",
     "open_contexts",
     "peek",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 from farside.core.device_spec import DeviceSpec
@@ -34,6 +34,14 @@ class Device:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve_device, (self.name,)
+
+    def _member_devices(self) -> Sequence[Device]:
+        """The devices that run the ops which are placed on this one, as far as they are known."""
+        return (self,)
+
+    def _has_components(self) -> bool:
+        """Whether a tensor here is a separate value on each member, with its own indices and random numbers."""
+        return False
 
 
 class LocalDevice(Device):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,9 @@ class Handle:
     literal = False
     # The memory is the caller's too, so the value can change: it is never cached, and nothing else may view it.
     shared = False
+    identity: Hashable = None  # what `identity_of` gives in place of the handle itself
+    trace: object = None  # the trace in which it stands for a value that is not computed yet
+    parts: tuple[Handle, ...] = ()  # on a custom device: the separate values that it is made of
 
     @property
     def device(self) -> Device:
@@ -79,6 +83,12 @@ class LocalHandle(Handle):
             self.shared = True
             self.copies = None
         return self.array
+
+
+def identity_of(handle: Handle) -> Hashable:
+    """What a tape knows a value by. It keeps alive only a value on the client's own device."""
+    epoch = handle.epoch
+    return (handle.identity or handle) if epoch is None else (epoch.queue, handle.id)  # type: ignore[attr-defined]
 
 
 ABSENT = Handle()  # what an operand holds while it has to work out its value

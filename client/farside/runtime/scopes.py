@@ -18,6 +18,7 @@ from farside.runtime.interceptors import Interceptor, VirtualDevice
 _SUSPENDS = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 POLICIES = ("silent", "warn", "explicit", "silent_for_int32")
 _ANYWHERE = DeviceSpec()
+_NO_INTERCEPTOR = Interceptor()
 
 
 class Scope:
@@ -48,6 +49,10 @@ class Scope:
         if self._outer is None:
             self._outer = self.replace(interceptors=self.interceptors[1:])
         return self._outer
+
+    def last_interceptor(self) -> Interceptor:
+        """The outermost one, which is the trace if there is one. If there is none, one whose hooks do nothing."""
+        return self.interceptors[-1] if self.interceptors else _NO_INTERCEPTOR
 
     def bare(self) -> Scope:
         """This scope with no device and no interceptor."""

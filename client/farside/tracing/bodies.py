@@ -57,7 +57,7 @@ class Body(Trace):
                 named = resolve_device(call.device)
             if named is not None and named is not ANYWHERE:
                 self.demanded.add(named)
-        ask = None if call.op.pinned else getattr(self.device, "_output_devices", None)
+        ask = self.device._output_devices if isinstance(self.device, VirtualDevice) and not call.op.pinned else None
         if ask and ask(dataclasses.replace(call, device=self.device, target=None)):
             raise InvalidArgumentError(f"{self.name} runs on one device, so do this before or after it")
         return self.device, [self.device] * count
@@ -65,7 +65,7 @@ class Body(Trace):
     def _frozen(self, handle: Handle) -> Handle:
         return handle  # The op is issued at once.
 
-    def next_draw(self, stream: Any) -> Handle:
+    def _next_draw(self, stream: Any) -> Handle:
         with within(self._outer):
             number = draw_number(stream)
         draw = self._handle(number.spec, self.device, "")

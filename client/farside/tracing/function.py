@@ -114,7 +114,7 @@ class Function:
         if resources and (also_captured := traced.mentioned.intersection(resources)):
             return self._call(args, kwargs, {*tied, *also_captured})
         if traces:
-            traces[0].mention(traced.mentioned)
+            traces[0]._note_variables(traced.mentioned)
             if observer := OBSERVER.get():  # The enclosing trace will stand in for this one.
                 observer.inherited += entry.watches
                 observer.arrays.update({id(reference()): reference for reference in traced.outside})

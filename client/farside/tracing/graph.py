@@ -135,7 +135,7 @@ class Graph:
                 "give distinct variables, or call the function itself"
             )
         if trace := current_trace():
-            trace.mention(traced.mentioned)
+            trace._note_variables(traced.mentioned)
 
     def _check_policy(self, call: Call, here: Device) -> None:
         program = self._traced.program

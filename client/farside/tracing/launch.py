@@ -95,7 +95,7 @@ class Launcher:
 
 def _room_of(device: Device) -> Room:
     """A component of a parallel device may be sent a value by each of the others at once."""
-    workers = [member.worker for member in getattr(device, "devices", (device,)) if isinstance(member, RemoteDevice)]
+    workers = [member.worker for member in device._member_devices() if isinstance(member, RemoteDevice)]
     limit = min([worker.welcome.memory_limit for worker in workers], default=0)
     return Room(copy_window(*workers) // max(1, len(workers) - 1), limit * 3 // 4)
 
@@ -103,7 +103,7 @@ def _room_of(device: Device) -> Room:
 def _runs_whole(program: Program, devices: set[Device]) -> bool:
     if not any(isinstance(device, VirtualDevice) for device in devices):
         return True
-    if len(devices) > 1 or not all(getattr(device, "_lockstep", False) for device in devices):
+    if len(devices) > 1 or not all(isinstance(device, VirtualDevice) and device._lockstep for device in devices):
         return False
     # A parallel device can check a collective of unequal shapes only if it is given that op itself.
     reduced = [value for node in program.nodes if node.op in COLLECTIVES for value in node.inputs]
@@ -132,6 +132,6 @@ class Needs(NamedTuple):
         return cls(ops, {spec.dtype for program in programs for spec in program.specs.values()})
 
     def check(self, device: Device) -> None:
-        for member in getattr(device, "devices", (device,)):
+        for member in device._member_devices():
             if isinstance(member, RemoteDevice):
                 check_able(member, self.ops, self.dtypes)

@@ -30,6 +30,7 @@ from farside.runtime import (
     Call,
     Device,
     Handle,
+    Interceptor,
     LocalHandle,
     RemoteDevice,
     VirtualDevice,
@@ -59,12 +60,12 @@ class _Snapshot(LocalHandle):
         self.identity = original
 
 
-class Trace:
+class Trace(Interceptor):
     def __init__(self, name: str, default: Device | None = None) -> None:
         """`default` is where an op with no tensor input goes, if not where it would outside a trace."""
         self.name = name
         self.default: Device | None = default or next((trace.default for trace in OPEN.get()), None)
-        self.token = object()  # marks the random streams that are made in it
+        self._stream_token = object()  # marks the random streams that are made in it
         self.specs: dict[int, TensorSpec] = {}
         self.constants: dict[int, Array] = {}
         self.nodes: list[Node] = []
@@ -122,7 +123,7 @@ class Trace:
             return outputs
         positions = (0,) if op in READS or op in UPDATES else call.attrs.get("variables", ()) if op.stateful else ()
         self.variables.update(inputs[position] for position in positions)
-        self.mention([call.inputs[position] for position in positions])
+        self._note_variables([call.inputs[position] for position in positions])
         writes = {self.value_of(variable._resource): variable for variable in call.writes}
         self.written.update(writes)
         self.nodes.append(Node(op, inputs, dict(call.attrs), values, site, device, tuple(writes)))
@@ -216,8 +217,8 @@ class Trace:
                 remote = device if isinstance(device, RemoteDevice) else source
                 assert isinstance(remote, RemoteDevice)
                 check_copy(call, handle, device, SCOPE.get(), remote.context)
-        if (ask := getattr(device, "_output_devices", None)) and (
-            homes := ask(dataclasses.replace(call, device=device))
+        if isinstance(device, VirtualDevice) and (
+            homes := device._output_devices(dataclasses.replace(call, device=device))
         ):
             self.crosses = True
             return device, homes
@@ -225,25 +226,27 @@ class Trace:
 
     # What other parts of the library ask of a trace that is in their scope
 
-    def mention(self, variables: Iterable[Handle]) -> None:
+    def _note_variables(self, variables: Iterable[Handle]) -> None:
         """Note that the traced code uses these variables, which matters if one is later an argument too."""
         for trace in OPEN.get():
             variables = [variable for variable in variables if not trace._owns(variable)]
             trace.mentioned.update(variables)
 
-    def next_draw(self, stream: Any) -> Handle:
+    def _next_draw(self, stream: Any) -> Handle:
         """The number of a random stream's next draw, which is taken anew for each call."""
         handle = self._handle(ITERATION, LOCAL, current_site(), literal=True)
-        if stream._made_in is self.token:
+        if stream._made_in is self._stream_token:
             self._own_draws[handle.value] = (weakref.ref(stream), stream._advance())
         else:
             self.captures[handle.value] = stream
         return handle
 
-    def attach_gradient(self, name: str, backward: Callable[..., Any], *handles: list[Handle]) -> Sequence[Handle]:
+    def _attach_gradient(
+        self, name: str, backward: Callable[..., Any], values: list[Handle], inputs: list[Handle], others: list[Handle]
+    ) -> Sequence[Handle]:
         from farside.tracing.bodies import attach_gradient  # which traces `backward`, and so needs this module
 
-        return attach_gradient(name, backward, *handles)
+        return attach_gradient(name, backward, values, inputs, others)
 
     def finish(self, results: Sequence[Handle]) -> Program:
         """The program that gives these results. Call it while recording, once the function has returned."""

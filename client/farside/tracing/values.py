@@ -34,6 +34,8 @@ _NOWHERE = _Nowhere("")
 class TracedHandle(Handle):
     __slots__ = ("_device", "_literal", "call_site", "trace", "value")
 
+    trace: Trace
+
     def __init__(self, trace: Trace, value: int, spec: TensorSpec, device: Device, literal: bool, site: str) -> None:
         self.spec = spec
         self.copies = None
