@@ -18,9 +18,9 @@ from farside.ops.collectives import COLLECTIVES
 from farside.ops.table import Op
 from farside.ops.variables import READ
 from farside.runtime import SCOPE, Call, Device, Handle, dispatch_call, place, to_handles, within
-from farside.tracing.bodies import Body, joined, only_read, with_snapshot
 from farside.tracing.launch import Needs
-from farside.tracing.trace import current_trace
+from farside.tracing.snapshots import only_read, with_snapshot
+from farside.tracing.trace import Body, current_trace
 from farside.tracing.values import ANYWHERE
 
 _NUMBERS = (int, float, complex)
@@ -110,10 +110,19 @@ def _handle(value: Any, like: Any) -> Handle:
     return asarray(value, dtype=np.result_type(value, like if type(like) in _NUMBERS else shaped(like).dtype))._handle()
 
 
+def _joined(bodies: Sequence[Body], programs: Sequence[Program]) -> tuple[list[Handle], list[Program]]:
+    """All that any of the bodies has captured, and their programs made to take that after their arguments."""
+    captures = list(dict.fromkeys(handle for body in bodies for handle in body.captures.values()))
+    return captures, [
+        program.replace(inputs=[*body.arguments, *map(body.capture, captures)])
+        for body, program in zip(bodies, programs, strict=True)
+    ]
+
+
 def _issue(
     op: Op, leading: list[Handle], bodies: list[Body], named: dict[str, Program], attrs: dict[str, Any]
 ) -> Sequence[Handle]:
-    captures, programs = joined(bodies, list(named.values()))
+    captures, programs = _joined(bodies, list(named.values()))
     # Positions are counted from the end, which the op's inputs and the programs' share.
     variables = [n for n in range(-len(captures), 0) if any(p.inputs[n] in p.variables for p in programs)]
     pinned = [n for n in variables if not all(only_read(program, n) for program in programs)]

@@ -5,90 +5,69 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from farside.array_api.tensor import wrap
 from farside.array_api.variable import Variable
 from farside.core.assigned import assigned
 from farside.core.call_site import current_site
-from farside.core.dtypes import FLOATING, Array
-from farside.core.errors import FailedPreconditionError, FarsideError
+from farside.core.errors import FailedPreconditionError, FarsideError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.ops import CUSTOM_GRADIENT, ITERATION
 from farside.graph.passes import without_dead_nodes
-from farside.graph.program import Node, Program
+from farside.graph.program import Node, Program, encode
 from farside.ops.binding import bind
+from farside.ops.collectives import COMPONENT_INDEX
 from farside.ops.state import TO_DEVICE
-from farside.ops.table import infer_outputs
-from farside.ops.variables import CREATE, READS, UPDATES
+from farside.ops.table import OPS, infer_outputs
+from farside.ops.variables import CREATE, READ, READS, UPDATES
 from farside.runtime import (
     LOCAL,
     SCOPE,
     Call,
     Device,
     Handle,
-    Interceptor,
     LocalHandle,
     RemoteDevice,
     VirtualDevice,
+    apply,
     check_copy,
     check_in_place,
     chosen_device,
     default_device,
+    dispatch_call,
     mixed_contexts,
+    resolve_device,
+    within,
 )
-from farside.tracing.values import ANYWHERE, OPEN, TracedHandle
+from farside.tracing.snapshots import only_read, with_snapshot
+from farside.tracing.values import ANYWHERE, MAX_CONSTANT_BYTES, OPEN, Values
 
-# A larger array is an input, which a worker keeps a copy of, and a larger result is computed when the program runs.
-_MAX_CONSTANT_BYTES = 16 << 10
 _UNKNOWN_BYTES = 1 << 60  # an unknown dimension is usually the batch, so ops go to it
+_STRIDE = 0x5851F42D4C957F2D  # odd, so that different draws of a stream start their iterations far apart
 
 # The line that first traced the op which is being replayed.
 REPLAYED_SITE: ContextVar[str] = ContextVar("farside.replayed_site", default="")
 
 
-class _Snapshot(LocalHandle):
-    """The present value of a tensor that shares an array's memory. To a tape it is still that tensor."""
-
-    __slots__ = ("identity",)
-
-    def __init__(self, original: LocalHandle) -> None:
-        super().__init__(original.read())
-        self.identity = original
-
-
-class Trace(Interceptor):
+class Trace(Values):
     def __init__(self, name: str, default: Device | None = None) -> None:
-        """`default` is where an op with no tensor input goes, if not where it would outside a trace."""
-        self.name = name
-        self.default: Device | None = default or next((trace.default for trace in OPEN.get()), None)
-        self._stream_token = object()  # marks the random streams that are made in it
-        self.specs: dict[int, TensorSpec] = {}
-        self.constants: dict[int, Array] = {}
+        super().__init__(name, default)
+        self._stream_token = object()
         self.nodes: list[Node] = []
-        self.arguments: list[int] = []
-        # The inputs that follow the arguments. Each is a handle, or a random stream whose next draw it is.
-        self.captures: dict[int, Any] = {}
         self.variables: set[int] = set()
-        self.mentioned: set[Handle] = set()  # the variables from outside that it uses, even if that use is dropped
         self.written: dict[int, Variable] = {}
         self.crosses = False  # some op takes values onto or off a virtual device
-        self._beside: Sequence[Trace] = ()
-        self._captured: dict[Handle, int] = {}
         self._own_draws: dict[int, tuple[weakref.ref[Any], int]] = {}
 
     def recording(self, *, beside: Sequence[Trace] = (), **scope: Any) -> assigned:
         """No enclosing tape sees the ops. Values of the traces `beside` can be captured, though those are over."""
         self._beside = beside
         return assigned({OPEN: (self, *beside, *OPEN.get()), SCOPE: SCOPE.get().replace(interceptors=(self,), **scope)})
-
-    def argument(self, spec: TensorSpec, device: Device, *, literal: bool = False) -> TracedHandle:
-        handle = self._handle(spec, device, current_site(), literal)
-        self.arguments.append(handle.value)
-        return handle
 
     def _intercept(self, call: Call) -> tuple[Handle, ...]:
         site = REPLAYED_SITE.get() or current_site()
@@ -133,7 +112,7 @@ class Trace(Interceptor):
         op = call.op
         if op.stateful or op.version or not all(value in self.constants for value in inputs):
             return None
-        if any(spec.nbytes is None or spec.nbytes > _MAX_CONSTANT_BYTES for spec in results):
+        if any(spec.nbytes is None or spec.nbytes > MAX_CONSTANT_BYTES for spec in results):
             return None
         kernel = bind(op, [self.specs[value] for value in inputs], call.attrs, results, multiple)
         # An op that fails is left in the program, to fail when and if it runs.
@@ -141,47 +120,6 @@ class Trace(Interceptor):
             arrays = kernel(*[self.constants[value] for value in inputs])
             return arrays if multiple else [arrays]
         return None
-
-    def value_of(self, handle: Handle) -> int:
-        """The number of a value, which is captured if it comes from outside."""
-        if isinstance(handle, TracedHandle):
-            if handle.trace is self:
-                return handle.value
-            if not handle.live:
-                raise handle.escaped()
-            # A tape in the enclosing trace may follow a floating-point constant, and then has to see it go in.
-            constant = handle.trace.constants.get(handle.value)
-            if constant is not None and (handle.spec.dtype not in FLOATING or handle.trace in self._beside):
-                return self._constant(constant, handle.spec)
-        elif isinstance(handle, LocalHandle) and handle.literal and handle.array.nbytes <= _MAX_CONSTANT_BYTES:
-            return self._constant(handle.array.copy(), handle.spec)
-        return self.capture(handle)
-
-    def capture(self, handle: Handle) -> int:
-        if (value := self._captured.get(handle)) is None:
-            value = self._captured[handle] = self._number(handle.known_spec())
-            self.captures[value] = self._frozen(handle)
-        return value
-
-    def _frozen(self, handle: Handle) -> Handle:
-        if isinstance(handle, LocalHandle) and (handle.shared or handle.literal):
-            return _Snapshot(handle) if handle.shared else LocalHandle(handle.read())
-        return handle
-
-    def _constant(self, array: Array, spec: TensorSpec) -> int:
-        value = self._number(spec)
-        self.constants[value] = array
-        return value
-
-    def _number(self, spec: TensorSpec) -> int:
-        self.specs[len(self.specs)] = spec
-        return len(self.specs) - 1
-
-    def _handle(self, spec: TensorSpec, device: Device, site: str, literal: bool = False) -> TracedHandle:
-        return TracedHandle(self, self._number(spec), spec, device, literal, site)
-
-    def _owns(self, handle: Handle) -> bool:
-        return isinstance(handle, TracedHandle) and handle.trace is self
 
     # Placement
 
@@ -217,23 +155,15 @@ class Trace(Interceptor):
                 remote = device if isinstance(device, RemoteDevice) else source
                 assert isinstance(remote, RemoteDevice)
                 check_copy(call, handle, device, SCOPE.get(), remote.context)
-        if isinstance(device, VirtualDevice) and (
-            homes := device._output_devices(dataclasses.replace(call, device=device))
-        ):
+        if homes := _crossing(call, device):
             self.crosses = True
             return device, homes
         return device, [device] * count
 
-    # What other parts of the library ask of a trace that is in their scope
-
-    def _note_variables(self, variables: Iterable[Handle]) -> None:
-        """Note that the traced code uses these variables, which matters if one is later an argument too."""
-        for trace in OPEN.get():
-            variables = [variable for variable in variables if not trace._owns(variable)]
-            trace.mentioned.update(variables)
+    # Work that is not an op
 
     def _next_draw(self, stream: Any) -> Handle:
-        """The number of a random stream's next draw, which is taken anew for each call."""
+        """The draw's number is an input of the program, so that each call draws afresh."""
         handle = self._handle(ITERATION, LOCAL, current_site(), literal=True)
         if stream._made_in is self._stream_token:
             self._own_draws[handle.value] = (weakref.ref(stream), stream._advance())
@@ -244,9 +174,29 @@ class Trace(Interceptor):
     def _attach_gradient(
         self, name: str, backward: Callable[..., Any], values: list[Handle], inputs: list[Handle], others: list[Handle]
     ) -> Sequence[Handle]:
-        from farside.tracing.bodies import attach_gradient  # which traces `backward`, and so needs this module
-
-        return attach_gradient(name, backward, values, inputs, others)
+        """The gradient function is traced now, while the values that it uses exist."""
+        body = Body(f"the gradient function of {name}", [value.device for value in values])
+        with body.tracing():
+            gradients = backward(*[wrap(body.argument(value.spec, body.device)) for value in values])
+            program = body.finish([gradient._handle() for gradient in gradients if gradient is not None])
+        inputs_of_op = [*values, *inputs, *others, *body.captures.values()]
+        variables = []
+        for n in range(-len(body.captures), 0):
+            if program.inputs[n] in program.variables:
+                if isinstance(self, Body) and only_read(program, n):  # The variable may be on another device.
+                    (inputs_of_op[n],) = dispatch_call(Call(READ, (inputs_of_op[n],), {}))
+                    program = with_snapshot(program, n)
+                else:
+                    variables.append(len(inputs_of_op) + n)
+        attrs = {
+            "variables": tuple(variables),
+            "name": name,
+            "results": len(values),
+            "gives": tuple([gradient is not None for gradient in gradients]),
+            "outsiders": len(others),
+            "backward": encode(program),
+        }
+        return dispatch_call(Call(CUSTOM_GRADIENT, tuple(inputs_of_op), attrs))
 
     def finish(self, results: Sequence[Handle]) -> Program:
         """The program that gives these results. Call it while recording, once the function has returned."""
@@ -268,10 +218,73 @@ class Trace(Interceptor):
         )
 
 
+class Body(Trace):
+    """A trace of code that becomes an attribute of one op: a branch, a loop's body, or a custom gradient.
+
+    Its ops all run on one device, which is chosen afterwards unless it is virtual.
+    """
+
+    def __init__(self, name: str, near: Sequence[Device]) -> None:
+        self._outer = SCOPE.get()
+        devices = (self._outer.device, *near)
+        self.device = next((device for device in devices if isinstance(device, VirtualDevice)), ANYWHERE)
+        super().__init__(name, self.device)
+        self.demanded: set[Device] = set()  # the devices that its code names
+        self.iteration: Handle | None = None
+
+    def tracing(self) -> Any:
+        return self.recording(device=self.device if self.device is not ANYWHERE else None)
+
+    def finish(self, results: Sequence[Handle]) -> Program:
+        self.iteration = None  # It refers back to this, and a cycle would keep captured tensors alive.
+        return super().finish(results)
+
+    def _intercept(self, call: Call) -> tuple[Handle, ...]:
+        if call.op is not COMPONENT_INDEX:
+            return super()._intercept(call)
+        # Asked for outside, it does not count as a collective, so the components are free to take different paths.
+        call = dataclasses.replace(call, device=call.device or SCOPE.get().device or self.device)
+        with within(self._outer):
+            return dispatch_call(call)
+
+    def place(self, call: Call) -> Device:
+        return self.device
+
+    def _placed(self, call: Call, count: int) -> tuple[Device, Sequence[Device]]:
+        named = SCOPE.get().device
+        if named is not self.device:  # Gradient rules and replays, which work in that scope, name devices in passing.
+            if call.op is TO_DEVICE and call.device is not None:
+                named = resolve_device(call.device)
+            if named is not None and named is not ANYWHERE:
+                self.demanded.add(named)
+        if not call.op.pinned and _crossing(dataclasses.replace(call, target=None), self.device):
+            raise InvalidArgumentError(f"{self.name} runs on one device, so do this before or after it")
+        return self.device, [self.device] * count
+
+    def _frozen(self, handle: Handle) -> Handle:
+        return handle  # The op is issued at once.
+
+    def _next_draw(self, stream: Any) -> Handle:
+        with within(self._outer):
+            number = draw_number(stream)
+        draw = self._handle(number.spec, self.device, "")
+        self.captures[draw.value], self._captured[number] = number, draw.value
+        if self.iteration is None:
+            return draw
+        return apply(OPS["add"], (apply(OPS["multiply"], (draw, _STRIDE), {})[0], self.iteration), {})[0]
+
+
+def _crossing(call: Call, device: Device) -> Sequence[Device] | None:
+    """The devices of an op's outputs, if it takes values onto or off the virtual device that it is placed on."""
+    if not isinstance(device, VirtualDevice):
+        return None
+    return device._output_devices(dataclasses.replace(call, device=device))
+
+
 def current_trace() -> Trace | None:
     """The trace that an op issued now would end up in."""
-    interceptors = SCOPE.get().interceptors
-    return interceptors[-1] if interceptors and isinstance(interceptors[-1], Trace) else None
+    last = SCOPE.get().last_interceptor()
+    return last if isinstance(last, Trace) else None
 
 
 def draw_number(stream: Any) -> Handle:

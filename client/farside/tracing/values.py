@@ -1,21 +1,22 @@
-"""The handles that stand for values while a function is traced, and what is said when one is misused."""
+"""The numbered values of a trace, the handles that stand for them, and what is said when one is misused."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Any
 
 from farside.core.call_site import current_site
-from farside.core.dtypes import Array
+from farside.core.dtypes import FLOATING, Array
 from farside.core.errors import DTypeError, FailedPreconditionError, FarsideError
 from farside.core.tensor_spec import TensorSpec
-from farside.runtime import Call, DebugInfo, Device, Handle, VirtualDevice
+from farside.runtime import Call, DebugInfo, Device, Handle, Interceptor, LocalHandle, VirtualDevice
 
-if TYPE_CHECKING:
-    from farside.tracing.trace import Trace
+# A larger array is an input, which a worker keeps a copy of, and a larger result is computed when the program runs.
+MAX_CONSTANT_BYTES = 16 << 10
 
 # The traces in progress in this thread, innermost first.
-OPEN: ContextVar[tuple[Trace, ...]] = ContextVar("farside.traces", default=())
+OPEN: ContextVar[tuple[Values, ...]] = ContextVar("farside.traces", default=())
 
 # Wherever the program will be called. It has no name.
 ANYWHERE = Device("")
@@ -34,9 +35,9 @@ _NOWHERE = _Nowhere("")
 class TracedHandle(Handle):
     __slots__ = ("_device", "_literal", "call_site", "trace", "value")
 
-    trace: Trace
+    trace: Values
 
-    def __init__(self, trace: Trace, value: int, spec: TensorSpec, device: Device, literal: bool, site: str) -> None:
+    def __init__(self, trace: Values, value: int, spec: TensorSpec, device: Device, literal: bool, site: str) -> None:
         self.spec = spec
         self.copies = None
         self.trace = trace
@@ -84,3 +85,82 @@ class TracedHandle(Handle):
             "it has no value outside, so return it from the function, or assign it to a Variable",
             call_site=current_site(),
         )
+
+
+class _FrozenCopy(LocalHandle):
+    """The present value of a tensor that shares an array's memory. To a tape it is still that tensor."""
+
+    __slots__ = ("identity",)
+
+    def __init__(self, original: LocalHandle) -> None:
+        super().__init__(original.read())
+        self.identity = original
+
+
+class Values(Interceptor):
+    """The part of a trace that numbers its values: arguments, constants, captures and the outputs of ops."""
+
+    def __init__(self, name: str, default: Device | None) -> None:
+        """`default` is where an op with no tensor input goes, if not where it would outside a trace."""
+        self.name = name
+        self.default: Device | None = default or next((trace.default for trace in OPEN.get()), None)
+        self.specs: dict[int, TensorSpec] = {}
+        self.constants: dict[int, Array] = {}
+        self.arguments: list[int] = []
+        # The inputs that follow the arguments. Each is a handle, or a random stream whose next draw it is.
+        self.captures: dict[int, Any] = {}
+        self.mentioned: set[Handle] = set()  # the variables from outside that it uses, even if that use is dropped
+        self._beside: Sequence[Values] = ()
+        self._captured: dict[Handle, int] = {}
+
+    def argument(self, spec: TensorSpec, device: Device, *, literal: bool = False) -> TracedHandle:
+        handle = self._handle(spec, device, current_site(), literal)
+        self.arguments.append(handle.value)
+        return handle
+
+    def value_of(self, handle: Handle) -> int:
+        """The number of a value, which is captured if it comes from outside."""
+        if isinstance(handle, TracedHandle):
+            if handle.trace is self:
+                return handle.value
+            if not handle.live:
+                raise handle.escaped()
+            # A tape in the enclosing trace may follow a floating-point constant, and then has to see it go in.
+            constant = handle.trace.constants.get(handle.value)
+            if constant is not None and (handle.spec.dtype not in FLOATING or handle.trace in self._beside):
+                return self._constant(constant, handle.spec)
+        elif isinstance(handle, LocalHandle) and handle.literal and handle.array.nbytes <= MAX_CONSTANT_BYTES:
+            return self._constant(handle.array.copy(), handle.spec)
+        return self.capture(handle)
+
+    def capture(self, handle: Handle) -> int:
+        if (value := self._captured.get(handle)) is None:
+            value = self._captured[handle] = self._number(handle.known_spec())
+            self.captures[value] = self._frozen(handle)
+        return value
+
+    def _frozen(self, handle: Handle) -> Handle:
+        if isinstance(handle, LocalHandle) and (handle.shared or handle.literal):
+            return _FrozenCopy(handle) if handle.shared else LocalHandle(handle.read())
+        return handle
+
+    def _constant(self, array: Array, spec: TensorSpec) -> int:
+        value = self._number(spec)
+        self.constants[value] = array
+        return value
+
+    def _number(self, spec: TensorSpec) -> int:
+        self.specs[len(self.specs)] = spec
+        return len(self.specs) - 1
+
+    def _handle(self, spec: TensorSpec, device: Device, site: str, literal: bool = False) -> TracedHandle:
+        return TracedHandle(self, self._number(spec), spec, device, literal, site)
+
+    def _owns(self, handle: Handle) -> bool:
+        return handle.trace is self
+
+    def _note_variables(self, variables: Iterable[Handle]) -> None:
+        """Each open trace notes those from outside it, since a later call may pass one as an argument too."""
+        for trace in OPEN.get():
+            variables = [variable for variable in variables if not trace._owns(variable)]
+            trace.mentioned.update(variables)
