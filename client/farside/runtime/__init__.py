@@ -13,11 +13,11 @@ from farside.runtime.dispatch.issue import check_able, run_together
 from farside.runtime.dispatch.local import check_in_place
 from farside.runtime.dispatch.placement import (
     check_copy,
-    chosen_device,
     context_of_inputs,
     default_device,
     mixed_contexts,
     place,
+    place_traced,
 )
 from farside.runtime.execution.queue import Definition
 from farside.runtime.execution.remote_handle import RemoteHandle
@@ -62,7 +62,6 @@ __all__ = [
     "check_able",
     "check_copy",
     "check_in_place",
-    "chosen_device",
     "clear_error",
     "connect",
     "context_of",
@@ -82,6 +81,7 @@ __all__ = [
     "open_contexts",
     "peek",
     "place",
+    "place_traced",
     "placement_policy",
     "resolve_device",
     "run_together",

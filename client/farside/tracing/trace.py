@@ -37,17 +37,14 @@ from farside.runtime import (
     apply,
     check_copy,
     check_in_place,
-    chosen_device,
-    default_device,
     dispatch_call,
-    mixed_contexts,
+    place_traced,
     resolve_device,
     within,
 )
 from farside.tracing.snapshots import only_read, with_snapshot
 from farside.tracing.values import ANYWHERE, MAX_CONSTANT_BYTES, OPEN, Values
 
-_UNKNOWN_BYTES = 1 << 60  # an unknown dimension is usually the batch, so ops go to it
 _STRIDE = 0x5851F42D4C957F2D  # odd, so that different draws of a stream start their iterations far apart
 
 # The line that first traced the op which is being replayed.
@@ -125,22 +122,7 @@ class Trace(Values):
 
     def place(self, call: Call) -> Device:
         """Where the op would run outside a trace."""
-        contexts = [device.context for handle in call.inputs if isinstance(device := handle.device, RemoteDevice)]
-        for other in contexts:
-            if other is not contexts[0]:
-                raise mixed_contexts(contexts[0], other)
-        chosen = chosen_device(call, SCOPE.get(), contexts[0] if contexts else None)
-        return chosen or self._by_inputs([handle for handle in call.inputs if not handle.literal])
-
-    def _by_inputs(self, inputs: Sequence[Handle]) -> Device:
-        held: dict[Device, int] = {}
-        for handle in inputs:
-            device, nbytes = handle.device, handle.spec.nbytes
-            if isinstance(device, VirtualDevice):
-                return device
-            if not device.is_local:
-                held[device] = held.get(device, 0) + (_UNKNOWN_BYTES if nbytes is None else nbytes)
-        return max(held, key=held.__getitem__) if held else LOCAL if inputs else self.default or default_device()
+        return place_traced(call, SCOPE.get(), self.default)
 
     def _placed(self, call: Call, count: int) -> tuple[Device, Sequence[Device]]:
         """The device of an op, and those of its outputs."""

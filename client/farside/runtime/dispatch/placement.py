@@ -17,6 +17,8 @@ from farside.runtime.interceptors import VirtualDevice
 from farside.runtime.scopes import SCOPE, Scope
 from farside.runtime.workers.device import RemoteDevice
 
+_UNKNOWN_BYTES = 1 << 60  # a dimension that a trace leaves open is usually the batch, so ops go to it
+
 
 def default_device() -> Device:
     """Where an op with no tensor input runs."""
@@ -25,14 +27,18 @@ def default_device() -> Device:
 
 
 def context_of_inputs(inputs: Sequence[Handle]) -> ContextState | None:
-    """The context of the remote inputs, which must all have the same."""
+    """The context of the inputs that are on workers, traced or not, which must all have the same."""
     context = None
     for handle in inputs:
         if handle.epoch is not None:
             theirs = handle.epoch.device.context
-            if context is not None and theirs is not context:
-                raise mixed_contexts(context, theirs)
-            context = theirs
+        elif handle.trace is not None and isinstance(device := handle.device, RemoteDevice):
+            theirs = device.context
+        else:
+            continue
+        if context is not None and theirs is not context:
+            raise mixed_contexts(context, theirs)
+        context = theirs
     return context
 
 
@@ -44,7 +50,8 @@ def mixed_contexts(first: DeviceSet, second: DeviceSet) -> InvalidArgumentError:
     )
 
 
-def _by_inputs(inputs: Sequence[Handle]) -> Device:
+def _by_inputs(inputs: Sequence[Handle], default: Device | None = None) -> Device:
+    """The device that holds the most bytes of the inputs. The client's own counts only if it holds them all."""
     held: dict[Device, int] = {}
     local = False
     for handle in inputs:
@@ -52,15 +59,20 @@ def _by_inputs(inputs: Sequence[Handle]) -> Device:
             device = handle.epoch.device
             held[device] = held.get(device, 0) + (handle.spec.nbytes or 0)
         elif not handle.literal:
-            if not handle.device.is_local:
-                return handle.device  # a virtual device takes any op that is given one of its values
-            local = True
+            device = handle.device
+            if device.is_local:
+                local = True
+            elif isinstance(device, VirtualDevice):
+                return device  # it takes any op that is given one of its values
+            else:  # a traced value
+                nbytes = handle.spec.nbytes
+                held[device] = held.get(device, 0) + (_UNKNOWN_BYTES if nbytes is None else nbytes)
     if held:
         return max(held, key=held.__getitem__)
-    return LOCAL if local else default_device()
+    return LOCAL if local else default or default_device()
 
 
-def chosen_device(call: Call, scope: Scope, context: DeviceSet | None) -> Device | None:
+def _chosen_device(call: Call, scope: Scope, context: DeviceSet | None) -> Device | None:
     """The device that the op, the call or the scope asks for. `context` is that of the inputs."""
     if call.target is not None or (call.op.pinned and not call.inputs[0].literal):
         device = call.inputs[0].device
@@ -78,8 +90,9 @@ def chosen_device(call: Call, scope: Scope, context: DeviceSet | None) -> Device
 
 
 def place(call: Call, scope: Scope) -> Device:
+    """The device to hand an op to now."""
     inputs = call.inputs
-    device = chosen_device(call, scope, context_of_inputs(inputs))
+    device = _chosen_device(call, scope, context_of_inputs(inputs))
     if device is None:
         return _by_inputs(inputs)
     if not isinstance(device, VirtualDevice):
@@ -87,6 +100,14 @@ def place(call: Call, scope: Scope) -> Device:
             if handle.epoch is None and not handle.device.is_local:
                 return handle.device  # it alone knows whether its value may be copied off
     return device
+
+
+def place_traced(call: Call, scope: Scope, default: Device | None) -> Device:
+    """The device to record for a traced op. `default`, if given, is for an op with no tensor input.
+
+    Unlike `place`, this does not stop at a virtual device that only has to give up an input to another device.
+    """
+    return _chosen_device(call, scope, context_of_inputs(call.inputs)) or _by_inputs(call.inputs, default)
 
 
 def check_copy(call: Call, handle: Handle, device: Device, scope: Scope, context: DeviceSet) -> None:
