@@ -16,7 +16,7 @@ from farside.core.dtypes import BOOLEAN
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.interpreter import Allowance, Interpreter
-from farside.graph.program import Program, compatible, decode
+from farside.graph.program import Program, compatible, decode, infer
 from farside.ops.collectives import agreed
 from farside.ops.environment import Environment, Resource
 from farside.ops.shapes import INDEX, integer, product
@@ -175,9 +175,10 @@ RECEIVE = define(
 _PROGRAMS = {FUNCTION: ("program",), COND: ("if_true", "if_false"), WHILE_LOOP: ("condition", "body")}
 
 
-def ops_in(program: Program) -> Iterator[Op]:
-    """Every op that running a program may run."""
+def programs_in(program: Program) -> Iterator[Program]:
+    """The program, and each one nested in it that may run. The nested ones come with the specs of all their values."""
+    yield program
     for node in program.nodes:
-        yield node.op
         for name in _PROGRAMS.get(node.op, ()):
-            yield from ops_in(decode(node.attrs[name]))
+            inner = decode(node.attrs[name])
+            yield from programs_in(inner.replace(specs=infer(inner, [inner.specs[value] for value in inner.inputs])))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from farside.array_api.variable import Variable
 from farside.core.dtypes import DType
 from farside.graph.exchange import Room, traffic
-from farside.graph.ops import FUNCTION, ops_in
+from farside.graph.ops import FUNCTION, programs_in
 from farside.graph.passes import split, without_gradients
 from farside.graph.program import Program, encode
 from farside.ops.collectives import COLLECTIVES
@@ -128,7 +128,8 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, programs: Sequence[Program]) -> Needs:
-        ops = {op for program in programs for op in ops_in(program)}
+        programs = [inner for program in programs for inner in programs_in(program)]
+        ops = {node.op for program in programs for node in program.nodes}
         return cls(ops, {spec.dtype for program in programs for spec in program.specs.values()})
 
     def check(self, device: Device) -> None:

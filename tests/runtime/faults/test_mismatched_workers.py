@@ -32,6 +32,31 @@ def test_a_dtype_that_the_worker_does_not_list_is_refused_at_the_call(context, m
     assert (x + np.ones(3)).tolist() == [1, 2, 3]
 
 
+def through_uint16(x):
+    return x.astype(far.uint16).astype(x.dtype)
+
+
+def converts_in_a_branch(x):
+    return far.cond(x[0] > 0, lambda: x, lambda: through_uint16(x))
+
+
+def converts_in_a_branch_of_a_loop(x):
+    return far.while_loop(lambda x: x[0] > 0, converts_in_a_branch, x)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [far.function(converts_in_a_branch), converts_in_a_branch_of_a_loop, far.function(converts_in_a_branch_of_a_loop)],
+)
+def test_a_dtype_that_only_a_nested_program_uses_is_refused_at_the_call(context, monkeypatch, use):
+    x = far.arange(3.0, device=W0)
+    abilities = x.device.worker.abilities
+    monkeypatch.setattr(abilities, "_dtypes", abilities._dtypes - {"uint16"})
+    with pytest.raises(errors.UnimplementedError, match="the dtype uint16; upgrade"):
+        use(x)
+    assert far.clear_error() is None
+
+
 def in_a_branch(x):
     return far.cond(x[0] > 0, lambda: x, lambda: fail(x))
 
