@@ -35,8 +35,7 @@ GIVEN = {
 NOT_CONSTRUCTED = {"Context", "Graph", "Tensor", *GIVEN}
 # Members with no underscore that only other parts of the package use.
 INTERNAL = {
-    "RecordedOp": """
-        device devices gradient name output_slots output_specs saved_inputs saved_outputs slots specs zeros""",
+    "RecordedOp": "device devices gradient name output_specs saved_inputs saved_outputs specs zeros",
 }
 
 

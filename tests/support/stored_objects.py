@@ -72,6 +72,14 @@ def _gradients(tape):
     return tape.gradient(square, variable), tape.gradient(square, variable)
 
 
+def _tape_with_an_op():
+    with far.device("/job:localhost"), far.GradientTape(persistent=True) as tape:
+        x = far.asarray(3.0)
+        tape.watch(x)
+        x * x
+    return tape
+
+
 def _trace_events(profile):
     profile.save("trace.json")
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
@@ -172,6 +180,7 @@ def write(file, context, parallel):
         "context": context,
         "executor": far.Executor(),
         "tape": far.GradientTape(persistent=True),
+        "tape with an op": _tape_with_an_op(),
         "parallel device": parallel,
         "device scope": far.device(f"{WORKER}/cpu:1"),
         "policy scope": far.placement_policy("explicit"),

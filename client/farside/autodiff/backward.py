@@ -46,33 +46,33 @@ def seed(target: Tensor, weight: Any) -> Tensor:
 def backpropagate(
     ops: list[RecordedOp], seeds: list[tuple[int, Tensor]], sources: Sequence[int]
 ) -> list[Tensor | None]:
-    """The gradient for each slot of `sources`. Empties `ops` as it goes, so that their saved values can be freed."""
-    wanted = {slot for slot in sources if slot}
+    """The gradient for each of `sources`, which are a tape's numbers. Empties `ops` as it goes, freeing values."""
+    wanted = {number for number in sources if number}
     pending = _depending_on(wanted, ops)
     ops.clear()
     outer = SCOPE.get()
     scopes: dict[Device, Scope] = {}
     gradients: dict[int, Tensor] = {}
-    widened: set[int] = set()  # the float16 slots whose contributions are being added up in float32
+    widened: set[int] = set()  # the float16 values whose contributions are being added up in float32
 
     def enter(device: Device) -> None:
         SCOPE.set(scopes.get(device) or scopes.setdefault(device, _scope_on(device, outer)))
 
-    def accumulate(slot: int, gradient: Tensor) -> None:
-        if (earlier := gradients.get(slot)) is not None:
+    def accumulate(number: int, gradient: Tensor) -> None:
+        if (earlier := gradients.get(number)) is not None:
             enter(earlier.device)
             if earlier.dtype.char == "e":
                 earlier = earlier.astype("float32")
-                widened.add(slot)
+                widened.add(number)
             gradient = earlier + gradient
-        gradients[slot] = gradient
+        gradients[number] = gradient
 
-    def narrow(slots: Sequence[int]) -> None:
-        for slot in slots:
-            if slot in widened:
-                widened.remove(slot)
-                enter(gradients[slot].device)
-                gradients[slot] = gradients[slot].astype("float16")
+    def narrow(numbers: Sequence[int]) -> None:
+        for number in numbers:
+            if number in widened:
+                widened.remove(number)
+                enter(gradients[number].device)
+                gradients[number] = gradients[number].astype("float16")
 
     def walk() -> None:
         while seeds:
@@ -82,14 +82,15 @@ def backpropagate(
         while pending:
             op, needs = pending.pop()
             if widened:
-                narrow(op.output_slots)
+                narrow(op._output_numbers)
             upstream = [
-                gradients.get(slot) if slot in wanted else gradients.pop(slot, None) for slot in op.output_slots
+                gradients.get(number) if number in wanted else gradients.pop(number, None)
+                for number in op._output_numbers
             ]
             if upstream[0] is not None or any(gradient is not None for gradient in upstream):
                 enter(op.device)
-                for slot, gradient in _differentiate(op, needs, upstream):
-                    accumulate(slot, gradient)
+                for number, gradient in _differentiate(op, needs, upstream):
+                    accumulate(number, gradient)
         narrow(sources)
 
     try:
@@ -97,17 +98,17 @@ def backpropagate(
     finally:
         SCOPE.set(outer)
     # Each is a tensor of its own, although two may have one value.
-    return [wrap(gradients[slot]._handle()) if slot in gradients else None for slot in sources]
+    return [wrap(gradients[number]._handle()) if number in gradients else None for number in sources]
 
 
 def _depending_on(sources: set[int], ops: list[RecordedOp]) -> list[tuple[RecordedOp, list[bool]]]:
     """The ops that depend on a source, each with which of its inputs do."""
     reached, found = set(sources), []
     for op in ops:
-        needs = [slot in reached for slot in op.slots]
+        needs = [number in reached for number in op._input_numbers]
         if True in needs:
             found.append((op, needs))
-            reached.update(op.output_slots)
+            reached.update(op._output_numbers)
             reached.discard(0)
     return found
 
@@ -150,7 +151,7 @@ def _differentiate(op: RecordedOp, needs: list[bool], upstream: list[Any]) -> li
             if isinstance(device := result._device(), VirtualDevice) and device is not (home := op.devices[position]):
                 at_home = device._copy_on_gradient(result._handle(), home)
                 result = result.to_device(home) if at_home is None else wrap(at_home)
-            found.append((op.slots[position], result))
+            found.append((op._input_numbers[position], result))
     return found
 
 

@@ -116,8 +116,8 @@ def _attach(
 
     outputs = [dispatch_call(Call(STOP_GRADIENT, (value,), {}))[0] for value in values]
     gradient, sources = Gradient(rule, None), [*inputs, *outsiders]
-    for tape, slots in interested(sources, gradient, {}):
-        tape._record(name, gradient, {}, slots, sources, outputs)
+    for tape, numbers in interested(sources, gradient, {}):
+        tape._record(name, gradient, {}, numbers, sources, outputs)
     witness(sources, outputs)
     return outputs
 

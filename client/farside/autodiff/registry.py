@@ -48,17 +48,17 @@ class RecordedOp:
     """One op on a tape, as its rule sees it."""
 
     __slots__ = (
+        "_input_numbers",
+        "_output_numbers",
         "attrs",
         "device",
         "devices",
         "gradient",
         "name",
         "needs",
-        "output_slots",
         "output_specs",
         "saved_inputs",
         "saved_outputs",
-        "slots",
         "specs",
     )
 
@@ -71,10 +71,15 @@ class RecordedOp:
     output_specs: Sequence[TensorSpec]
 
     gradient: Gradient | None
-    slots: Sequence[int]  # the tape's number for each input, or 0 for one that it does not follow
-    output_slots: Sequence[int]
+    _input_numbers: Sequence[int]  # the tape's number for each input, or 0 for one that it does not follow
+    _output_numbers: Sequence[int]
     saved_inputs: Sequence[Handle | None]
     saved_outputs: Sequence[Handle]
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        released = {"slots": "_input_numbers", "output_slots": "_output_numbers"}  # as release 0.1.0 names them
+        for name, value in state[1].items():
+            setattr(self, released.get(name, name), value)
 
     @property
     def inputs(self) -> list[Any]:

@@ -1,7 +1,7 @@
 """The gradient tape: it notes the ops that depend on what it watches. It knows nothing of particular ops.
 
-Each value that the tape follows has a number, its slot. A recorded op holds the slots of its inputs and outputs, and
-only those values that its rule will read.
+Each value that the tape follows has a number, and 0 stands for any other. A recorded op holds the numbers of its
+inputs and outputs, and only those values that its rule will read.
 """
 
 from __future__ import annotations
@@ -31,10 +31,15 @@ class GradientTape(Interceptor):
     def __init__(self, persistent: bool = False) -> None:
         self._persistent = persistent
         self._used = False
-        self._numbers = itertools.count(1)
-        self._slots: dict[Hashable, int] = {}
+        self._counter = itertools.count(1)
+        self._numbers: dict[Hashable, int] = {}
         self._watched: dict[int, tuple[Tensor, int]] = {}  # by id: a tensor may be bound to another value later
         self._ops: list[RecordedOp] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_slots" in state:  # as release 0.1.0 names them
+            self._counter, self._numbers = state["_numbers"], vars(self).pop("_slots")
 
     def __enter__(self) -> Self:
         if self in scopes.SCOPE.get().interceptors:
@@ -68,61 +73,61 @@ class GradientTape(Interceptor):
         last = scopes.SCOPE.get().last_interceptor()
         last._note_variables(leaf._resource for leaf in leaves if isinstance(leaf, Variable))
         seeds = [
-            (self._target_slot(tensor), seed(tensor, weight)) for tensor, weight in zip(targets, weights, strict=True)
+            (self._target_number(tensor), seed(tensor, weight)) for tensor, weight in zip(targets, weights, strict=True)
         ]
         wanted = [
             self._watched[id(leaf)][1]
             if id(leaf) in self._watched
-            else self._slots.get(identity_of(_followed(leaf)), 0)
+            else self._numbers.get(identity_of(_followed(leaf)), 0)
             for leaf in leaves
         ]
         ops = self._ops[:]
         if not self._persistent:
             self._used = True
-            self._ops, self._slots, self._watched = [], {}, {}
+            self._ops, self._numbers, self._watched = [], {}, {}
         return nest.unflatten(layout, backpropagate(ops, seeds, wanted))
 
     def _intercept(self, call: Call) -> tuple[Handle, ...]:
         gradient = GRADIENTS.get(call.op.name)
-        slots = None if gradient is CONSTANT else self._slots_of(call.inputs, gradient, call.attrs)
-        if slots is None:
+        numbers = None if gradient is CONSTANT else self._numbers_of(call.inputs, gradient, call.attrs)
+        if numbers is None:
             return dispatch_call(call)
         inputs = frozen(call.inputs)
         outputs = dispatch_call(call)
-        self._record(call.op.name, gradient, call.attrs, slots, inputs, outputs)
+        self._record(call.op.name, gradient, call.attrs, numbers, inputs, outputs)
         return outputs
 
-    def _slots_of(self, inputs: Sequence[Handle], gradient: Gradient | None, attrs: Attrs) -> list[int] | None:
-        """The slots of an op's inputs, or None if the tape follows none of them."""
+    def _numbers_of(self, inputs: Sequence[Handle], gradient: Gradient | None, attrs: Attrs) -> list[int] | None:
+        """The numbers of an op's inputs, or None if the tape follows none of them."""
         if self._used:
             return None
         if gradient is not None and gradient.variables is not None:
             for position in gradient.variables(attrs):
                 if inputs[position].spec.dtype in FLOATING:
                     self._follow(inputs[position])
-        known = self._slots.get
-        slots = [known(identity_of(handle), 0) for handle in inputs]
-        return slots if any(slots) else None
+        known = self._numbers.get
+        numbers = [known(identity_of(handle), 0) for handle in inputs]
+        return numbers if any(numbers) else None
 
     def _record(
         self,
         name: str,
         gradient: Gradient | None,
         attrs: Attrs,
-        slots: list[int],
+        numbers: list[int],
         inputs: Sequence[Handle],
         outputs: Sequence[Handle],
     ) -> None:
-        output_slots, output_specs, specs, devices = [], [], [], []
+        output_numbers, output_specs, specs, devices = [], [], [], []
         sized = True
         for handle in outputs:
-            slot, spec = 0, handle.spec
+            number, spec = 0, handle.spec
             if spec.dtype in FLOATING:
-                slot = self._slots[identity_of(handle)] = next(self._numbers)
-            output_slots.append(slot)
+                number = self._numbers[identity_of(handle)] = next(self._counter)
+            output_numbers.append(number)
             output_specs.append(spec)
             sized = sized and spec.nbytes is not None
-        if not any(output_slots):
+        if not any(output_numbers):
             return
         for handle in inputs:
             specs.append(handle.spec)
@@ -130,8 +135,8 @@ class GradientTape(Interceptor):
             sized = sized and handle.spec.nbytes is not None
         op = RecordedOp()
         op.name, op.gradient, op.attrs, op.device = name, gradient, attrs, outputs[0].device
-        op.slots, op.specs, op.devices = slots, specs, devices
-        op.output_slots, op.output_specs = output_slots, output_specs
+        op._input_numbers, op.specs, op.devices = numbers, specs, devices
+        op._output_numbers, op.output_specs = output_numbers, output_specs
         if gradient is None:
             op.saved_inputs = op.saved_outputs = ()
         else:
@@ -142,17 +147,17 @@ class GradientTape(Interceptor):
 
     def _follow(self, handle: Handle) -> int:
         key = identity_of(handle)
-        return self._slots.get(key) or self._slots.setdefault(key, next(self._numbers))
+        return self._numbers.get(key) or self._numbers.setdefault(key, next(self._counter))
 
-    def _target_slot(self, tensor: Tensor) -> int:
+    def _target_number(self, tensor: Tensor) -> int:
         if tensor._h is not ABSENT or isinstance(tensor, Variable):
-            return self._slots.get(identity_of(_followed(tensor)), 0)
+            return self._numbers.get(identity_of(_followed(tensor)), 0)
         # A view whose base has changed is taken afresh, by an op that has to be on the tape.
         scope = scopes.SCOPE.get()
         with scopes.within(
             scope if self in scope.interceptors else scope.replace(interceptors=(self, *scope.interceptors))
         ):
-            return self._slots.get(identity_of(tensor._handle()), 0)
+            return self._numbers.get(identity_of(tensor._handle()), 0)
 
     def _check_unused(self) -> None:
         if self._used:
@@ -165,7 +170,7 @@ class GradientTape(Interceptor):
 def interested(inputs: Sequence[Handle], gradient: Gradient, attrs: Attrs) -> list[tuple[GradientTape, list[int]]]:
     """For work that tapes see as one op but is not dispatched as one: each tape in scope that follows an input."""
     tapes = [tape for tape in scopes.SCOPE.get().interceptors if isinstance(tape, GradientTape)]
-    return [(tape, slots) for tape in tapes if (slots := tape._slots_of(inputs, gradient, attrs))]
+    return [(tape, numbers) for tape in tapes if (numbers := tape._numbers_of(inputs, gradient, attrs))]
 
 
 def frozen(handles: Sequence[Handle]) -> Sequence[Handle]:

@@ -102,14 +102,14 @@ class Function:
         if resources and len(set(resources)) < len(resources):
             return self._call(args, kwargs, {*tied, *[x for x, count in Counter(resources).items() if count > 1]})
         self._calls += 1
-        signature = tuple(key)
+        cache_key = tuple(key)
         try:
-            entry = self._traces.get(signature)
+            entry = self._traces.get(cache_key)
         except TypeError:
             raise self._unhashable(leaves) from None
         if entry is None:
             with self._lock:
-                entry = self._traces.get(signature) or self._trace(signature, args, kwargs, inputs, tied)
+                entry = self._traces.get(cache_key) or self._trace(cache_key, args, kwargs, inputs, tied)
         traced, routine, entry.used = entry.traced, entry.routine, self._calls
         if resources and (also_captured := traced.mentioned.intersection(resources)):
             return self._call(args, kwargs, {*tied, *also_captured})
@@ -160,7 +160,7 @@ class Function:
 
     def _trace(
         self,
-        signature: Hashable,
+        cache_key: Hashable,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         inputs: list[Handle],
@@ -185,7 +185,7 @@ class Function:
         if not any(isinstance(source, TracedHandle) for source in (*traced.captures, *traced.mentioned, *tied)):
             if len(self._traces) >= MAX_TRACES:
                 del self._traces[min(self._traces, key=lambda known: self._traces[known].used)]
-            self._traces[signature] = entry
+            self._traces[cache_key] = entry
         return entry
 
     def _note_trace(self) -> None:

@@ -48,8 +48,8 @@ class Routine:
         else:
             derivative = self._derivative = self._derivative or _Derivative(self, inputs)
             outputs = derivative.forward.launch(inputs, variables)
-            for tape, slots in tapes:
-                tape._record(self.name, derivative.gradient, {}, slots, frozen(inputs), outputs)
+            for tape, numbers in tapes:
+                tape._record(self.name, derivative.gradient, {}, numbers, frozen(inputs), outputs)
         witness(inputs, outputs)
         return outputs[: len(self.program.outputs)]
 
