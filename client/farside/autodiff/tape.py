@@ -7,7 +7,7 @@ inputs and outputs, and only those values that its rule will read.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
 from farside.array_api.tensor import Tensor
@@ -54,7 +54,9 @@ class GradientTape(Interceptor):
     def watch(self, tensors: Any) -> None:
         """Follow a tensor, or nested lists and dicts of them, from the value that it has now."""
         self._check_unused()
-        for tensor in _tensors(tensors, "what a tape watches")[0]:
+        leaves = _tensors(tensors, "what a tape watches")[0]
+        scopes.SCOPE.get().last_interceptor()._note_differentiated(_identities(leaves))
+        for tensor in leaves:
             if tensor.dtype not in FLOATING:
                 raise DTypeError(f"only floating-point tensors have gradients, not {tensor.dtype}; convert with astype")
             self._watched[id(tensor)] = (tensor, self._follow(_followed(tensor)))
@@ -72,6 +74,7 @@ class GradientTape(Interceptor):
         leaves, layout = _tensors(sources, "each source")
         last = scopes.SCOPE.get().last_interceptor()
         last._note_variables(leaf._resource for leaf in leaves if isinstance(leaf, Variable))
+        last._note_differentiated(_identities((*targets, *leaves)))
         seeds = [
             (self._target_number(tensor), seed(tensor, weight)) for tensor, weight in zip(targets, weights, strict=True)
         ]
@@ -183,6 +186,11 @@ def frozen(handles: Sequence[Handle]) -> Sequence[Handle]:
 
 def _followed(tensor: Tensor) -> Handle:
     return tensor._resource if isinstance(tensor, Variable) else tensor._handle()
+
+
+def _identities(tensors: Sequence[Tensor]) -> Iterator[Hashable]:
+    """Of those that hold a value now, which leaves out variables and views that have to be taken afresh."""
+    return (identity_of(x._h) for x in tensors if x._h is not ABSENT and not isinstance(x, Variable))
 
 
 def _tensors(value: Any, what: str) -> tuple[list[Tensor], nest.Layout]:

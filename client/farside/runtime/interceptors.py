@@ -8,7 +8,7 @@ Every hook's name starts with an underscore, because public classes inherit them
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from farside.runtime.call import Call
@@ -49,6 +49,9 @@ class Interceptor:
 
     def _note_variables(self, variables: Iterable[Handle]) -> None:
         """The code in this scope refers to these variables, although it may issue no op on them."""
+
+    def _note_differentiated(self, identities: Iterable[Hashable]) -> None:
+        """A tape in this scope watches these tensors or is asked about them. Each is given by its `identity_of`."""
 
 
 class VirtualDevice(Device, Interceptor):

@@ -122,6 +122,11 @@ class Function:
             traced.check_changed_once(given)
             if traced.entangled(given) or traced.changes_a_capture(given):
                 return self._untraced(args, kwargs)
+        if traced.taped:
+            if traced.taped.repeated_in(inputs):
+                return self._untraced(args, kwargs)
+            if traces:
+                traced.taped.pass_on(inputs)
         while entry.watches and (stale := first_stale(entry.watches)):
             entry.watches = [watch for watch in entry.watches if watch is not stale]
             self._warn_once(
@@ -182,7 +187,8 @@ class Function:
             self._note_trace()
         entry = _Entry(traced, Routine(self._name, traced.program, traced.crosses), traced.watches)
         # A traced value ends with its own trace.
-        if not any(isinstance(source, TracedHandle) for source in (*traced.captures, *traced.mentioned, *tied)):
+        taped = traced.taped.outside | traced.taped.captured if traced.taped else ()
+        if not any(isinstance(source, TracedHandle) for source in (*traced.captures, *traced.mentioned, *tied, *taped)):
             if len(self._traces) >= MAX_TRACES:
                 del self._traces[min(self._traces, key=lambda known: self._traces[known].used)]
             self._traces[cache_key] = entry

@@ -124,7 +124,7 @@ class Graph:
             )
 
     def _check_distinct(self, arguments: list[Handle]) -> None:
-        """A tape or a branch inside took each variable for a different one, and a graph cannot be traced again."""
+        """A tape or a branch inside took each input for a different one, and a graph cannot be traced again."""
         traced = self._traced
         given = [
             x for x, value in zip(arguments, traced.program.inputs, strict=False) if value in traced.program.variables
@@ -134,8 +134,15 @@ class Graph:
                 f"the graph of {traced.name} is given a variable twice, or one that it has captured; "
                 "give distinct variables, or call the function itself"
             )
+        if traced.taped and traced.taped.repeated_in(arguments):
+            raise InvalidArgumentError(
+                f"the graph of {traced.name} is given a tensor twice, or one that it has captured, and a tape inside "
+                "it would take that for two tensors; give a copy, or call the function itself"
+            )
         if trace := current_trace():
             trace._note_variables(traced.mentioned)
+            if traced.taped:
+                traced.taped.pass_on(arguments)
 
     def _check_policy(self, call: Call, here: Device) -> None:
         program = self._traced.program

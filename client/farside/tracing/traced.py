@@ -23,6 +23,7 @@ from farside.tracing import aliases
 from farside.tracing.equality import same
 from farside.tracing.observer import Observer
 from farside.tracing.trace import Trace, current_trace, draw_number
+from farside.tracing.values import TapedInputs
 from farside.tracing.watches import MISSING, Watch
 
 TENSOR: Any = type("Tensor", (), {"__repr__": lambda self: "<tensor>"})()  # among leaves: the next input or output
@@ -62,6 +63,7 @@ class Traced:
     outside: Sequence[weakref.ref[Any]] = ()  # the tensors and arrays that it has captured, as far as they are known
     watches: Sequence[Watch] = ()
     lost: Sequence[str] = ()  # Python state that the function changes, which calls do not
+    taped: TapedInputs | None = None
     _hazards: dict[tuple[int, int], bool] = field(default_factory=dict, init=False)
 
     @property
@@ -186,6 +188,7 @@ def trace_function(
         [reference for reference in observer.arrays.values() if _may_be_captured(reference(), trace, frozen)],
         list(_watches(observer.watches, frozen)),
         lost,
+        trace.taped_inputs(),
     )
 
 

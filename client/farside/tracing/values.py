@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from farside.core.call_site import current_site
 from farside.core.dtypes import FLOATING, Array
 from farside.core.errors import DTypeError, FailedPreconditionError, FarsideError
 from farside.core.tensor_spec import TensorSpec
-from farside.runtime import Call, DebugInfo, Device, Handle, Interceptor, LocalHandle, VirtualDevice
+from farside.runtime import Call, DebugInfo, Device, Handle, Interceptor, LocalHandle, VirtualDevice, identity_of
 
 # A larger array is an input, which a worker keeps a copy of, and a larger result is computed when the program runs.
 MAX_CONSTANT_BYTES = 16 << 10
@@ -97,6 +97,42 @@ class _FrozenCopy(LocalHandle):
         self.identity = original
 
 
+class TapedInputs(NamedTuple):
+    """The inputs of a program that a tape inside it watched or was asked about.
+
+    The tape took each input for a different tensor, so its gradients are wrong for a call in which one of these is
+    also another input. Outside values are held by `identity_of`, and count even if their ops were dropped.
+    """
+
+    positions: Sequence[int]  # among the arguments
+    outside: frozenset[Hashable]
+    captured: frozenset[Hashable]  # every floating-point value that was captured, taped or not
+
+    def repeated_in(self, arguments: Sequence[Handle]) -> bool:
+        given = list(map(identity_of, arguments))
+        return not self.outside.isdisjoint(given) or any(
+            given[n] in self.captured or given.count(given[n]) > 1 for n in self.positions
+        )
+
+    def pass_on(self, arguments: Sequence[Handle]) -> None:
+        """Tell the open traces of a call inside them, since their own arguments may repeat these inputs later."""
+        taped = [identity_of(arguments[n]) for n in self.positions]
+        _note_taped({*taped, *self.outside}, self.captured | _floating(arguments))
+
+
+def _floating(handles: Iterable[Handle]) -> frozenset[Hashable]:
+    return frozenset([identity_of(x) for x in handles if x.spec.dtype in FLOATING and not x.literal])
+
+
+def _note_taped(taped: set[Hashable], others: frozenset[Hashable]) -> None:
+    for trace in OPEN.get():
+        own = {x for x in taped | others if isinstance(x, TracedHandle) and x.trace is trace}
+        trace._taped.update(x.value for x in own if x in taped)
+        taped, others = taped - own, others - own
+        trace._taped_outside |= taped
+        trace._used_outside |= others
+
+
 class Values(Interceptor):
     """The part of a trace that numbers its values: arguments, constants, captures and the outputs of ops."""
 
@@ -110,6 +146,10 @@ class Values(Interceptor):
         # The inputs that follow the arguments. Each is a handle, or a random stream whose next draw it is.
         self.captures: dict[int, Any] = {}
         self.mentioned: set[Handle] = set()  # the variables from outside that it uses, even if that use is dropped
+        # What its tapes watch or are asked about: its own values by number, and others by identity.
+        self._taped: set[int] = set()
+        self._taped_outside: set[Hashable] = set()
+        self._used_outside: set[Hashable] = set()  # the other inputs of the functions with tapes that it calls
         self._beside: Sequence[Values] = ()
         self._captured: dict[Handle, int] = {}
 
@@ -164,3 +204,12 @@ class Values(Interceptor):
         for trace in OPEN.get():
             variables = [variable for variable in variables if not trace._owns(variable)]
             trace.mentioned.update(variables)
+
+    def _note_differentiated(self, identities: Iterable[Hashable]) -> None:
+        _note_taped(set(identities), frozenset())
+
+    def taped_inputs(self) -> TapedInputs | None:
+        positions = [n for n, value in enumerate(self.arguments) if value in self._taped]
+        if not positions and not self._taped_outside:
+            return None
+        return TapedInputs(positions, frozenset(self._taped_outside), _floating(self._captured) | self._used_outside)
