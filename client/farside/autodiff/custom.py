@@ -62,10 +62,16 @@ def check_no_outsider_needed(name: str, needs: Sequence[bool]) -> None:
 
 
 def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
-    """A decorator for a function that returns its result and a function that computes its gradient.
+    """A decorator that replaces the gradient of a function with one that you write.
 
-    That one takes a gradient for each tensor of the result, zeros for one that was not used, and returns a gradient or
-    None for each tensor among the positional arguments.
+    The decorated function returns `(result, backward)`, and its callers get only `result`:
+
+        @custom_gradient
+        def clip_gradient(x):
+            return x, lambda upstream: clip(upstream, -1, 1)
+
+    `backward` is given one gradient for each tensor in `result`, which is zeros if the target does not depend on that
+    tensor. It returns a gradient, or None, for each tensor among the function's positional arguments.
     """
     name = getattr(function, "__name__", type(function).__name__)
 

@@ -22,10 +22,15 @@ from farside.runtime import ABSENT, LOCAL, Call, Handle, Interceptor, copy_to, d
 
 
 class GradientTape(Interceptor):
-    """A scope that records ops, so that `gradient` can differentiate their results.
+    """Records the ops that run in its `with` block, so that `gradient` can differentiate their results.
 
-    Floating-point variables are watched by themselves, and other tensors after `watch`. Unless the tape is `persistent`
-    it gives one gradient, and frees what it has saved as it does so.
+        with GradientTape() as tape:
+            tape.watch(x)
+            y = x * x
+        tape.gradient(y, x)  # 2 * x
+
+    Floating-point variables are watched automatically. Any other tensor must be given to `watch` before it is used.
+    `gradient` frees what the tape has saved, so it can be called only once, unless the tape is `persistent`.
     """
 
     def __init__(self, persistent: bool = False) -> None:

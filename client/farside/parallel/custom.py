@@ -62,10 +62,13 @@ _ALONE = max(map(sys.getrefcount, (object(),)))  # measured, because it differs 
 
 
 class CustomDevice(VirtualDevice, DeviceProtocol):
-    """What `register_device` gives, and the base of a class that has the three methods itself.
+    """The base class of a device of your own, and the type that `register_device` returns.
 
-    It is a scope too, and has its name while it lives. `devices` is a promise that each tensor has one part on each of
-    them, and that `execute` runs each op once, on all of them.
+    A subclass defines `execute`, `copy_on` and `copy_off`. Use an instance wherever a device is accepted, or in a
+    `with` block to place ops on it. Its name stays taken for as long as the instance lives.
+
+    Pass `devices` only if every tensor has one part on each of them, and `execute` runs each op once on all of them.
+    That enables `pack`, `unpack` and collectives, and gives each part its own random stream.
     """
 
     def __init__(self, name: DeviceSpec | str, *, devices: Iterable[DeviceLike] | None = None) -> None:
@@ -90,7 +93,11 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         scopes.leave(self)
 
     def pack(self, tensors: Iterable[TensorLike]) -> Tensor:
-        """One tensor from one for each component, which is copied there if need be. They must share dtype and rank."""
+        """Combine one tensor for each of `self.devices` into a single tensor on this device.
+
+        The nth tensor becomes the nth component, and is copied to the nth device if it is elsewhere. The tensors must
+        have the same dtype and number of dimensions, but their shapes may differ.
+        """
         if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
             raise DTypeError("pack takes a list with one tensor for each component; to divide one tensor, use split")
         self._check_has_devices("pack")

@@ -43,7 +43,10 @@ class ParallelDevice(CustomDevice):
         return ids
 
     def split(self, t: TensorLike, axis: int = 0) -> Tensor:
-        """Deal out a tensor along an axis, in runs. Where it does not divide, the first components get one more."""
+        """Cut a tensor along `axis` into consecutive pieces, one for each component, and `pack` them.
+
+        If the length does not divide evenly, the first pieces are longer by one: 7 rows on 3 devices give 3, 2 and 2.
+        """
         whole, count = t if isinstance(t, Tensor) else np.asarray(t), len(self.devices)
         try:
             axis = operator.index(axis)

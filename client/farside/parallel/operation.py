@@ -74,10 +74,13 @@ class Operation:
     def run(
         self, inputs: Sequence[Sequence[Tensor]], devices: Sequence[DeviceLike], **attrs: Any
     ) -> list[list[Tensor]]:
-        """Run the op on each device, with that part of each input, and give the parts of each output.
+        """Run the op once on each of `devices`, and return a list of parts for each output.
 
-        Workers are given it all or none, and none is waited for before all have it. `attrs` replace the op's own.
-        A collective is among these devices.
+        `inputs` has a list of parts for each input, and the nth device gets the nth part of each. `attrs` override the
+        op's own attributes. If the op is a collective, it runs among these devices.
+
+        The op is issued either to every worker among the devices or, if one of them cannot take it, to none. No
+        worker's result is waited for until all of them have the op.
         """
         call, scope = self._call, SCOPE.get()
         if not devices or any(len(parts) != len(devices) for parts in inputs):

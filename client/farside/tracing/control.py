@@ -57,10 +57,13 @@ def cond(pred: TensorLike, true_fn: Callable[..., Any], false_fn: Callable[..., 
 def while_loop(
     cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Any, *, maximum_iterations: TensorLike | None = None
 ) -> Any:
-    """Repeat `loop_vars = body(*loop_vars)` while `cond(*loop_vars)` is true, and give the last values.
+    """Repeat `loop_vars = body(*loop_vars)` while `cond(*loop_vars)` is true, and return the final `loop_vars`.
 
-    `loop_vars` is a list or tuple of tensors, numbers or nests of them, or one such. The loop runs on one device, and
-    the body must keep the nesting, shapes and dtypes.
+    `loop_vars` is a list or tuple whose items are tensors, numbers, or nested lists and dicts of them. Anything else,
+    such as a single tensor, is passed to `cond` and `body` as their only argument. `body` must return values with the
+    same nesting, shapes and dtypes. If `maximum_iterations` is given, the loop stops after that many at most.
+
+    Both functions are traced, and the whole loop runs on one device, so the client does not wait for the condition.
     """
     _check_callable(cond=cond, body=body)
     several = isinstance(loop_vars, tuple | list)

@@ -53,10 +53,12 @@ class Graph:
         return [program.specs[value] for value in program.outputs[: self._traced.result_count]]
 
     def prune(self, outputs: int | str | Sequence[int | str]) -> Graph:
-        """A graph with the same arguments that computes only some of the results, and gives them as a list.
+        """A graph that takes the same arguments, but computes only the results that `outputs` names.
 
-        Each is named by its position in `output_specs`, or by its key if the function returns a dict. One that is not
-        in a list is given alone. Of the updates to variables, only those that these results can see are kept.
+        Name a result by its position in `output_specs`, or by its key if the function returns a dict. Given a list of
+        names, the new graph returns a list of tensors. Given one name, it returns that tensor.
+
+        An update to a variable is kept only if a chosen result depends on reading that variable afterwards.
         """
         traced, single = self._traced, not isinstance(outputs, list | tuple | range)
         chosen = [self._position(output) for output in ([outputs] if single else outputs)]  # type: ignore[union-attr]
