@@ -6,6 +6,7 @@ from support.harness import W0, in_thread
 
 import farside as far
 from farside import errors
+from farside.runtime.execution import executor_state
 
 
 def test_no_call_outwaits_its_timeout_for_a_frozen_worker(fleet, tmp_path):
@@ -44,7 +45,7 @@ def test_a_timeout_covers_an_upload_that_stalls_half_way(fleet, tmp_path):
 
 def test_a_timeout_covers_the_wait_for_room_on_the_callers_executor(data, tmp_path, monkeypatch):
     far.save("state", {"x": far.ones(1, device=W0)})
-    monkeypatch.setattr(far.runtime.executor_state, "MAX_OPS_IN_FLIGHT", 2)
+    monkeypatch.setattr(executor_state, "MAX_OPS_IN_FLIGHT", 2)
 
     def load():
         x = far.ones(1, device=W0)

@@ -15,6 +15,7 @@ from support.harness import W0, W1, Fleet, eventually, in_thread
 
 import farside as far
 from farside import errors
+from farside.checkpoints.file_ops import FileOps
 from farside.core import waiting
 from farside.ops.files import kernels
 from farside_server import Server
@@ -137,16 +138,16 @@ def test_ctrl_c_during_the_sync_and_then_a_save_on_the_same_worker(fleet, tmp_pa
 def test_a_save_that_is_overtaken_while_its_caller_waits_starts_again(site, devices, monkeypatch):
     for entry in far.files.listdir():
         far.files.rmtree(entry)
-    tensors, ask, overtaken = spread(1, *devices), far.checkpoints.errand.Errand.ask, []
+    tensors, ask, overtaken = spread(1, *devices), FileOps.ask, []
 
-    def overtake(errand, op, *arguments, **attrs):
-        answer = ask(errand, op, *arguments, **attrs)
+    def overtake(file_ops, op, *arguments, **attrs):
+        answer = ask(file_ops, op, *arguments, **attrs)
         if op is kernels.claim and not overtaken:
             overtaken.append(True)
             far.save("state", spread(2, W1, W2))
         return answer
 
-    monkeypatch.setattr(far.checkpoints.errand.Errand, "ask", overtake)
+    monkeypatch.setattr(FileOps, "ask", overtake)
     far.save("state", tensors)
     assert overtaken and saved() == {1}
     assert len(list(site.folder.rglob("*"))) == (1 if len(devices) == 1 else 4)

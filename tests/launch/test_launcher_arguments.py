@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from doc_blocks import ROOT
+from support.doc_blocks import ROOT
 
 import farside as far
 from farside.core.config.worker_options import LAUNCH_OPTIONS, WORKER_OPTIONS
