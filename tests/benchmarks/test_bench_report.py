@@ -61,5 +61,5 @@ def test_training_that_skips_a_step_fails():
 
 
 def test_the_method_of_every_workload_is_documented():
-    page = (ROOT / "docs" / "performance.md").read_text()
+    page = (ROOT / "benchmarks" / "README.md").read_text()
     assert [name for name in WORKLOADS if f"`{name}`" not in page and f"## The {name}" not in page] == []
