@@ -9,7 +9,6 @@ from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from farside.core.errors import InvalidArgumentError
 from farside_server.backends.numpy import NumpyBackend
 from farside_server.backends.protocol import Backend
 from farside_server.backends.torch import offer
@@ -25,8 +24,6 @@ class Device:
 
 def make_devices(cpu_count: int, backend: str | None, max_gpus: int | None = None) -> list[Device]:
     """The CPU devices, then any GPUs. With no back end named, torch is imported only where there may be a GPU."""
-    if backend not in (None, "numpy", "torch"):
-        raise InvalidArgumentError(f"the back end is 'numpy' or 'torch', not {backend!r}")
     default = NumpyBackend()
     devices = {("CPU", index): Device("CPU", index, default) for index in range(cpu_count)}
     if backend == "torch" or (
