@@ -36,11 +36,14 @@ def test_a_failure_halts_the_busy_queues_and_stops_all_issuing(rig):
 
 @pytest.mark.parametrize(("order", "told"), [((1, 2), [1]), ((2, 1), [2, 1])])
 def test_the_earliest_failure_is_the_root_whichever_is_heard_first(rig, order, told):
-    devices = {rig.issue(device).id: device for device in rig.devices}
+    handles = [rig.issue(device) for device in rig.devices]
     for op_id in order:
-        rig.report(devices[op_id], op_id, good=0, failed=op_id)
+        rig.report(rig.devices[op_id - 1], op_id, good=0, failed=op_id)
     assert halts(rig)[2] == told
     rig.report(rig.c, 3, good=0)
+    for op_id, handle in enumerate(handles[:2], 1):
+        with pytest.raises(errors.InvalidArgumentError, match=f"^op {op_id} failed"):
+            handle.check()
     report = rig.clear()
     assert [error.message for error in (report.error, *report.other_errors)] == ["op 1 failed", "op 2 failed"]
 
@@ -121,11 +124,12 @@ def test_a_worker_lost_after_it_halted_leaves_nothing_unknown(rig):
 @pytest.mark.parametrize(("outage", "fate"), [("on_down", "ready"), ("on_session_lost", "lost")])
 def test_an_idle_worker_that_is_lost_leaves_no_error_state(rig, outage, fate):
     old = rig.issue(rig.a)
+    old.epoch.scope = "open"
     rig.report(rig.a, 1)
     getattr(rig.a.worker, outage)("gone")
     with pytest.raises(errors.UnavailableError, match="gone"):
         rig.issue(rig.a)
-    assert (fates(old), rig.executor.errors) == ("lost", None)
+    assert (fates(old), old.epoch.scope, rig.executor.errors) == ("lost", None, None)
     rig.a.worker.on_welcome(pb.Welcome())
     new = rig.issue(rig.a)
     assert (fates(old), new.epoch is old.epoch) == (fate, fate == "ready")
@@ -150,6 +154,15 @@ def test_cancelling_discards_what_has_not_started(rig):
     assert isinstance(rig.clear().error, errors.CancelledError)
 
 
+def test_cancelling_comes_after_the_failure_of_any_op_issued_before_it(rig):
+    rig.issue(rig.a)
+    rig.executor.cancel()
+    rig.report(rig.a, 1, good=0, failed=1)
+    report = rig.clear()
+    assert (report.error.message, *map(type, report.other_errors)) == ("op 1 failed", errors.CancelledError)
+    assert report.discarded == {}
+
+
 def test_a_synchronous_executor_raises_a_failure_once():
     rig = Offline(asynchronous=False)
     rig.issue(rig.a)
@@ -167,6 +180,50 @@ def test_issuing_waits_for_room(rig, monkeypatch, load):
         rig.issue(rig.b, load=load)
     rig.report(rig.a, 1)
     rig.issue(rig.b, load=load)
+
+
+def test_an_op_larger_than_the_bound_is_admitted_alone(rig):
+    rig.issue(rig.a, load=2 * executor_state.MAX_BYTES_IN_FLIGHT)
+    with pytest.raises(errors.DeadlineExceededError):
+        rig.issue(rig.a)
+
+
+def test_a_wait_sends_the_ops_and_ends_when_they_have_settled(rig):
+    rig.issue(rig.a), rig.issue(rig.c)
+    rig.report(rig.c, 2)
+    with pytest.raises(errors.DeadlineExceededError, match="issued ops"):
+        rig.executor.wait(NO_WAIT)
+    assert rig.a.worker.urgent
+
+    def later(ready, deadline, what):
+        rig.report(rig.a, 1)
+        rig.issue(rig.a)
+        assert ready()
+
+    rig.executor.sequencer.signal.wait_until = later
+    rig.executor.wait(NO_WAIT)
+
+
+@pytest.mark.parametrize(
+    "stop",
+    [
+        lambda rig: rig.report(rig.a, 1, good=0, failed=1),
+        lambda rig: rig.a.worker.on_down("gone"),
+        lambda rig: rig.executor.cancel(),
+    ],
+    ids=["failure", "lost worker", "cancel"],
+)
+def test_an_error_wakes_the_waiters_and_keeps_ops_off_the_fast_path(rig, stop):
+    sequencer, seen = rig.executor.sequencer, []
+    epoch = rig.issue(rig.a).epoch
+    epoch.scope = epoch.thread = "open"
+    sequencer.signal.notify = lambda: seen.append(rig.executor.errors is not None)
+    assert sequencer.admitted
+    stop(rig)
+    assert (seen, sequencer.admitted) == ([True], 0)
+    rig.report(rig.a, 1, good=0)
+    rig.clear()
+    assert (epoch.scope, epoch.thread, epoch.in_flight) == (None, None, 0)
 
 
 def test_an_executor_is_adopted_only_with_no_owner_no_work_and_no_unseen_error(rig):

@@ -181,6 +181,17 @@ def test_a_message_that_is_sent_again_counts_once():
     assert watcher.heard == [("done", 1), ("undelivered",), ("done", 2), ("undelivered",)]
 
 
+@pytest.mark.parametrize(
+    ("fields", "urgent", "answers"), [({}, False, 0), ({"draining": True}, True, 0), ({"wanted": 1}, True, 1)]
+)
+def test_a_message_confirms_what_was_sent_and_may_need_an_answer_at_once(fields, urgent, answers):
+    worker, _ = after("welcome")
+    session = worker.session
+    session.outbox.add(pb.ClientMessage())
+    tell(worker, received=1, **fields)
+    assert (session.outbox.confirmed, worker.urgent, len(session.controls)) == (1, urgent, answers)
+
+
 @pytest.mark.parametrize("draining", [False, True])
 def test_a_request_gets_its_own_reply(draining):
     worker, _ = after("welcome")
