@@ -23,7 +23,7 @@ class Stream:
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self.finished = threading.Event()
         self.session = session
-        self._sending = threading.Lock()
+        self._turn = threading.Lock()
         self._sent = 0
         self._reader: int | None = None  # the id of the thread that reads
         self._owed = False
@@ -77,7 +77,7 @@ class Stream:
 
     def _flush(self, send: Callable[[bytes], None], acknowledge: bool = False, farewell: Any = None) -> None:
         replies = self.session.replies
-        with self._sending:
+        with self._turn:
             if self._stopped:
                 return
             replies.collect()
