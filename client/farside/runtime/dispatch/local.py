@@ -41,10 +41,10 @@ class LocalEnvironment:
     def join(self) -> tuple[int, int, int]:
         raise UnimplementedError("the client listens on no port, so its device cannot exchange tensors inside an op")
 
-    def send(self, peer: int, opcode: int, value: Array) -> None:
+    def send(self, peer: int, slot: int, value: Array) -> None:
         self.join()
 
-    def receive(self, peer: int, opcode: int) -> Any:
+    def receive(self, peer: int, slot: int) -> Any:
         self.join()
 
     def reserve(self, nbytes: int) -> None:
