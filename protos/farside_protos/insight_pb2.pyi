@@ -12,7 +12,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("version", "protocol", "clock", "job", "task", "draining", "devices", "status", "queue_depth", "bytes_sent", "bytes_received")
+    __slots__ = ("version", "protocol", "clock", "job", "task", "draining", "devices", "status", "queue_depth", "bytes_sent", "bytes_received", "paths")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class Description(_message.Message):
     QUEUE_DEPTH_FIELD_NUMBER: _ClassVar[int]
     BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    PATHS_FIELD_NUMBER: _ClassVar[int]
     version: str
     protocol: int
     clock: float
@@ -35,7 +36,18 @@ class Description(_message.Message):
     queue_depth: int
     bytes_sent: int
     bytes_received: int
-    def __init__(self, version: _Optional[str] = ..., protocol: _Optional[int] = ..., clock: _Optional[float] = ..., job: _Optional[str] = ..., task: _Optional[int] = ..., draining: bool = ..., devices: _Optional[_Iterable[_Union[_worker_pb2.Welcome.Device, _Mapping]]] = ..., status: _Optional[_Union[_worker_pb2.Status, _Mapping]] = ..., queue_depth: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ...) -> None: ...
+    paths: _containers.RepeatedCompositeFieldContainer[Path]
+    def __init__(self, version: _Optional[str] = ..., protocol: _Optional[int] = ..., clock: _Optional[float] = ..., job: _Optional[str] = ..., task: _Optional[int] = ..., draining: bool = ..., devices: _Optional[_Iterable[_Union[_worker_pb2.Welcome.Device, _Mapping]]] = ..., status: _Optional[_Union[_worker_pb2.Status, _Mapping]] = ..., queue_depth: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ..., paths: _Optional[_Iterable[_Union[Path, _Mapping]]] = ...) -> None: ...
+
+class Path(_message.Message):
+    __slots__ = ("other", "name", "reason")
+    OTHER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    other: str
+    name: str
+    reason: str
+    def __init__(self, other: _Optional[str] = ..., name: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class InsightRequest(_message.Message):
     __slots__ = ("kind",)

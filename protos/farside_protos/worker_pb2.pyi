@@ -288,7 +288,7 @@ class Abilities(_message.Message):
     def __init__(self, ops: _Optional[_Iterable[str]] = ..., dtypes: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., runs_code: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit", "shortcut", "abilities")
+    __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit", "shortcut", "abilities", "stream_key")
     class Device(_message.Message):
         __slots__ = ("kind", "index")
         KIND_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +317,7 @@ class Welcome(_message.Message):
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     ABILITIES_FIELD_NUMBER: _ClassVar[int]
+    STREAM_KEY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     incarnation: bytes
@@ -331,10 +332,17 @@ class Welcome(_message.Message):
     memory_limit: int
     shortcut: bytes
     abilities: Abilities
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ..., memory_limit: _Optional[int] = ..., shortcut: _Optional[bytes] = ..., abilities: _Optional[_Union[Abilities, _Mapping]] = ...) -> None: ...
+    stream_key: bytes
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ..., memory_limit: _Optional[int] = ..., shortcut: _Optional[bytes] = ..., abilities: _Optional[_Union[Abilities, _Mapping]] = ..., stream_key: _Optional[bytes] = ...) -> None: ...
+
+class Move(_message.Message):
+    __slots__ = ("obstacle",)
+    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    obstacle: str
+    def __init__(self, obstacle: _Optional[str] = ...) -> None: ...
 
 class ClientMessage(_message.Message):
-    __slots__ = ("hello", "number", "received", "controls", "segments", "queries", "close", "shortcut", "keeps")
+    __slots__ = ("hello", "number", "received", "controls", "segments", "queries", "close", "shortcut", "keeps", "move")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
@@ -344,6 +352,7 @@ class ClientMessage(_message.Message):
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     KEEPS_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     number: int
     received: int
@@ -353,7 +362,8 @@ class ClientMessage(_message.Message):
     close: bool
     shortcut: bool
     keeps: bool
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., controls: _Optional[_Iterable[_Union[Control, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., close: bool = ..., shortcut: bool = ..., keeps: bool = ...) -> None: ...
+    move: Move
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., controls: _Optional[_Iterable[_Union[Control, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., close: bool = ..., shortcut: bool = ..., keeps: bool = ..., move: _Optional[_Union[Move, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("queue", "epoch", "done", "halted", "good", "failed", "failure")
@@ -410,7 +420,7 @@ class Undelivered(_message.Message):
     def __init__(self, to: _Optional[_Union[Endpoint, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("welcome", "number", "received", "progress", "replies", "undelivered", "draining", "farewell", "wanted")
+    __slots__ = ("welcome", "number", "received", "progress", "replies", "undelivered", "draining", "farewell", "wanted", "move")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
@@ -420,6 +430,7 @@ class WorkerMessage(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     FAREWELL_FIELD_NUMBER: _ClassVar[int]
     WANTED_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     number: int
     received: int
@@ -429,7 +440,8 @@ class WorkerMessage(_message.Message):
     draining: bool
     farewell: Failure
     wanted: int
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., undelivered: _Optional[_Iterable[_Union[Undelivered, _Mapping]]] = ..., draining: bool = ..., farewell: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ...) -> None: ...
+    move: Move
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., undelivered: _Optional[_Iterable[_Union[Undelivered, _Mapping]]] = ..., draining: bool = ..., farewell: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., move: _Optional[_Union[Move, _Mapping]] = ...) -> None: ...
 
 class Parcel(_message.Message):
     __slots__ = ("session", "deliveries", "task")
@@ -524,3 +536,29 @@ class GetRequest(_message.Message):
     locality: bytes
     shared: bool
     def __init__(self, session: _Optional[bytes] = ..., queue: _Optional[int] = ..., tensor: _Optional[int] = ..., offset: _Optional[int] = ..., locality: _Optional[bytes] = ..., shared: bool = ...) -> None: ...
+
+class TicketRequest(_message.Message):
+    __slots__ = ("port", "tls", "locality")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    TLS_FIELD_NUMBER: _ClassVar[int]
+    LOCALITY_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    tls: bool
+    locality: bytes
+    def __init__(self, port: _Optional[int] = ..., tls: bool = ..., locality: _Optional[bytes] = ...) -> None: ...
+
+class Ticket(_message.Message):
+    __slots__ = ("obstacle", "port", "knock", "secret", "answer", "local")
+    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    KNOCK_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    obstacle: str
+    port: int
+    knock: bytes
+    secret: bytes
+    answer: bytes
+    local: bool
+    def __init__(self, obstacle: _Optional[str] = ..., port: _Optional[int] = ..., knock: _Optional[bytes] = ..., secret: _Optional[bytes] = ..., answer: _Optional[bytes] = ..., local: bool = ...) -> None: ...

@@ -10,6 +10,7 @@ from farside.core.config.server_def import ServerDef
 from farside.core.config.worker_options import WORKER_OPTIONS, PathOrName
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import InvalidArgumentError
+from farside.transport.terms import data_port_setting
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,14 @@ class Config:
     plugins: tuple[PathOrName, ...] = ()
     insecure: bool = False
     metrics_port: int | None = None
+    data_port: int | str = 0
 
 
 def configure(definition: ServerDef | None, options: Mapping[str, Any], default_memory_limit: int) -> Config:
     """Check `options` and load their plug-ins. An option that is not given comes from the ServerDef, or its default."""
     fields: dict[str, Any] = {"job": None, "task": 0, "replica": 0, "memory_limit": default_memory_limit}
+    if options.get("data_port") is None:
+        fields["data_port"] = data_port_setting()
     if definition is not None:
         fields |= _fields_of(definition)
     for name, option in WORKER_OPTIONS.items():

@@ -21,11 +21,13 @@ from farside.core.errors import (
 )
 from farside.core.system import check_can_serve
 from farside.core.wire import protocol
-from farside.transport.credentials import TLS, default_token, token_bytes
+from farside.transport.credentials import TLS, default_token, read_pem, token_bytes
 from farside.transport.grpc.channels import Dialer
 from farside.transport.grpc.green import cooperate
+from farside.transport.terms import serving_context, socket_obstacle
 from farside_server.config import configure
 from farside_server.execution.machine import default_limit
+from farside_server.rpc.data_port import DataPort, open_listeners
 from farside_server.rpc.servicer import Servicer
 from farside_server.rpc.transports import Transports
 from farside_server.sessions.session import Session
@@ -38,6 +40,7 @@ _log = logging.getLogger("farside.worker")
 
 _TIDY_INTERVAL = 0.2
 _FAREWELL_SECONDS = 0.5
+_DATA_CONNECTIONS = 256  # for transfers, beside one for each client's messages
 
 
 def _insight(worker: Worker, session: Session, payload: bytes) -> bytes:
@@ -83,7 +86,7 @@ class Server:
         self._confined_to = ""  # the addresses bound, if a name that others may dial gave only loopback ones
         config = self._config = configure(definition, options, default_limit())
         self._metrics_port = config.metrics_port
-        self._worker = Worker(config, Dialer(token, tls, heartbeat_timeout=15), _insight)
+        self._worker = Worker(config, Dialer(token, tls, heartbeat_timeout=15, data_port=config.data_port), _insight)
         self._transports = Transports()
         self._servicer: Servicer | None = None
         self._lock = threading.Lock()
@@ -179,6 +182,7 @@ class Server:
 
                     self._metrics.append(MetricsPort(self._worker, host, self._metrics_port))
                     self._metrics_port = self._metrics[-1].port
+            self._open_data_port(hosts, servicer)
         except UnavailableError:
             servicer.start()  # gRPC frees what it has bound only when a started server stops
             servicer.stop()
@@ -188,6 +192,27 @@ class Server:
         if all(map(is_loopback, hosts)) and not is_loopback(self._host):
             self._confined_to = " and ".join(join_address(host, self._port) for host in hosts)
         return servicer
+
+    def _open_data_port(self, hosts: list[str], servicer: Servicer) -> None:
+        port, tls = self._config.data_port, self._tls
+        if not isinstance(port, int):
+            return
+        if obstacle := socket_obstacle():
+            self._transports.obstacle = f"in the worker, {obstacle}"
+            return
+        try:
+            context = None if tls is None else serving_context(tls, read_pem(tls)[0])
+            listeners = open_listeners(hosts, port)
+        except OSError as error:
+            if not port:
+                self._transports.obstacle = f"the worker could not open one ({error})"
+                return
+            raise UnavailableError(
+                f"cannot open the data port {join_address(self._host, port)} ({error}); "
+                "choose another with --data-port, 0 for any free one, or off"
+            ) from None
+        most = self._config.max_clients + _DATA_CONNECTIONS
+        self._transports.data_port = DataPort(listeners, context, servicer.data_methods, most)
 
     def _close_metrics(self) -> None:
         while self._metrics:
@@ -233,6 +258,10 @@ class Server:
             "with" if self._token else "without",
             "with" if self._tls else "without",
         )
+        if data_port := self._transports.data_port:
+            _log.info("the data port is %s", join_address(self._host, data_port.port))
+        else:
+            _log.info("there is no data port: %s", self._transports.obstacle)
         if self._confined_to:
             _log.warning(
                 "bound only %s, which no other machine can reach, since %s is a loopback name here (see /etc/hosts); "

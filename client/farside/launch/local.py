@@ -7,12 +7,13 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Unpack
 
-from farside.core.config.worker_options import LAUNCH_OPTIONS, LaunchOptions, PathOrName, takes
+from farside.core.config.worker_options import LAUNCH_OPTIONS, OFF, LaunchOptions, PathOrName, takes
 from farside.core.cores import usable_cores
 from farside.core.system import check_can_serve
 from farside.launch.base import LaunchedCluster, tasks_of
 from farside.launch.command_line import worker_arguments
 from farside.launch.process import Command
+from farside.transport.terms import DATA_PORT_VARIABLE, data_port_setting
 
 
 class LocalCluster(LaunchedCluster):
@@ -44,6 +45,8 @@ def child_command(arguments: Iterable[str]) -> Command:
     """A worker that dies with this process and imports what it would: the same Farside, and the same plug-ins."""
     check_can_serve()
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
+    if data_port_setting() != OFF:
+        env.pop(DATA_PORT_VARIABLE, None)  # they cannot all have one port
     return Command([sys.executable, *arguments, "--die-with-parent"], env)
 
 

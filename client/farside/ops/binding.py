@@ -11,7 +11,7 @@ import numpy as np
 
 from farside.core.errors import InternalError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.environment import Resource
+from farside.ops.environment import Borrowed, Resource
 from farside.ops.table import Attrs, Kernel, Op
 
 
@@ -64,6 +64,10 @@ _ONLY_THE_LIST = _references([object()])
 _ONLY_THE_VIEW = _base_references(np.empty(2)[:])
 
 
+def _owns(array: Any) -> bool:
+    return array.base is None or type(array.base) is Borrowed
+
+
 def is_exclusive(arrays: list[Any], owners: int = 1) -> bool:
     """Whether nothing can see the memory of `arrays[0]` but that list and `owners` other references to the array.
 
@@ -74,11 +78,11 @@ def is_exclusive(arrays: list[Any], owners: int = 1) -> bool:
     array = arrays[0]
     if type(array) is not np.ndarray or not array.flags.writeable:
         return False
-    if array.base is None:
+    if _owns(array):
         return True
     return (
         (array.flags.c_contiguous or array.flags.f_contiguous)
         and type(array.base) is np.ndarray
-        and array.base.base is None
+        and _owns(array.base)
         and _base_references(array) == _ONLY_THE_VIEW
     )

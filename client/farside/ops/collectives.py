@@ -1,12 +1,13 @@
 """Ops that the components of a parallel device run together, sending to each other as they go.
 
-Every component runs the same steps in the same order, so a pair needs no more agreement than first in, first out.
 Values are always combined in the order of the components. The result therefore does not depend on the algorithm, which
 is chosen by size:
 
     exchange   all send everything to all, and each adds up: one hop, for sums on two components or small ones on a few
     hub        the first component reduces and sends back: two hops, for other small tensors
     scatter    each reduces a share and sends that to the rest: 2(n-1)/n of the bytes, for large tensors
+
+Workers of different releases may share a collective, so which values an algorithm sends, and in what order, is fixed.
 """
 
 from __future__ import annotations
@@ -17,55 +18,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from farside.core.dtypes import BOOLEAN, COMPLEX, EXACT, Array, DType, as_dtype
+from farside.core.dtypes import Array
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import Shape, TensorSpec
-from farside.ops.binding import is_exclusive
 from farside.ops.environment import Environment
-from farside.ops.shapes import INDEX, choice, flag, integer, one_axis, replaced
+from farside.ops.group import Group, reduce_parts, reduction_dtypes, wider_total
+from farside.ops.shapes import INDEX, flag, integer, one_axis, replaced
 from farside.ops.table import define
-
-_UFUNCS: dict[str, Any] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 
 _SMALL_BYTES = 128 << 10  # up to here, hops cost more than bytes
 _FEW = 3  # components; with more, the messages of an exchange cost more than a hub's second hop
-# A share travels in pieces, so that one is reduced while the next arrives. Each transfer takes milliseconds to set up:
-# with pieces of 4 MiB a reduction took nearly twice the processor time.
+# A share travels in pieces, so one is sent on while the next is reduced. On gRPC each takes milliseconds to set up.
 _PIECE_BYTES = 32 << 20
 _BUCKET_BYTES = 1 << 20  # smaller tensors of a list are joined, and larger ones are not worth the copy
-
-
-class _Group:
-    """One component's end of one collective."""
-
-    def __init__(self, env: Environment) -> None:
-        self.env = env
-        self.rank, self.size, turn = env.join()
-        # Each starts with its neighbour, so that they do not all send to the same one first.
-        self.others = [(self.rank + step) % self.size for step in range(1, self.size)]
-        self._first_slot = turn << 32
-        self._sent, self._received = [0] * self.size, [0] * self.size
-
-    def send(self, peer: int, value: Array) -> None:
-        self._sent[peer] += 1
-        self.env.send(peer, self._first_slot + self._sent[peer] * self.size + self.rank, value)
-
-    def receive(self, peer: int) -> Array:
-        self._received[peer] += 1
-        return np.asarray(self.env.receive(peer, self._first_slot + self._received[peer] * self.size + peer))
-
-    def spread(self, value: Array) -> None:
-        for peer in self.others:
-            self.send(peer, value)
-
-    def collect(self, own: Array) -> list[Array]:
-        """The next value from each component, in their order."""
-        return [own if peer == self.rank else self.receive(peer) for peer in range(self.size)]
-
-    def shapes(self, x: Array) -> list[tuple[int, ...]]:
-        own = np.array(x.shape, INDEX)
-        self.spread(own)
-        return [tuple(shape.tolist()) for shape in self.collect(own)]
 
 
 def shares(length: int, count: int) -> list[slice]:
@@ -81,71 +46,51 @@ def _rounds(flat: Array, count: int) -> list[list[slice]]:
     return [pieces[start : start + count] for start in range(0, len(pieces), count)]
 
 
-def reduction_dtypes(dtype: DType, reduction: Any) -> tuple[DType, DType]:
-    """The dtype in which a reduction is worked out, and that of its result."""
-    choice(reduction, "op", *_UFUNCS)
-    if reduction in ("max", "min") and dtype in COMPLEX:
-        raise DTypeError(f"complex numbers have no order, so they have no {reduction}")
-    if reduction == "mean" and dtype in EXACT:
-        dtype = as_dtype("float64")
-    elif reduction in ("sum", "prod") and dtype in BOOLEAN:
-        dtype = INDEX
-    return as_dtype("float32") if dtype == np.float16 else dtype, dtype
+# Each algorithm fills `out`, and yields between its phases, so that several can share their hops. The phases are:
+# expect the first hop, expect the second, send the first, reduce it and send the second, and receive that.
+_PHASES = 5
 
 
-def _combine(values: Sequence[Array], reduction: str, out: Array) -> Array:
-    """`out` may be the first or the second value."""
-    working, _ = reduction_dtypes(out.dtype, reduction)
-    total = out if working == out.dtype else np.empty(out.shape, working)
-    if len(values) == 1:
-        total[...] = values[0]
-    for position, value in enumerate(values[1:]):
-        _UFUNCS[reduction](total if position else values[0], value, out=total, dtype=working)
-    if reduction == "mean":
-        total /= len(values)
-    if total is not out:
-        out[...] = total
-    return out
-
-
-# Each algorithm fills `result` with one array, and yields where it would wait, so that several can share their hops.
-
-
-def _by_exchange(group: _Group, flat: Array, reduction: str, dtype: DType, result: list[Array]) -> Iterator[None]:
+def _by_exchange(group: Group, flat: Array, reduction: str, out: Array) -> Iterator[None]:
+    terms = group.expect_terms(out)
+    yield
+    yield
     group.spread(flat)
     yield
-    values = group.collect(flat)
-    spare = [values[0 if group.rank else 1]] if group.size > 1 and flat.dtype == dtype else []
-    out = spare[0] if spare and is_exclusive(spare) else np.empty(flat.shape, dtype)
-    result.append(_combine(values, reduction, out))
+    group.reduce(flat, terms, reduction, out)
 
 
-def _by_hub(group: _Group, flat: Array, reduction: str, dtype: DType, result: list[Array]) -> Iterator[None]:
+def _by_hub(group: Group, flat: Array, reduction: str, out: Array) -> Iterator[None]:
+    terms = {} if group.rank else group.expect_terms(out)
+    yield
+    total = group.expect(0) if group.rank else 0
+    yield
     if group.rank:
         group.send(0, flat)
     yield
     if not group.rank:
-        result.append(_combine(group.collect(flat), reduction, np.empty(flat.shape, dtype)))
-        group.spread(result[0])
+        group.spread(group.reduce(flat, terms, reduction, out))
     yield
     if group.rank:
-        result.append(group.receive(0))
+        group.fill(out, 0, total)
 
 
-def _by_scatter(group: _Group, flat: Array, reduction: str, dtype: DType, result: list[Array]) -> Iterator[None]:
-    out, rounds = np.empty(flat.shape, dtype), _rounds(flat, group.size)
+def _by_scatter(group: Group, flat: Array, reduction: str, out: Array) -> Iterator[None]:
+    rounds, own = _rounds(flat, group.size), group.rank
+    terms = [group.expect_terms(out[pieces[own]]) for pieces in rounds]
+    yield
+    places = [(out[pieces[peer]], peer) for pieces in rounds for peer in group.others]
+    totals = [(place, peer, group.expect(peer, place)) for place, peer in places]
+    yield
     for pieces in rounds:
         for peer in group.others:
             group.send(peer, flat[pieces[peer]])
     yield
-    for pieces in rounds:
-        own = pieces[group.rank]
-        group.spread(_combine(group.collect(flat[own]), reduction, out[own]))
+    for pieces, slots in zip(rounds, terms, strict=True):
+        group.spread(group.reduce(flat[pieces[own]], slots, reduction, out[pieces[own]]))
     yield
-    for pieces in rounds:
-        for peer in group.others:
-            out[pieces[peer]] = group.receive(peer)
-    result.append(out)
+    for total in totals:
+        group.fill(*total)
 
 
 def _algorithm(size: int, nbytes: int, reduction: str) -> Any:
@@ -176,14 +121,9 @@ def _all_reduce_rule(*specs: TensorSpec, reduction: Any = "sum", verify: Any = F
     return [TensorSpec(x.shape, reduction_dtypes(x.dtype, reduction)[1]) for x in specs]
 
 
-def _wider_total(spec: TensorSpec) -> int:
-    """The bytes of the float32 total in which `_combine` works out a float16 result."""
-    return 2 * (spec.nbytes or 0) * (spec.dtype == np.float16)
-
-
 def _all_reduce_workspace(*specs: TensorSpec, **attrs: Any) -> int:
     joined = sum(nbytes for spec in specs if (nbytes := spec.nbytes or 0) < _BUCKET_BYTES) if len(specs) > 1 else 0
-    return joined + max(map(_wider_total, specs), default=0)
+    return joined + max(map(wider_total, specs), default=0)
 
 
 def _flat(env: Environment, array: Array) -> Array:
@@ -193,20 +133,19 @@ def _flat(env: Environment, array: Array) -> Array:
 
 
 def _all_reduce(env: Environment, *values: Any, reduction: str = "sum", verify: bool = False) -> list[Array]:
-    group, arrays = _Group(env), [np.asarray(value) for value in values]
+    group, arrays = Group(env), [np.asarray(value) for value in values]
     for array in arrays if verify else ():
         check_equal_shapes(group.shapes(array))
     buckets = _buckets(arrays)
-    results: list[list[Array]] = [[] for _ in buckets]
-    steps = []
-    for bucket, result in zip(buckets, results, strict=True):
+    results, steps = [], []
+    for bucket in buckets:
         flat = _flat(env, arrays[bucket[0]]) if len(bucket) == 1 else np.concatenate([arrays[n] for n in bucket], None)
-        dtype = reduction_dtypes(flat.dtype, reduction)[1]
-        steps.append(_algorithm(group.size, flat.nbytes, reduction)(group, flat, reduction, dtype, result))
-    for _ in range(3):  # no algorithm waits more than twice
+        results.append(env.empty(flat.shape, reduction_dtypes(flat.dtype, reduction)[1]))
+        steps.append(_algorithm(group.size, flat.nbytes, reduction)(group, flat, reduction, results[-1]))
+    for _ in range(_PHASES):
         for step in steps:
             next(step, None)
-    for bucket, (flat,) in zip(buckets, results, strict=True):
+    for bucket, flat in zip(buckets, results, strict=True):
         start = 0
         for position in bucket:
             shape, stop = arrays[position].shape, start + arrays[position].size
@@ -221,7 +160,7 @@ def _all_gather_rule(x: TensorSpec, /, *, axis: Any = 0, length: Any = None) -> 
 
 
 def _all_gather(env: Environment, x: Any, /, *, axis: int = 0, length: int | None = None) -> Array:
-    group, own = _Group(env), np.asarray(x)
+    group, own = Group(env), np.asarray(x)
     group.spread(own)
     result: Array = np.concatenate(group.collect(own), axis)
     if length not in (None, result.shape[axis]):
@@ -236,7 +175,7 @@ def _broadcast_rule(x: TensorSpec, /, *, source: Any, shape: Any) -> TensorSpec:
 
 
 def _broadcast(env: Environment, x: Any, /, *, source: int, shape: Any) -> Array:
-    group, own = _Group(env), np.asarray(x)
+    group, own = Group(env), np.asarray(x)
     if None in shape:
         shape = group.shapes(own)[source]
     if group.rank == source and own.shape != shape:
@@ -248,7 +187,7 @@ def _broadcast(env: Environment, x: Any, /, *, source: int, shape: Any) -> Array
         return own
     # The source sends each byte once, and whoever gets it passes it on.
     takers = [peer for peer in range(group.size) if peer != source]
-    flat = _flat(env, own) if group.rank == source else np.empty(math.prod(shape), own.dtype)
+    flat = _flat(env, own) if group.rank == source else env.empty((math.prod(shape),), own.dtype)
     rounds = [dict(zip(takers, pieces, strict=True)) for pieces in _rounds(flat, len(takers))]
     if group.rank == source:
         for pieces in rounds:
@@ -256,13 +195,12 @@ def _broadcast(env: Environment, x: Any, /, *, source: int, shape: Any) -> Array
                 group.send(peer, flat[piece])
         return own
     others = [peer for peer in group.others if peer != source]
-    for pieces in rounds:
-        flat[pieces[group.rank]] = received = group.receive(source)
-        for peer in others:
-            group.send(peer, received)
-    for pieces in rounds:
-        for peer in others:
-            flat[pieces[peer]] = group.receive(peer)
+    places = [(flat[pieces[group.rank]], source) for pieces in rounds]
+    places += [(flat[pieces[peer]], peer) for pieces in rounds for peer in others]
+    for place, peer, slot in [(place, peer, group.expect(peer, place)) for place, peer in places]:
+        group.fill(place, peer, slot)
+        for taker in others if peer == source else ():
+            group.send(taker, place)
     return flat.reshape(shape)
 
 
@@ -271,23 +209,20 @@ def _adjoint_rule(x: TensorSpec, like: TensorSpec, /, **attrs: Any) -> TensorSpe
 
 
 def _sum_workspace(x: TensorSpec, like: TensorSpec, /, **attrs: Any) -> int:
-    return _wider_total(_adjoint_rule(x, like))
+    return wider_total(_adjoint_rule(x, like))
 
 
 def _reduce_scatter(env: Environment, x: Any, like: Any, /, *, axis: int) -> Array:
     """The adjoint of `all_gather`: each gets the sum of that part of `x` which its own `like` would fill."""
-    group = _Group(env)
-    parts = np.split(np.asarray(x), np.cumsum([shape[axis] for shape in group.shapes(like)])[:-1], axis)
-    for peer in group.others:
-        group.send(peer, parts[peer])
-    return _combine(group.collect(parts[group.rank]), "sum", np.empty(like.shape, x.dtype))
+    group = Group(env)
+    return reduce_parts(group, np.asarray(x), axis, [shape[axis] for shape in group.shapes(like)], "sum")
 
 
 def _reduce_to(env: Environment, x: Any, like: Any, /, *, source: int) -> Array:
     """The adjoint of `broadcast`: the source gets the sum, and the others zeros in the shape of `like`."""
-    group, out = _Group(env), np.zeros(like.shape, x.dtype)
+    group, out = Group(env), np.zeros(like.shape, x.dtype)
     if group.rank == source:
-        return _combine(group.collect(np.asarray(x)), "sum", out)
+        return group.reduce(np.asarray(x), group.expect_terms(out), "sum", out)
     group.send(source, np.asarray(x))
     return out
 

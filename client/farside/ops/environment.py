@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,6 +27,18 @@ class Resource:
     @property
     def dtype(self) -> DType:
         return self.array.dtype  # type: ignore[no-any-return]
+
+
+class Borrowed:
+    """The base of an array whose memory goes back to its owner when that array and all its views have gone."""
+
+    def __init__(self, memory: Array, shape: tuple[int, ...], dtype: DType, give_back: Callable[[Array], None]) -> None:
+        self._memory, self._give_back = memory, give_back
+        data = memory.__array_interface__["data"]
+        self.__array_interface__ = {"version": 3, "data": data, "shape": shape, "typestr": dtype.str}
+
+    def __del__(self) -> None:
+        self._give_back(self._memory)
 
 
 def buffer_of(value: Any) -> Any:
@@ -66,6 +78,15 @@ class Environment(Protocol):
 
     def receive(self, peer: int, slot: int) -> Any:
         """Wait for what a peer sent to this slot. Each slot is used once, whichever peer fills it."""
+
+    def aim(self, slot: int, into: Array) -> None:
+        """Offer an array for a slot's value to be written to as it comes. `receive` may still give another."""
+
+    def preview(self, peer: int, slot: int, nbytes: int) -> Any:
+        """Wait for the first bytes of what `receive` will give, and give that while the rest is still being written."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """As `numpy.empty`, for memory that has been reserved. It may be some that a freed tensor had."""
 
     def reserve(self, nbytes: int) -> None:
         """Raise ResourceExhaustedError unless this much more memory may be allocated."""

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from farside.array_api.creation import asarray, zeros
 from farside.array_api.tensor import Tensor, call
-from farside.ops.collectives import reduction_dtypes
+from farside.ops.group import reduction_dtypes
 from farside.runtime import Device
 
 Parts: TypeAlias = list[Tensor]

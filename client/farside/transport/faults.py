@@ -9,6 +9,7 @@ class Fault(enum.Enum):
     REFUSED = enum.auto()  # nothing listens on the port
     SILENT = enum.auto()  # pings went unanswered for the heartbeat timeout
     CROWDED = enum.auto()  # the worker is alive, and has its fill of transfers
+    DETOUR = enum.auto()  # a data connection broke, which says nothing of the worker
     OTHER = enum.auto()
 
 

@@ -6,11 +6,16 @@ import contextlib
 import socket
 import struct
 import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from farside.core.wire.protocol import MAX_MESSAGE_BYTES
 
-_LENGTH = struct.Struct("<I")
+T = TypeVar("T")
+
+LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class SocketPipe:
@@ -25,33 +30,16 @@ class SocketPipe:
         self._stopping = threading.Lock()
 
     def send(self, message: bytes) -> None:
-        try:
-            with self._sending:
-                self._socket.sendall(_LENGTH.pack(len(message)) + message, socket.MSG_NOSIGNAL)
-        except OSError:
-            self.stop()
+        with self._sending:
+            self._write(LENGTH.pack(len(message)) + message)
 
     def receive(self) -> bytes | None:
-        if not self._buffer(_LENGTH.size) or (size := _LENGTH.unpack_from(self._unread)[0]) > MAX_MESSAGE_BYTES:
+        size = self._next_length()
+        if size is None or size > MAX_MESSAGE_BYTES or not self._buffer(end := LENGTH.size + size):
+            self.stop()
             return None
-        if not self._buffer(end := _LENGTH.size + size):
-            return None
-        message, self._unread = self._unread[_LENGTH.size : end], self._unread[end:]
+        message, self._unread = self._unread[LENGTH.size : end], self._unread[end:]
         return message
-
-    def _buffer(self, size: int) -> bool:
-        """Have at least this many bytes unread, unless the connection ends. Each read has to win the GIL back."""
-        while (missing := size - len(self._unread)) > 0:
-            try:
-                more = (
-                    self._socket.recv(missing, socket.MSG_WAITALL) if self._unread else self._socket.recv(_READ_BYTES)
-                )
-            except OSError:
-                return False
-            if not more:
-                return False
-            self._unread += more
-        return True
 
     def stop(self) -> None:
         """What has arrived can still be received."""
@@ -62,3 +50,34 @@ class SocketPipe:
         self.stop()
         with self._sending, self._stopping:
             self._socket.close()
+
+    def _next_length(self) -> int | None:
+        """That of the next frame, which stays unread."""
+        return int(LENGTH.unpack_from(self._unread)[0]) if self._buffer(LENGTH.size) else None
+
+    def _buffer(self, size: int) -> bool:
+        """Have at least this many bytes unread, unless the connection ends. Each read has to win the GIL back."""
+        while (missing := size - len(self._unread)) > 0:
+            more = self._read(missing, socket.MSG_WAITALL) if self._unread else self._read(_READ_BYTES, 0)
+            if not more:
+                return False
+            self._unread += more
+        return True
+
+    def _read(self, size: int, flags: int) -> bytes | None:
+        return self._attempt(self._socket.recv, size, flags)
+
+    def _write(self, data: bytes | memoryview) -> bool:
+        while (sent := self._attempt(self._socket.send, data, _NO_SIGNAL)) != len(data):
+            if not sent:
+                return False
+            data = memoryview(data)[sent:]
+        return True
+
+    def _attempt(self, move: Callable[..., T], *arguments: Any) -> T | None:
+        """Call one of the socket's methods. It gives nothing once the connection has ended."""
+        try:
+            return move(*arguments)
+        except OSError:
+            self.stop()
+            return None

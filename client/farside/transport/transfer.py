@@ -57,12 +57,15 @@ class Transfer:
 
         self._persist(attempt)
 
-    def put(self, header: pb.PutHeader, array: Array) -> None:
+    def put(self, header: pb.PutHeader, array: Array, on_room: Callable[[], object] = bool) -> None:
+        """`on_room` is called once or more, when the worker has made room for the tensor."""
+
         def attempt(route: Route) -> None:
-            header.locality = route.locality(array.nbytes)
-            with self._calling(route, "Put") as call:
+            with self._calling(route, "Put", array.nbytes) as call:
+                header.locality = route.locality(call, array.nbytes)
                 call.send(pb.Chunk(header=header).SerializeToString())
                 receipt = self._receipt(call.receive())
+                on_room()
                 if receipt.held < array.nbytes:
                     self.sent = receipt.held
                     with self._bulk(call, receipt.ring) as pipe:
@@ -78,8 +81,8 @@ class Transfer:
         sink = Sink(array)
 
         def attempt(route: Route) -> None:
-            request.offset, request.locality = sink.held, route.locality(array.nbytes)
-            with self._calling(route, "Get") as call:
+            with self._calling(route, "Get", array.nbytes) as call:
+                request.offset, request.locality = sink.held, route.locality(call, array.nbytes)
                 call.send(request.SerializeToString())
                 offer = _take_offer(call) if request.locality else pb.Ring()
                 with self._bulk(call, offer) as pipe:
@@ -102,8 +105,8 @@ class Transfer:
         self.moved += nbytes
 
     @contextlib.contextmanager
-    def _calling(self, route: Route, method: str) -> Iterator[Call]:
-        with route.call(method) as call:
+    def _calling(self, route: Route, method: str, nbytes: int) -> Iterator[Call]:
+        with route.call(method, nbytes) as call:
             try:
                 self._call, self._path = call, call.name
                 if self._cancelled:
@@ -147,7 +150,9 @@ class Transfer:
                 return
             except Broken as error:
                 broken = Broken(error.fault, error.reason)
-            now = time.monotonic()
+            if broken.fault is Fault.DETOUR and not self._cancelled:
+                continue
+            now, onward = time.monotonic(), self.moved > max(0, moved) or self.sent > max(0, sent)
             # Each counts by itself, since what one try left in buffers may be more than the next few deliver.
             if broken.fault is Fault.CROWDED or self.moved > moved or self.sent > sent:
                 moved, sent, stalled_since = self.moved, max(sent, self.sent), now
@@ -156,7 +161,8 @@ class Transfer:
             patience = min(self._patience, _REFUSED_PATIENCE) if broken.fault is Fault.REFUSED else self._patience
             if self._cancelled or now - stalled_since >= patience:
                 raise Broken(broken.fault, broken.reason)  # not a local's, whose cycle would keep the tensor alive
-            time.sleep(_PAUSE)
+            if not onward:
+                time.sleep(_PAUSE)
 
 
 def _take_offer(call: Call) -> pb.Ring:

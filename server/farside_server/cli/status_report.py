@@ -15,7 +15,10 @@ from farside.core.wire import protocol
 from farside.transport.faults import Broken
 from farside.transport.grpc.channels import Dialer
 from farside.transport.grpc.probe import probe
+from farside.transport.survey import survey
 from farside_protos import insight_pb2 as pb
+
+_SURVEY_SECONDS = 30.0  # between tries of the data port, each of which takes seconds behind a firewall
 
 
 class State(enum.StrEnum):
@@ -24,6 +27,15 @@ class State(enum.StrEnum):
     DRAINING = "draining"
     REFUSED = "refused"  # it runs, but would not take a client with this cluster, these credentials and this release
     DOWN = "down"
+
+
+@dataclass(frozen=True)
+class Connection:
+    """A task's path to one of its clients, or to another task."""
+
+    to: str
+    path: str
+    reason: str | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,9 @@ class Report:
     bytes_received: int | None = None
     ops_per_second: float | None = None
     bytes_per_second: float | None = None
+    path: str | None = None  # that a client here would take
+    path_reason: str | None = None  # why it is not a faster one
+    connections: list[Connection] | None = None
 
     @property
     def serving(self) -> bool:
@@ -58,6 +73,7 @@ class Observer:
     def __init__(self, job: str, index: int, address: str, dialer: Dialer) -> None:
         self._job, self._index, self._address, self._dialer = job, index, address, dialer
         self._previous: pb.Description | None = None
+        self._path, self._survey_at = ("", ""), 0.0
         self.report = self._bare(State.DOWN, "no answer")
         self.looked = threading.Event()
 
@@ -81,7 +97,7 @@ class Observer:
                 return self._bare(State.BUSY, "it is alive, but too busy to answer")
             now = pb.Description.FromString(data)
         except Broken as broken:
-            self._previous = None
+            self._previous, self._survey_at = None, 0.0
             return self._bare(State.DOWN, broken.reason)
         except FarsideError as error:
             return self._bare(State.REFUSED, error.message.replace("as token= or", "with --token-file or"))
@@ -89,6 +105,9 @@ class Observer:
             return self._bare(State.REFUSED, "its answer is malformed; check the address")
         before, self._previous = self._previous, now
         ops_per_second, bytes_per_second = _rates(before, now)
+        if time.monotonic() >= self._survey_at:
+            self._path = survey(self._dialer, self._address)
+            self._survey_at = time.monotonic() + _SURVEY_SECONDS
         return dataclasses.replace(
             self._bare(*self._judge(now)),
             version=now.version,
@@ -103,6 +122,9 @@ class Observer:
             bytes_received=now.bytes_received,
             ops_per_second=ops_per_second,
             bytes_per_second=bytes_per_second,
+            path=self._path[0] or None,
+            path_reason=self._path[1] or None,
+            connections=[Connection(path.other, path.name, path.reason or None) for path in now.paths],
         )
 
     def _judge(self, now: pb.Description) -> tuple[State, str | None]:

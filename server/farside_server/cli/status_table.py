@@ -12,12 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from farside.core.units import format_bytes
+from farside.transport.grpc.calls import GRPC
 from farside_server.cli.status_report import Report, State
 
 _STYLES = {State.UP: "green", State.BUSY: "yellow", State.DRAINING: "yellow", State.REFUSED: "red", State.DOWN: "red"}
 _WORDS = ("Task", "Address", "State", "Version", "Devices")
 _NUMBERS = ("Clients", "Tensors", "Memory", "Queue")
 _RATES = ("Ops/s", "Bytes/s")
+_PATH = "Path"
 _UNLIMITED = 10_000
 
 
@@ -38,7 +40,8 @@ def show(rounds: Iterator[list[Report]], watch: bool) -> list[Report]:
 
 def render(reports: Sequence[Report], rates: bool, console: Console) -> RenderableType:
     headings = [*_WORDS, *_NUMBERS, *(_RATES if rates else ())]
-    rows = [_cells(report)[: len(headings)] for report in reports]
+    rows = [[*_cells(report)[: len(headings)], _plain(report.path or "-")] for report in reports]
+    headings.append(_PATH)
     table = _table(headings, rows, stacked=False)
     if console.measure(table, options=console.options.update_width(_UNLIMITED)).maximum > console.width:
         table = _table(headings, rows, stacked=True)
@@ -47,17 +50,34 @@ def render(reports: Sequence[Report], rates: bool, console: Console) -> Renderab
         for report in reports
         if report.reason
     ]
-    return Group(table, *reasons)
+    return Group(table, *reasons, *_slower_paths(reports))
+
+
+def _slower_paths(reports: Sequence[Report]) -> list[Text]:
+    """A line for each reason why the tasks are not on a faster path from here, and for each connection on gRPC."""
+    ends: dict[tuple[str, str], list[str]] = {}
+    for report in reports:
+        if report.path and report.path_reason:
+            ends.setdefault((report.path, report.path_reason), []).append(f"from here to {report.task}")
+        for connection in report.connections or ():
+            if connection.path == GRPC:
+                reason = connection.reason or "the client has not said why, as one of the first release never does"
+                ends.setdefault((GRPC, reason), []).append(f"between {report.task} and {connection.to}")
+    return [
+        _plain(f"{path} {first}{f' and {len(rest)} more' if rest else ''}: {reason}", "dim")
+        for (path, reason), (first, *rest) in ends.items()
+    ]
 
 
 def _table(headings: list[str], rows: list[list[Text]], *, stacked: bool) -> Table:
     """For a narrow terminal, `stacked` gives each task two lines."""
-    columns = [[0, 1], [2, 3], [4, 5], [6, 7], [8], [9, 10]] if stacked else [[n] for n in range(len(headings))]
-    columns = [column for column in columns if column[0] < len(headings)]
+    columns = [[0, 1], [2, 3], [4, 5], [6, 7], [8, -1], [9, 10]] if stacked else [[n] for n in range(len(headings))]
+    columns = [column for column in columns if column[-1] < len(headings)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
         title = "\n".join(headings[n] for n in column)
-        table.add_column(title, justify="left" if headings[column[0]] in _WORDS else "right", overflow="fold")
+        words = headings[column[0]] in (*_WORDS, _PATH)
+        table.add_column(title, justify="left" if words else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text("\n").join(row[n] for n in column) for column in columns))
     return table

@@ -6,7 +6,7 @@ import time
 from collections.abc import MutableMapping
 from typing import Any
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import Array, DType
 from farside.core.errors import InvalidArgumentError
 from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import Device
@@ -94,12 +94,21 @@ class WorkerEnvironment:
         finally:
             self.waited += time.perf_counter() - began
 
-    def receive(self, peer: int, slot: int) -> Any:
+    def aim(self, slot: int, into: Array) -> None:
+        self._queue.aim(self.op_id, slot, into)
+
+    def preview(self, peer: int, slot: int, nbytes: int | None) -> Any:
         source, began = self._peer(peer).task, time.perf_counter()
         try:
-            return self._queue.receive(self.op_id, slot, source)
+            return self._queue.receive(self.op_id, slot, source, nbytes)
         finally:
             self.waited += time.perf_counter() - began
+
+    def receive(self, peer: int, slot: int) -> Any:
+        return self.preview(peer, slot, None)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self._budget.empty(shape, dtype)
 
     def reserve(self, nbytes: int) -> None:
         self._budget.reserve(nbytes, self._services.session_id, self.check_cancelled)

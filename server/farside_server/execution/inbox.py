@@ -21,9 +21,15 @@ class Arrival:
         self.value = value
         self.failure = failure
         self.complete = value is not None or failure is not None
-        self._held = 0
+        self.target: Array | None = None  # memory of the op's own, to fill instead of a new buffer if it fits
+        self._sink: Sink | None = None
         self._stops: list[Callable[[], None]] = []  # of the call that is filling it, and of those that wait to
         self._turn = threading.Lock()  # held for the whole of a call's filling
+
+    @property
+    def held(self) -> int:
+        """The bytes at the front of a large tensor that are final."""
+        return 0 if self._sink is None else self._sink.held
 
     @contextlib.contextmanager
     def filling(
@@ -41,17 +47,24 @@ class Arrival:
                     yield None
                     return
                 if self.value is None:
+                    self.value = self._take_target(shape, dtype)
+                if self.value is None:
                     self.value = allocate(shape, dtype)
                 elif (self.value.shape, self.value.dtype) != (shape, dtype):
                     raise InvalidArgumentError("a transfer was resumed with another shape or dtype")
-                sink = Sink(self.value, self._held)
+                sink = self._sink = Sink(self.value, self.held)
                 try:
                     yield sink
                 finally:
                     sink.close()
-                    self._held, self.complete = sink.held, sink.full
+                    self.complete = sink.full
         finally:
             self._stops.remove(stop)
+
+    def _take_target(self, shape: tuple[int, ...], dtype: DType) -> Array | None:
+        target, self.target = self.target, None
+        fits = target is not None and (target.shape, target.dtype) == (shape, dtype) and target.flags.c_contiguous
+        return target if fits else None
 
 
 class Inbox:

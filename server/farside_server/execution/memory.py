@@ -9,12 +9,14 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
+from farside.core.dtypes import Array, DType
 from farside.core.errors import ResourceExhaustedError
 from farside.core.units import format_bytes
 from farside.core.wire.protocol import MIB
+from farside_server.execution.buffers import Buffers
 from farside_server.execution.heap import Heap, return_free_memory
 from farside_server.execution.ledger import Ledger
-from farside_server.execution.machine import Machine
+from farside_server.execution.machine import Machine, default_limit
 from farside_server.execution.outflow import Outflow
 from farside_server.execution.queue import Queue
 
@@ -69,6 +71,7 @@ class MemoryBudget:
         self._on_host = on_host
         self._machine = Machine()
         self._heap = Heap(limit)
+        self._buffers = Buffers(min(limit // 4, default_limit() // 16))  # other workers cannot have them given up
         self._lock = threading.Lock()
         self._at_most = 0
         self._promised = 0  # reserved, and not yet where a count would find it
@@ -95,7 +98,7 @@ class MemoryBudget:
             look = nbytes > self._leeway or (
                 nbytes >= _LARGE_BYTES and time.monotonic() > self._looked_at + _LOOK_SECONDS
             )
-            if look or self._at_most + nbytes > self.limit:
+            if look or self._at_most + nbytes + self._buffers.idle_bytes() > self.limit:
                 self._count()
             if self._at_most + nbytes > self.limit:
                 return _Shortage(
@@ -109,6 +112,7 @@ class MemoryBudget:
             return None
 
     def _charge(self, nbytes: int) -> None:
+        self._buffers.shrink_to(self.limit - self._at_most - nbytes)
         self._heap.expect(nbytes)
         self._leeway -= nbytes
         self._at_most += nbytes
@@ -125,6 +129,7 @@ class MemoryBudget:
                 self._leeway = nbytes + min(spare // _LOOK_SHARE, room.pool.margin // 2)
                 return None
             if not last:
+                self._buffers.shrink_to(0)
                 return_free_memory()
         self._leeway = 0
         self._machine.claim(self._at_most)
@@ -185,6 +190,15 @@ class MemoryBudget:
         what, held = format_bytes(nbytes) if nbytes else "the result", format_bytes(self._at_most)
         return ResourceExhaustedError(f"cannot allocate {what}: the worker holds {held} and {shortage.reason}")
 
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """An array for which room has been reserved."""
+        with self._lock:
+            return self._buffers.empty(shape, dtype)
+
+    def drop_idle_buffers(self) -> None:
+        with self._lock:
+            self._buffers.shrink_to(0)
+
     def settle(self, nbytes: int) -> None:
         with self._lock:
             self._promised -= nbytes
@@ -204,6 +218,7 @@ class MemoryBudget:
     def tidy(self, *, stopping: bool = False) -> None:
         """Bring the claim that other workers see up to date, since the kernel knows by now of what was touched."""
         with self._lock:
+            self._buffers.tidy()
             if self._machine.claiming:
                 self._count()
                 self._machine.claim(0 if stopping else self._at_most)

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from farside.core.wire.codec import detached, encode_failure
 from farside.core.wire.protocol import NEVER
@@ -131,7 +132,7 @@ class Queue:
                 self._changed.notify_all()
 
     def expect(self, op_id: int, slot: int) -> Arrival | None:
-        """The arrival for a large tensor to fill, or None if its op is over. Call `wake` when it is complete."""
+        """The arrival for a large tensor to fill, or None if its op is over. Call `wake` as it fills."""
         with self._changed:
             return self._inbox.slot(op_id, slot) if op_id > self.done and not self.closed else None
 
@@ -166,17 +167,24 @@ class Queue:
     def _why_missing(self, tensor: int) -> pb.Failure:
         return self._last_failure or encode_failure(InvalidArgumentError(f"there is no tensor with id {tensor}"))
 
-    def receive(self, op_id: int, slot: int, source: str) -> Any:
+    def aim(self, op_id: int, slot: int, target: Array) -> None:
+        with self._changed:
+            if not self.closed:
+                self._inbox.slot(op_id, slot).target = target
+
+    def receive(self, op_id: int, slot: int, source: str, first_bytes: int | None = None) -> Any:
+        """With `first_bytes`, it waits only for those, and leaves the value to be received."""
         self._awaited = (op_id, slot)
         with self._changed:
             while True:
                 arrival = self._inbox.find(op_id, slot)
-                if arrival is not None and arrival.complete:
+                if arrival is not None and (arrival.complete or arrival.held >= (first_bytes or NEVER)):
                     if arrival.failure is not None:
                         raise Inherited(arrival.failure)
-                    value, arrival.value = arrival.value, None
-                    if value is None:
+                    if (value := arrival.value) is None:
                         raise InvalidArgumentError(f"slot {slot} was received twice")
+                    if first_bytes is None:
+                        arrival.value = arrival.target = None
                     return value
                 if op_id >= self.limit:
                     raise Stopped

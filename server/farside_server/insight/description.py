@@ -25,5 +25,6 @@ def describe(worker: Worker) -> pb.Description:
         queue_depth=worker.totals().queue_depth,
         bytes_sent=served.bytes_sent + peer.bytes_sent,
         bytes_received=served.bytes_received + peer.bytes_received,
+        paths=[pb.Path(other=other, name=name, reason=reason) for other, (name, reason) in worker.paths().items()],
         clock=time.perf_counter(),
     )

@@ -22,8 +22,9 @@ from farside.transport.grpc.channels import SERVICE
 from farside.transport.grpc.options import server_options
 from farside.transport.grpc.probe import INSIGHT_SERVICE
 from farside.transport.pipes import Call
-from farside_server.rpc import streams
+from farside.transport.tcp.pipe import DataPipe
 from farside_server.rpc.health import HEALTH_SERVICE, MAX_UNASKED, MAX_WATCHES, Health
+from farside_server.rpc.streams import Streams
 from farside_server.rpc.transfers import Transfers
 from farside_server.rpc.transports import Transports
 from farside_server.sessions.worker import Worker
@@ -49,22 +50,32 @@ class Servicer:
     def __init__(self, worker: Worker, transports: Transports, token: bytes | None) -> None:
         self._worker = worker
         self._token = token
+        self._transports = transports
         self._serving = Transfers(worker, transports)
+        streams = Streams(worker, transports)
+        self.data_methods: dict[bytes, Callable[[DataPipe], None]] = {
+            b"Session": streams.move,
+            b"Deliver": self._deliver_on_data_port,
+            b"Put": self._serving.put,
+            b"Get": self._serving.get,
+        }
         self.health = Health()
         self._transfers: set[object] = set()
+        self._admissions: set[object] = set()
         self._reflections: set[object] = set()
         self._complained_at = -_COMPLAINT_INTERVAL
-        threads = 2 * worker.config.max_clients + MAX_TRANSFERS + MAX_REFLECTIONS + MAX_WATCHES + MAX_UNASKED
+        threads = 2 * (worker.config.max_clients + MAX_TRANSFERS) + MAX_REFLECTIONS + MAX_WATCHES + MAX_UNASKED
         self._pool = ThreadPoolExecutor(threads + _SPARE_THREADS, thread_name_prefix="farside call")
         # Every method takes its requests as a stream. For a single request gRPC would wait on a thread of the pool,
         # without limit, before the token could be checked.
         one, many = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         services: dict[str, dict[str, Any]] = {
             SERVICE: {
-                "Session": self._as_pipe(lambda call, context: streams.serve(worker, transports, call, context.peer())),
+                "Session": self._as_pipe(lambda call, context: streams.serve(call, context.peer())),
                 "Deliver": one(self._deliver),
-                "Put": self._as_pipe(functools.partial(self._transfer, self._serving.put)),
-                "Get": self._as_pipe(functools.partial(self._transfer, self._serving.get)),
+                "Put": self._as_pipe(functools.partial(self._seated, self._transfers, self._serving.put)),
+                "Get": self._as_pipe(functools.partial(self._seated, self._transfers, self._serving.get)),
+                "Admit": self._as_pipe(functools.partial(self._seated, self._admissions, transports.admit)),
             },
             INSIGHT_SERVICE: {"Describe": one(self._describe)},
             HEALTH_SERVICE: {"Check": one(self._check), "Watch": many(self._watch)},
@@ -75,7 +86,8 @@ class Servicer:
 
     @property
     def transferring(self) -> bool:
-        return bool(self._transfers)
+        port = self._transports.data_port
+        return bool(self._transfers) or (port is not None and not {b"Put", b"Get"}.isdisjoint(port.calls()))
 
     def bind(self, address: str, tls: TLS | None) -> int:
         """Gives the port. Raises RuntimeError if it cannot be had."""
@@ -120,14 +132,18 @@ class Servicer:
         handle.experimental_non_blocking = True  # type: ignore[attr-defined]
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    def _transfer(self, serve: Callable[[Call], None], call: Call, context: grpc.ServicerContext) -> None:
-        if not _take_seat(self._transfers, MAX_TRANSFERS, context):
+    def _seated(self, seats: set[object], serve: Callable[[Call], None], call: Call, context: Any) -> None:
+        if not _take_seat(seats, MAX_TRANSFERS, context):
             context.abort(grpc.StatusCode.ABORTED, "too many transfers at once")  # the caller tries again
         serve(call)
 
     def _deliver(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         self._authenticate(context)
         return self._serving.deliver(next(requests, b""))
+
+    def _deliver_on_data_port(self, pipe: DataPipe) -> None:
+        if (parcel := pipe.receive()) is not None:
+            pipe.send(self._serving.deliver(parcel))
 
     def _describe(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         self._authenticate(context)

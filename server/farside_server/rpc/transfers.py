@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
+from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
 
@@ -78,25 +79,29 @@ class Transfers:
         nbytes = decode_layout(header.spec)[2]
         if nbytes >> 63:
             raise InvalidArgumentError("the tensor is too large to exist")
+        wake = bool if header.ticket else session.runners.queue(header.queue).wake
         if arrival := session.arrivals.expect(header):
             allocate = functools.partial(session.arrivals.allocate, header, time.monotonic() + _ROOM_SECONDS)
             with arrival.filling(header.spec, call.stop, allocate) as sink:
                 if sink is not None and not sink.full:
-                    self._fill(call, header, sink)
+                    self._fill(call, header, sink, wake)
             if not arrival.complete:
                 return
-        if not header.ticket:
-            session.runners.queue(header.queue).wake()
+        wake()
         self._send(call, pb.Receipt(held=nbytes))
 
-    def _fill(self, call: Call, header: pb.PutHeader, sink: Sink) -> None:
+    def _fill(self, call: Call, header: pb.PutHeader, sink: Sink, wake: Callable[[], object]) -> None:
+        def count(nbytes: int) -> None:
+            self._traffic.received(nbytes)
+            wake()  # an op may work on the part that is here
+
         with self._transports.lend_ring(header.locality, lambda: sink.full) as loan:
             self._send(call, pb.Receipt(held=sink.held, ring=loan.offer if loan else None))
             answer = decode_chunk(call.peek() or b"") if loan else None
             if not (loan and isinstance(answer, pb.Chunk) and answer.shared):
-                call.receive_tensor(sink, self._traffic.received)
+                call.receive_tensor(sink, count)
             elif passage := _enter(loan, call):
-                passage.receive_tensor(sink, self._traffic.received)
+                passage.receive_tensor(sink, count)
 
     def get(self, call: Call) -> None:
         try:

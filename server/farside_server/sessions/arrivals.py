@@ -9,8 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from farside.core.dtypes import Array, DType
 from farside.core.errors import FarsideError, InvalidArgumentError, ResourceExhaustedError, translate
 from farside.core.wire.codec import decode_value, detached, encode_failure
@@ -79,7 +77,7 @@ class Arrivals:
         budget, charge = self._budget, math.prod(shape) * dtype.itemsize + TENSOR_OVERHEAD
         budget.reserve(charge, self._session_id, patience=self._patience(header, until))
         try:
-            array = np.empty(shape, dtype)
+            array = budget.empty(shape, dtype)
             budget.ledger.add(array)
             return array
         except (MemoryError, ValueError) as error:

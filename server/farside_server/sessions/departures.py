@@ -35,6 +35,10 @@ class Departures:
     def busy(self) -> bool:
         return any(sender.busy for sender in list(self._senders.values()))
 
+    def paths(self) -> dict[str, tuple[str, str]]:
+        """For each task that has been sent to, the name of the transport and why it is not a faster one."""
+        return {sender.task: sender.route.path() for sender in list(self._senders.values())}
+
     def send(self, source: int, to: pb.Endpoint, item: Item) -> bool:
         """Start an item on its way from the queue `source`. Says whether it has yet to be delivered."""
         near = self._runners.get(to.queue) if to.session == self._session_id else None

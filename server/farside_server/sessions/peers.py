@@ -19,10 +19,11 @@ from farside.transport.transfer import Transfer
 from farside_protos import worker_pb2 as pb
 from farside_server.execution.background import Background
 from farside_server.execution.outflow import Item, Outflow
+from farside_server.sessions.schedule import Schedule
 
 
 class PeerSender:
-    """Small values go in parcels and large ones in chunks, each kind on its own thread and connection.
+    """Small values go in parcels, on one thread. Each large one that is under way has a thread and a connection.
 
     What cannot be delivered is reported to the client, which can reach the receiver even if this worker cannot.
     """
@@ -37,50 +38,52 @@ class PeerSender:
         report: Callable[[pb.Undelivered], None],
         record: Callable[[str, str, int, int, float, Array], None],
     ) -> None:
+        self.task = to.task
+        self.route = Route(dialer, to.address)
         self._sender = sender
         self._to = pb.Endpoint(task=to.task, address=to.address, session=to.session)
-        self._dialer = dialer
+        self._patience = dialer.heartbeat_timeout
         self._traffic = traffic
         self._outflow = outflow
         self._report = report
         self._record = record
-        self._lock = threading.Lock()
-        self._routes: dict[bool, Route] = {}
         self._closed = False
         self._small: Background[Item] = Background(f"farside parcels to {to.task}", self._send_parcels)
-        self._large: Background[Item] = Background(f"farside chunks to {to.task}", self._send_large)
+        self._lock = threading.Lock()  # guards the rest
+        self._schedule = Schedule()
+        self._carriers: dict[Item, Background[Item]] = {}  # of the large items that are under way
+        self._spare: list[Background[Item]] = []
 
     @property
     def busy(self) -> bool:
-        return self._small.busy or self._large.busy
+        return self._small.busy or self._schedule.busy
 
     def serves(self, endpoint: pb.Endpoint) -> bool:
         """Whether this sender goes to the same task or address, even if in another session."""
         return endpoint.task == self._to.task or endpoint.address == self._to.address
 
     def add(self, item: Item) -> None:
-        large = item.value is not None and item.value.nbytes > MAX_INLINE_VALUE_BYTES
         self._outflow.add(item)
-        if not (self._large if large else self._small).add(item):
+        if item.value is not None and item.value.nbytes > MAX_INLINE_VALUE_BYTES:
+            self._advance(self._schedule.add, item)
+        elif not self._small.add(item):
             self._outflow.done([item])
 
     def close(self) -> list[threading.Thread | None]:
         with self._lock:
             self._closed = True
-        for route in self._routes.values():
-            route.close()
-        return [self._small.close(), self._large.close()]
+            threads, dropped = [self._small, *self._spare, *self._carriers.values()], self._schedule.withdraw()
+        self.route.close()
+        self._outflow.done(dropped)
+        return [thread.close() for thread in threads]
 
-    def _transfer(self, large: bool) -> Transfer:
-        def open_route() -> Route:
-            with self._lock:
-                if self._closed:
-                    raise UnavailableError("the session has ended")
-                if large not in self._routes:
-                    self._routes[large] = Route(self._dialer, self._to.address)
-                return self._routes[large]
+    def _transfer(self) -> Transfer:
+        def route() -> Route:
+            if self._closed:
+                raise UnavailableError("the session has ended")
+            return self.route
 
-        return Transfer(open_route, self._traffic, self._dialer.heartbeat_timeout)
+        return Transfer(route, self._traffic, self._patience)
 
     def _send_parcels(self, items: deque[Item]) -> None:
         while items:
@@ -93,23 +96,56 @@ class PeerSender:
                     value = pb.Value(failure=item.failure) if item.value is None else encode_value(item.value)
                     parcel.deliveries.append(item.delivery(value))
                     size += 64 + (value.ByteSize() if item.value is None else item.value.nbytes)
-                self._transfer(False).deliver(parcel)
+                self._transfer().deliver(parcel)
                 self._sent(taken, began)
             except Exception as error:
-                self._give_up(taken, items, error)
+                self._give_up(taken, lambda: [items.popleft() for _ in range(len(items))], error)
+
+    def _advance(self, event: Callable[[Item], None], item: Item) -> None:
+        """Tell the schedule of something, and start what that makes due."""
+        with self._lock:
+            event(item)
+            dropped = self._schedule.withdraw() if self._closed else []
+            due = [(item, self._carrier(item)) for item in iter(self._schedule.start_next, None)]
+        if dropped:
+            self._outflow.done(dropped)
+        for item, carrier in due:
+            try:
+                if not carrier.add(item):
+                    raise UnavailableError("the session has ended")
+            except (RuntimeError, UnavailableError) as error:
+                self._give_up([item], self._withdraw, error)
+                self._advance(self._finish, item)
+
+    def _carrier(self, item: Item) -> Background[Item]:
+        name = f"farside chunks to {self.task}"
+        carrier = self._carriers[item] = self._spare.pop() if self._spare else Background(name, self._send_large)
+        return carrier
+
+    def _finish(self, item: Item) -> None:
+        self._spare.append(self._carriers.pop(item))
+        self._schedule.finish(item)
+
+    def _withdraw(self) -> list[Item]:
+        with self._lock:
+            return self._schedule.withdraw()
 
     def _send_large(self, items: deque[Item]) -> None:
         while items:
-            item, began = items.popleft(), time.perf_counter()
-            try:
-                assert item.value is not None
-                spec = encode_value(item.value, with_data=False).spec
-                header = pb.PutHeader(session=self._to.session, task=self._to.task, spec=spec)
-                header.queue, header.op_id, header.slot = item.queue, item.op_id, item.slot
-                self._transfer(True).put(header, item.value)
-                self._sent([item], began)
-            except Exception as error:
-                self._give_up([item], items, error)
+            self._put(item := items.popleft())
+            self._advance(self._finish, item)
+
+    def _put(self, item: Item) -> None:
+        began = time.perf_counter()
+        try:
+            assert item.value is not None
+            spec = encode_value(item.value, with_data=False).spec
+            header = pb.PutHeader(session=self._to.session, task=self._to.task, spec=spec)
+            header.queue, header.op_id, header.slot = item.queue, item.op_id, item.slot
+            self._transfer().put(header, item.value, lambda: self._advance(self._schedule.found_room, item))
+            self._sent([item], began)
+        except Exception as error:
+            self._give_up([item], self._withdraw, error)
 
     def _sent(self, items: list[Item], began: float) -> None:
         for item in items:
@@ -117,14 +153,14 @@ class PeerSender:
                 self._record("send", self._to.task, item.queue, item.op_id, began, item.value)
         self._outflow.done(items)
 
-    def _give_up(self, failed: list[Item], waiting: deque[Item], error: Exception) -> None:
+    def _give_up(self, failed: list[Item], take_waiting: Callable[[], list[Item]], error: Exception) -> None:
         route = f"{self._sender} cannot send to {self._to.task} at {self._to.address}"
         if isinstance(error, FarsideError):
             failure = encode_failure(type(error)(f"{route}: {error.message}"))
         else:
             reason = error.reason if isinstance(error, Broken) else repr(error)
             failure = encode_failure(UnavailableError(f"{route} ({reason}); workers must be able to reach each other"))
-            failed += [waiting.popleft() for _ in range(len(waiting))]  # or each would wait as long again
+            failed += take_waiting()  # or each would wait as long again
         self._outflow.done(failed)
         for item in failed:
             value = pb.Value(failure=item.failure or failure)

@@ -23,6 +23,7 @@ class Stream:
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self.finished = threading.Event()
         self.session = session
+        self.path = ("", "")  # the name of its transport, and why it is not on a faster one
         self._turn = threading.Lock()
         self._sent = 0
         self._reader: int | None = None  # the id of the thread that reads

@@ -211,6 +211,7 @@ class Worker:
         self.budget.tidy()
         if self._untrimmed:
             self._untrimmed = False
+            self.budget.drop_idle_buffers()
             return_free_memory()
 
     def _recall_copies(self, nbytes: int, check: Check | None) -> bool:
@@ -244,6 +245,13 @@ class Worker:
                     totals.add(runner.totals())
         return totals
 
+    def paths(self) -> dict[str, tuple[str, str]]:
+        """Those of the clients that are in touch, and then those to other workers."""
+        paths = {stream.session.label: stream.path for stream in list(self._streams.values()) if stream.path[0]}
+        for session in self.sessions():
+            paths |= session.departures.paths()
+        return paths
+
     def status(self) -> pb.Status:
         return pb.Status(
             live_tensors=len({id(value) for session in self.sessions() for value in session.values()}),
@@ -271,4 +279,5 @@ class Worker:
             stream.finished.wait(max(0.0, until - time.monotonic()))
         for thread in self._winding_down:
             thread.join(max(0.0, until - time.monotonic()))
+        self.budget.drop_idle_buffers()
         self.budget.tidy(stopping=True)

@@ -22,6 +22,7 @@ from typing import Annotated, Any, ClassVar, ParamSpec, TypedDict, get_args, get
 PathOrName = str | os.PathLike[str]
 
 MAX_DEVICES = 1024
+OFF = "off"
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]*)?(?:e\+?[0-9]{1,2})?) *(?:([kmgt])(i?))?b?")
 _P = ParamSpec("_P")
 
@@ -94,6 +95,18 @@ class Choice(Option):
         return value
 
 
+class PortOrOff(Option):
+    """A port, of which 0 is any free one, or the word for none."""
+
+    def check(self, value: Any) -> int | str:
+        word = str(value).strip().lower()
+        if word == OFF:
+            return OFF
+        if re.fullmatch("[0-9]{1,5}", word) and int(word) <= 65535:
+            return int(word)
+        raise ValueError(f"{value!r:.80} is not a data port; write a port up to 65535, 0 for any free one, or {OFF}")
+
+
 class Switch(Option):
     """A flag with no value, which is off unless it is given."""
 
@@ -164,6 +177,10 @@ class WorkerOptions(LaunchOptions, total=False):
     metrics_port: Annotated[
         int | None,
         Number(least=0, most=65535, metavar="PORT", help="Serve Prometheus metrics over HTTP, no token. 0 picks one."),
+    ]
+    data_port: Annotated[
+        int | str | None,
+        PortOrOff(metavar="PORT|off", help="For tensors and ops on plain TCP. By default FARSIDE_DATA_PORT, or any."),
     ]
 
 

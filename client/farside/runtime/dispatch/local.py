@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from farside.core.call_site import current_site
-from farside.core.dtypes import Array
+from farside.core.dtypes import Array, DType
 from farside.core.errors import InvalidArgumentError, UnimplementedError, translate
 from farside.core.tensor_spec import TensorSpec
 from farside.core.wire.attrs import attrs_key
@@ -46,6 +46,15 @@ class LocalEnvironment:
 
     def receive(self, peer: int, slot: int) -> Any:
         self.join()
+
+    def aim(self, slot: int, into: Array) -> None:
+        self.join()
+
+    def preview(self, peer: int, slot: int, nbytes: int) -> Any:
+        self.join()
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.empty(shape, dtype)
 
     def reserve(self, nbytes: int) -> None:
         pass

@@ -9,7 +9,7 @@ from farside.ops.table import Op
 from farside_protos import worker_pb2 as pb
 
 # A worker of the first release does not list what it has. That is every built-in op and dtype but these.
-LATER_OPS = frozenset({"file.claim"})
+LATER_OPS = frozenset({"all_to_all", "file.claim", "reduce_parts"})
 LATER_DTYPES: frozenset[str] = frozenset()
 
 

@@ -20,6 +20,7 @@ from farside.runtime.workers.worker import RemoteWorker
 from farside.transport.faults import Broken, Fault
 from farside.transport.grpc.channels import Dialer
 from farside.transport.stream import SessionStream
+from farside.transport.tcp.dial import Backoff
 from farside_protos import worker_pb2 as pb
 
 _RESUME_PAUSE = 0.02
@@ -42,6 +43,7 @@ class Connection:
         self._keep_alive = keep_alive
         self._new_sender = new_sender
         self._stream: SessionStream | None = None
+        self._backoff = Backoff()  # of the data port
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"farside connection to {worker.task}", daemon=True)
 
@@ -126,7 +128,7 @@ class Connection:
                     if message.HasField("welcome"):
                         if not self._on_welcome(message.welcome):
                             return
-                        stream.choose_transport(message.welcome)
+                        stream.choose_transport(message.welcome, self._backoff)
                         sender.start()
                     elif self.liveness.contact is Contact.STREAMING:
                         worker.on_message(message)
@@ -145,6 +147,8 @@ class Connection:
             else:
                 worker.on_session_lost(worker.describe("lost touch with this client, and its lease expired"))
             return False
+        if not worker.session.established:
+            self._backoff = Backoff()
         worker.session.outbox.confirm(welcome.received)
         self.liveness.on_welcome()
         worker.on_welcome(welcome)

@@ -39,13 +39,12 @@ class Sender:
 
     def __iter__(self) -> Iterator[bytes]:
         self._go.get()
-        yield b""  # nothing, but the stream may have an answer of its own to send
         session, sent = self._session, 0
         while not self._stopped:
             session.collect()
             messages, sent = session.outbox.after(sent)
-            if not messages and (acknowledgement := session.acknowledgement()):
-                messages = [acknowledgement]
+            if not messages:  # even with nothing to confirm, the stream may have a note of its own to send
+                messages = [session.acknowledgement() or b""]
             while messages:
                 yield messages.pop(0)
             self._on_tick()

@@ -1,4 +1,4 @@
-"""gRPC, which every worker and caller has. It authenticates, judges liveness, and carries whatever nothing else does."""
+"""gRPC, which every worker and caller has. It authenticates, judges liveness, and carries what nothing else does."""
 
 import os
 

@@ -19,14 +19,17 @@ from farside.transport.grpc.chunks import decode_chunk, encode_chunks
 from farside.transport.pipes import Count, Sink
 from farside_protos import worker_pb2 as pb
 
+GRPC = "gRPC"
+
 
 class _End:
-    name = "gRPC"
+    name = GRPC
 
     def __init__(self, incoming: Iterator[bytes], context: Any) -> None:
         self._incoming = incoming
         self._context = context
         self._peeked: list[bytes | None] = []
+        self.is_outrun: Callable[[], bool] = bool  # if it says so between two chunks, the tensor is left unfinished
 
     def _next(self) -> bytes | None:
         raise NotImplementedError
@@ -53,11 +56,17 @@ class _End:
             callback()
 
     def send_tensor(self, array: Array, offset: int, count: Count) -> None:
-        def counted(chunk: bytes) -> bytes:
-            count(len(chunk))
-            return chunk
+        def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
+            for chunk in chunks:
+                count(len(chunk))
+                yield chunk
+                if self.is_outrun():
+                    return self._send_no_more()
 
-        self.feed(map(counted, encode_chunks(array, offset)))
+        self.feed(counted(encode_chunks(array, offset)))
+
+    def _send_no_more(self) -> None:
+        """Let the other end take all that was sent, and then find that the call is over."""
 
     def receive_tensor(self, sink: Sink, count: Count) -> None:
         while not sink.full and (message := self.receive()) is not None:
@@ -68,6 +77,8 @@ class _End:
                 return
             sink.write(*chunk)
             count(len(chunk[1]))
+            if self.is_outrun():
+                return
 
 
 class IncomingCall(_End):
@@ -113,9 +124,12 @@ class OutgoingCall(_End):
         self.when_over(event.set)
         return event
 
+    def _send_no_more(self) -> None:
+        self._batches.put(None)
+
     def stop(self) -> None:
         super().stop()
-        self._batches.put(None)
+        self._send_no_more()
 
 
 class Channel:

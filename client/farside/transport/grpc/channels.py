@@ -16,6 +16,7 @@ from farside.core.errors import (
 from farside.transport.credentials import TLS, TOKEN_KEY, read_pem, system_roots, token_bytes
 from farside.transport.faults import Broken, Fault
 from farside.transport.grpc.options import Options, channel_options
+from farside.transport.terms import caller_terms, data_port_setting
 
 SERVICE = "farside.Worker"
 
@@ -51,17 +52,23 @@ def diagnose(error: Exception) -> Broken | FarsideError:
 class Dialer:
     """The credentials and the patience with which this process calls workers."""
 
-    def __init__(self, token: str | None, tls: TLS | None, heartbeat_timeout: float) -> None:
+    def __init__(
+        self, token: str | None, tls: TLS | None, heartbeat_timeout: float, data_port: int | str | None = None
+    ) -> None:
+        """`data_port` is a worker's own setting. By default it is the environment's."""
         self.heartbeat_timeout = heartbeat_timeout
         secret = token_bytes(token)
         self.metadata = () if secret is None else ((TOKEN_KEY, secret),)
         self._credentials: grpc.ChannelCredentials | None = None
         self._options: Options = []
+        roots = None
         if tls is not None:
             ca, cert, key = read_pem(tls)
-            self._credentials = grpc.ssl_channel_credentials(ca or system_roots(), key, cert)
+            roots = ca or system_roots()
+            self._credentials = grpc.ssl_channel_credentials(roots, key, cert)
             if tls.server_name:
                 self._options = [("grpc.ssl_target_name_override", tls.server_name)]
+        self.terms = caller_terms(data_port_setting() if data_port is None else data_port, tls, roots)
 
     def with_heartbeat(self, heartbeat_timeout: float) -> Dialer:
         dialer = copy.copy(self)

@@ -8,6 +8,9 @@ import os
 import socket
 from pathlib import Path
 
+ONE_HOST = "one host"
+NOT_LOCAL = "the two ends are not one user's on one Linux host, or FARSIDE_SHARED_MEMORY is 0"
+
 
 @functools.cache
 def _place() -> bytes:

@@ -1,0 +1,55 @@
+"""Large buffers that are kept when their tensors are freed, since fresh pages cost more than the copy into them."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+
+import numpy as np
+
+from farside.core.dtypes import Array, DType
+from farside.core.wire.protocol import MIB
+from farside.ops.environment import Borrowed
+
+_LEAST_BYTES = MIB  # the allocator keeps smaller ones by itself
+_GRAIN = 64 << 10  # so that the shares of one tensor, which differ by a row, are of one size
+_LINGER_SECONDS = 5.0
+
+
+class Buffers:
+    """The idle ones take at most `most` bytes. Not for two threads at once, though a tensor may be freed on any."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._idle: deque[tuple[float, Array]] = deque()  # oldest first
+
+    def idle_bytes(self) -> int:
+        return sum(memory.nbytes for _, memory in list(self._idle)) if self._idle else 0
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        nbytes = -(-math.prod(shape) * dtype.itemsize // _GRAIN) * _GRAIN
+        if not _LEAST_BYTES <= nbytes <= self._most:
+            return np.empty(shape, dtype)
+        return np.asarray(Borrowed(self._take(nbytes), shape, dtype, self._keep))
+
+    def _take(self, nbytes: int) -> Array:
+        for position, (_, memory) in reversed(list(enumerate(list(self._idle)))):  # the latest is likeliest cached
+            if memory.nbytes == nbytes:
+                del self._idle[position]
+                return memory
+        return np.empty(nbytes, np.uint8)
+
+    def _keep(self, memory: Array) -> None:
+        """Runs wherever a tensor dies, so it takes no lock and only appends."""
+        if self.idle_bytes() + memory.nbytes <= self._most:
+            self._idle.append((time.monotonic(), memory))
+
+    def shrink_to(self, nbytes: int) -> None:
+        excess = self.idle_bytes() - nbytes
+        while excess > 0 and self._idle:
+            excess -= self._idle.popleft()[1].nbytes
+
+    def tidy(self) -> None:
+        while self._idle and time.monotonic() - self._idle[0][0] > _LINGER_SECONDS:
+            self._idle.popleft()
