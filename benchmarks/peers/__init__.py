@@ -18,7 +18,10 @@ STEP = np.array([1, 2, 4, 8], np.float32)  # its multiples are exact in float32,
 
 
 class Peer(Protocol):
-    """A client and two worker processes. Every method returns only when the workers have finished."""
+    """A client and two worker processes. Every method returns only when the workers have finished.
+
+    A peer needs only the methods of the workloads that `runner.catalog` gives it.
+    """
 
     def worker_pids(self) -> list[int]:
         """Process ids, for which both workers must have answered."""
@@ -46,5 +49,6 @@ class Peer(Protocol):
 def start(peer: str) -> contextlib.closing[Peer]:
     """Start a peer's workers. `torch-tcp` is the function `start_tcp` of `torch_peer`."""
     system, _, variant = peer.partition("-")
+    variant = variant.replace("-", "_")
     module = importlib.import_module(f"benchmarks.peers.{system}_peer")
     return contextlib.closing(getattr(module, f"start_{variant}" if variant else "start")())

@@ -1,14 +1,16 @@
-"""Farside, with its defaults."""
+"""Farside, with its defaults or held to one transport."""
 
 from __future__ import annotations
 
 import contextlib
-import os
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import farside as far
 from benchmarks.peers import STEP, ZERO, Array, Forms
+from benchmarks.tools import transports
 from benchmarks.tools.ports import pid_at
 
 W0, W1 = WORKERS = ("/job:worker/task:0", "/job:worker/task:1")
@@ -25,11 +27,6 @@ def pids_of(cluster: far.LocalCluster) -> list[int]:
     return [pid_at(address) for address in cluster.cluster["worker"].values()]
 
 
-def without_shared_memory() -> None:
-    """For this process and the workers that it starts from now on."""
-    os.environ["FARSIDE_SHARED_MEMORY"] = "0"
-
-
 @contextlib.contextmanager
 def connected(workers: int, **options: Any) -> Iterator[tuple[far.Context, list[int]]]:
     """A context on a new local cluster, and the workers' process ids."""
@@ -38,9 +35,9 @@ def connected(workers: int, **options: Any) -> Iterator[tuple[far.Context, list[
 
 
 class Farside:
-    def __init__(self) -> None:
-        self._cluster = far.LocalCluster(2)
-        self._context = far.connect(self._cluster)
+    def __init__(self, *flags: str | Path, tls: far.TLS | None = None) -> None:
+        self._cluster = far.LocalCluster(2, flags=flags)
+        self._context = far.connect(self._cluster, tls=tls)
 
     def worker_pids(self) -> list[int]:
         return pids_of(self._cluster)
@@ -77,6 +74,19 @@ def _ready(tensor: far.Tensor) -> far.Tensor:
 start = Farside
 
 
+def start_tcp() -> Farside:
+    transports.use("farside-tcp")
+    return Farside()
+
+
+def start_tls() -> Farside:
+    from benchmarks.tools import certificates  # the workload `start` would time this import
+
+    transports.use("farside-tls")
+    ca, cert, key = certificates.issue(Path(tempfile.mkdtemp()))  # in the job's scratch folder, which goes with it
+    return Farside("--tls-cert", cert, "--tls-key", key, "--tls-ca", ca, tls=far.TLS(ca=ca))
+
+
 def start_grpc() -> Farside:
-    without_shared_memory()
+    transports.use("farside-grpc")
     return Farside()

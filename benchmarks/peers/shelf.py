@@ -28,6 +28,10 @@ class Shelf:
     def one_sum(self) -> Any:
         return self._zero + self._step
 
+    def one_sum_bytes(self) -> bytes:
+        """Some peers send bytes much faster than they pickle an array."""
+        return bytes(self.one_sum().data)
+
     def hold(self, value: Any) -> None:
         self._held = value
 

@@ -5,27 +5,43 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 _NUMPY = "numpy==2.4.6"
+_TORCH = "torch==2.13.0"
 
 # What each environment holds. Farside and the plain socket run in the command's own.
 REQUIREMENTS = {
     "tensorflow": ("tensorflow==2.21.0", _NUMPY),
-    "torch": ("torch==2.13.0", _NUMPY),
+    "torch": (_TORCH, _NUMPY),
     "ray": ("ray==2.61.0", _NUMPY),
+    "monarch": ("torchmonarch==0.7.0", _TORCH, _NUMPY),
     "dask": ("distributed==2026.11.0", _NUMPY),
 }
 
 PEERS = {
     "farside": "Farside",
+    "farside-tcp": "Farside, TCP",
+    "farside-tls": "Farside, TLS",
     "farside-grpc": "Farside, gRPC only",
     "tensorflow": "TensorFlow",
     "torch": "torch",
-    "torch-tcp": "torch, TCP only",
+    "torch-tcp": "torch, TCP",
     "ray": "Ray",
+    "ray-compiled": "Ray compiled graph",
+    "ray-compiled-tcp": "Ray compiled graph, TCP",
+    "monarch": "Monarch",
+    "monarch-tcp": "Monarch, TCP",
     "dask": "Dask",
     "socket": "TCP socket",
     "numpy": "Local NumPy",
 }
 RIVALS = ("tensorflow", "torch", "ray", "dask")
+CHAIN_RIVALS = (*RIVALS, "torch-tcp", "ray-compiled", "monarch", "monarch-tcp")
+# Between two nodes, a compiled graph with several executions in flight times out.
+ROUND_TRIP_RIVALS = (*CHAIN_RIVALS, "ray-compiled-tcp")
+
+
+def system_of(peer: str) -> str:
+    """The peer without its choice of transport."""
+    return peer.removesuffix("-tcp").removesuffix("-tls").removesuffix("-grpc")
 
 
 @dataclass(frozen=True)
@@ -35,15 +51,16 @@ class Workload:
     peers: tuple[str, ...] = ("farside",)
 
 
-_ALL = ("farside", *RIVALS)
+_OURS = ("farside", "farside-tcp", "farside-tls", "farside-grpc")
 
 WORKLOADS = {
-    "chain": Workload("table", "small_ops:chain", (*_ALL, "farside-grpc")),
-    "round-trip": Workload("table", "small_ops:round_trip", (*_ALL, "farside-grpc")),
+    "chain": Workload("table", "small_ops:chain", (*_OURS, *CHAIN_RIVALS)),
+    "round-trip": Workload("table", "small_ops:round_trip", (*_OURS, *ROUND_TRIP_RIVALS)),
     "training": Workload("table", "training:training", ("farside", "tensorflow", "numpy")),
-    "transfer": Workload("table", "transfer:transfer", (*_ALL, "farside-grpc", "torch-tcp", "socket")),
-    "start": Workload("table", "start:start", _ALL),
-    "delay": Workload("rest", "delay:delay"),
+    "transfer": Workload("table", "transfer:transfer", (*_OURS, *RIVALS, "torch-tcp", "socket")),
+    "all-reduce": Workload("table", "all_reduce:all_reduce", (*_OURS, "torch")),
+    "start": Workload("table", "start:start", ("farside", *RIVALS)),
+    "delay": Workload("rest", "delay:delay", ("farside-tcp", "farside-grpc")),
     "scale-ops": Workload("rest", "scaling:ops"),
     "scale-tensors": Workload("rest", "scaling:live_tensors"),
     "scale-size": Workload("rest", "scaling:tensor_size"),
@@ -52,13 +69,12 @@ WORKLOADS = {
     "pca": Workload("rest", "pca:pca"),
     "in-place": Workload("rest", "in_place:in_place"),
     "crowded": Workload("rest", "crowded:crowded"),
-    "all-reduce": Workload("rest", "all_reduce:all_reduce", ("farside", "farside-grpc", "torch")),
     "all-reduce-bytes": Workload("rest", "parallel:bytes_sent"),
     "fan-out": Workload("rest", "parallel:client_cost"),
     "speed-up": Workload("rest", "parallel:speed_up"),
     "load": Workload("rest", "load:load"),
     "observers": Workload("rest", "observers:observers"),
     "connect": Workload("rest", "connect:connect"),
-    "huge": Workload("rest", "huge:huge", ("farside", "farside-grpc")),
+    "huge": Workload("rest", "huge:huge", ("farside", "farside-tcp")),
     "soak": Workload("soak", "soak:soak"),
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from benchmarks.runner.catalog import RIVALS
+from benchmarks.runner.catalog import CHAIN_RIVALS, RIVALS, ROUND_TRIP_RIVALS
 from benchmarks.runner.results import Results
 
 
@@ -27,15 +27,14 @@ class Row:
 
     def values(self, results: Results) -> dict[str, float]:
         """The median of each peer that was measured, Farside first."""
-        figures = {peer: results.figure(peer, self.figure) for peer in (self.ours, *self.peers)}
-        return {peer: figure.value for peer, figure in figures.items() if figure}
+        return results.medians(self.figure, (self.ours, *self.peers))
 
     def unit(self, results: Results) -> str:
         return next(f.unit for peer in (self.ours, *self.peers) if (f := results.figure(peer, self.figure)))
 
     def lead(self, results: Results, goal: Goal) -> tuple[str, float] | None:
         """The best of the goal's peers that were measured, and how many times better Farside is."""
-        values = self.values(results)
+        values = results.medians(self.figure, (self.ours, *goal.peers))
         if self.ours not in values:
             return None
         power = -1 if self.lower_is_better else 1
@@ -47,36 +46,57 @@ def _against(peer: str, times: float | None = None) -> Goal:
     return Goal((peer,), times)
 
 
-_WAYS = {"up": "up", "across": "worker to worker", "down": "down"}
-_TRAINERS = ("tensorflow", "numpy")
+def _over_tcp(title: str, figure: str, goals: tuple[Goal, ...], peers: tuple[str, ...], lower: bool) -> list[Row]:
+    """The data port's row, and with no target those of TLS and of gRPC alone."""
+    return [
+        Row(f"{title}, over TCP", figure, goals, peers, "farside-tcp", lower),
+        Row(f"{title}, over TLS", figure, (_against("farside-tcp"),), (), "farside-tls", lower),
+        Row(f"{title}, gRPC only", figure, (_against("farside-tcp"),), (), "farside-grpc", lower),
+    ]
 
-ROWS = (
-    Row("Chain of dependent adds", "chain", (Goal(RIVALS, 50), _against("tensorflow", 30))),
-    Row("One add and its fetch", "round trip", (Goal(RIVALS, 1.5), _against("tensorflow", 2)), lower_is_better=True),
-    Row("Chain of dependent adds, over TCP", "chain", (_against("tensorflow", 30),), ("tensorflow",), "farside-grpc"),
-    Row(
-        "One add and its fetch, over TCP",
-        "round trip",
-        (_against("tensorflow", 2),),
-        ("tensorflow",),
-        "farside-grpc",
-        True,
-    ),
+
+_CHAIN, _TRIP, _SUM = "Chain of dependent adds", "One add and its fetch", "all_reduce of 64 MiB"
+_WAYS = {"up": "256 MiB up", "across": "256 MiB worker to worker", "down": "256 MiB down"}
+_TRAINERS = ("tensorflow", "numpy")
+_SMALL = (*RIVALS, "ray-compiled", "monarch")
+_CHAIN_TCP = ("tensorflow", "torch-tcp", "ray", "monarch-tcp", "dask")
+_TRIP_TCP = (*_CHAIN_TCP, "ray-compiled-tcp")
+_LARGE_TCP = ("tensorflow", "torch-tcp", "dask", "socket")
+# A lead of 1 / 1.5 over our own figure on one host is a time 1.5 times as long.
+_TRIP_GOALS = (_against("farside", 1 / 1.5), _against("tensorflow", 2), Goal(_TRIP_TCP, None))
+_LARGE_GOALS = (_against("dask", 1), _against("tensorflow", 2), _against("socket", 0.5))
+
+BETWEEN_MACHINES = (
+    *_over_tcp(_CHAIN, "chain", (_against("tensorflow", 30), Goal(_CHAIN_TCP, None)), _CHAIN_TCP, lower=False),
+    *_over_tcp(_TRIP, "round trip", _TRIP_GOALS, _TRIP_TCP, lower=True),
+    *(row for name, way in _WAYS.items() for row in _over_tcp(way, name, _LARGE_GOALS, _LARGE_TCP, lower=False)),
+    *_over_tcp(_SUM, "all_reduce", (_against("torch", 1),), ("torch",), lower=True),
+)
+ONE_HOST = (
+    Row(_CHAIN, "chain", (Goal(CHAIN_RIVALS, 50), _against("tensorflow", 30)), _SMALL),
+    Row(_TRIP, "round trip", (Goal(ROUND_TRIP_RIVALS, 1.5), _against("tensorflow", 2)), _SMALL, lower_is_better=True),
     Row("Training step, eager", "eager", (_against("tensorflow", 20),), _TRAINERS),
     Row("Training step, traced", "traced", (_against("tensorflow", 2.5),), _TRAINERS),
-    *(Row(f"256 MiB {way}, one host", name, (_against("dask", 1.5), _against("ray"))) for name, way in _WAYS.items()),
-    *(
-        Row(
-            f"256 MiB {way}, over TCP",
-            name,
-            (_against("tensorflow", 2), _against("socket", 0.5)),
-            ("tensorflow", "torch-tcp", "dask", "socket"),
-            ours="farside-grpc",
-        )
-        for name, way in _WAYS.items()
-    ),
+    *(Row(way, name, (_against("dask", 1.5), _against("ray"))) for name, way in _WAYS.items()),
+    Row(_SUM, "all_reduce", (_against("torch", 1),), ("torch",), lower_is_better=True),
     Row("Start to first result", "start", (Goal(RIVALS, 3),), lower_is_better=True),
     Row("Idle worker, resident", "idle worker", (Goal(RIVALS, 1),), lower_is_better=True),
-    Row("all_reduce of 64 MiB, one host", "all_reduce", (_against("torch", 1),), ("torch",), lower_is_better=True),
-    Row("all_reduce of 64 MiB, over TCP", "all_reduce", (_against("torch"),), ("torch",), "farside-grpc", True),
 )
+ROWS = (*BETWEEN_MACHINES, *ONE_HOST)
+
+_SHARED, _UNIX = "shared memory", "Unix socket"
+_SMALL_PATHS = {"farside": _UNIX, "torch": _SHARED, "ray-compiled": _SHARED, "monarch": _UNIX}
+_LARGE_PATHS = {"farside": _SHARED, "torch": "direct copy", "ray": _SHARED}
+# For each figure that moves data, the peers that do not move it over TCP.
+_PATHS = {
+    **dict.fromkeys(("chain", "round trip", "eager", "traced"), _SMALL_PATHS),
+    **dict.fromkeys(_WAYS, _LARGE_PATHS),
+    "all_reduce": {"farside": _SHARED},
+}
+
+
+def path_of(peer: str, figure: str) -> str | None:
+    """What carries a peer's traffic in a figure, if the figure is about traffic."""
+    if figure not in _PATHS or peer == "numpy":
+        return None
+    return {"farside-tls": "TLS", "farside-grpc": "gRPC", **_PATHS[figure]}.get(peer, "TCP")

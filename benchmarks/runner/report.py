@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchmarks.job import Figure
-from benchmarks.runner.catalog import PEERS
-from benchmarks.runner.comparisons import ROWS
+from benchmarks.runner.catalog import PEERS, system_of
+from benchmarks.runner.comparisons import BETWEEN_MACHINES, ONE_HOST, ROWS, Row, path_of
 from benchmarks.runner.results import Results
 
 _COMPARED = {row.figure for row in ROWS}
@@ -36,21 +36,35 @@ def number(value: float) -> str:
 
 
 def report(results: Results, markdown: bool) -> str:
-    tables = [_peers(results), _leads(results), _alone(results), _forms(results), _failures(results)]
+    tables = [
+        _peers("Between machines: every peer over TCP, on loopback", BETWEEN_MACHINES, results),
+        _peers("On one host: every peer on its default path", ONE_HOST, results),
+        _leads(results),
+        _alone(results),
+        _forms(results),
+        _failures(results),
+    ]
     parts = [table.markdown() if markdown else table.text() for table in tables if table.rows]
     warning = ["A quick run: sizes are cut and nothing is repeated, so it shows only that the workloads work."]
     return "\n\n".join([results.setting, *parts, *(warning if results.quick else [])])
 
 
-def _peers(results: Results) -> Table:
-    measured = {row: {peer.partition("-")[0]: value for peer, value in row.values(results).items()} for row in ROWS}
-    columns = [peer for peer in PEERS if any(peer in values for values in measured.values())]
-    rows = [
-        [f"{row.title}, {row.unit(results)}", *(number(values[peer]) if peer in values else "" for peer in columns)]
-        for row, values in measured.items()
-        if values
+def _peers(title: str, rows: tuple[Row, ...], results: Results) -> Table:
+    measured = {
+        row: {system_of(peer): _cell(row, peer, value) for peer, value in row.values(results).items()} for row in rows
+    }
+    columns = [peer for peer in PEERS if any(peer in cells for cells in measured.values())]
+    lines = [
+        [f"{row.title}, {row.unit(results)}", *(cells.get(peer, "") for peer in columns)]
+        for row, cells in measured.items()
+        if cells
     ]
-    return Table("Beside the peers", ["Workload", *(PEERS[peer] for peer in columns)], rows)
+    return Table(title, ["Workload", *(PEERS[peer] for peer in columns)], lines)
+
+
+def _cell(row: Row, peer: str, value: float) -> str:
+    path = path_of(peer, row.figure)
+    return f"{number(value)} ({path})" if path and row in ONE_HOST else number(value)
 
 
 def _leads(results: Results) -> Table:
@@ -59,13 +73,14 @@ def _leads(results: Results) -> Table:
         for goal in row.goals:
             if lead := row.lead(results, goal):
                 peer, times = lead
-                complete = set(goal.peers) <= set(row.values(results))
+                complete = len(results.medians(row.figure, goal.peers)) == len(goal.peers)
                 against = PEERS[peer] + (
                     "" if len(goal.peers) == 1 else ", the best" + " of those run" * (not complete)
                 )
-                target = ["", ""] if goal.times is None else [f"{goal.times:g}x", _verdict(times >= goal.times)]
-                rows.append([row.title, against, f"{number(times)}x", *target])
-    return Table("Farside's lead", ["Workload", "Against", "Lead", "Target", "Reached"], rows)
+                paths = dict.fromkeys(path_of(each, row.figure) or "" for each in (row.ours, peer))
+                target = ["", ""] if goal.times is None else [f"{number(goal.times)}x", _verdict(times >= goal.times)]
+                rows.append([row.title, " against ".join(paths), against, f"{number(times)}x", *target])
+    return Table("Farside's lead", ["Workload", "Path", "Against", "Lead", "Target", "Reached"], rows)
 
 
 def _alone(results: Results) -> Table:

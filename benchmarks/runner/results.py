@@ -39,6 +39,10 @@ class Results:
         found = (f for outcome in self.outcomes if outcome.peer == peer for f in outcome.figures if f.name == name)
         return next(found, None)
 
+    def medians(self, name: str, peers: Iterable[str]) -> dict[str, float]:
+        """A figure's value for each of these peers that was measured."""
+        return {peer: figure.value for peer in peers if (figure := self.figure(peer, name))}
+
     @property
     def failed(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.failure]

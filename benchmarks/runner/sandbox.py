@@ -27,6 +27,12 @@ exit  # the shell stays as process 1, to reap orphans
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, Ray then takes loopback and looks for no route out
+    # Monarch's tracing and metrics would slow every message.
+    "ENABLE_OTEL_METRICS": "false",
+    "ENABLE_OTEL_TRACING": "false",
+    "ENABLE_RECORDER_TRACING": "false",
+    "MONARCH_FILE_LOG": "error",
+    "MONARCH_PYTHON_LOG_TRACING": "0",
     "CUDA_VISIBLE_DEVICES": "",
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "SCIPY_ARRAY_API": "1",
@@ -34,8 +40,14 @@ _ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "PYTHONPATH": str(ROOT),
 }
-# Without cached bytecode, a checkout would start more slowly than an installed package.
-_UNSET = {"PYTHONDONTWRITEBYTECODE", "TF_CONFIG", "RAY_ADDRESS", "DASK_SCHEDULER_ADDRESS", "FARSIDE_SHARED_MEMORY"}
+_UNSET = {
+    "PYTHONDONTWRITEBYTECODE",  # without cached bytecode, a checkout would start more slowly than an installed package
+    "TF_CONFIG",
+    "RAY_ADDRESS",
+    "DASK_SCHEDULER_ADDRESS",
+    "FARSIDE_SHARED_MEMORY",
+    "FARSIDE_DATA_PORT",
+}
 
 
 def _isolated(command: Sequence[str | Path]) -> list[str | Path]:

@@ -1,4 +1,8 @@
-"""The add chain and the eager training loop, with 20 ms of delay each way."""
+"""The add chain and the eager training loop, with 20 ms of delay each way.
+
+Traffic through a proxy keeps to gRPC. So on `farside-tcp` the delayed side loses the data port too, and only
+`farside-grpc` shows the cost of the delay alone.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ from collections.abc import Iterator
 import farside as far
 from benchmarks import training
 from benchmarks.job import Figure, Job
-from benchmarks.peers.farside_peer import add_chain, without_shared_memory
+from benchmarks.peers.farside_peer import add_chain
+from benchmarks.tools import transports
 from benchmarks.tools.children import daemon, proxy
 from benchmarks.tools.timing import Loop, in_turns, middle_turn, ratios, timed
 from benchmarks.training.on_farside import Model
@@ -27,7 +32,7 @@ def _training(device: str) -> Loop:
 
 
 def delay(job: Job) -> Iterator[Figure]:
-    without_shared_memory()
+    transports.use(job.peer)
     with (
         daemon("127.0.0.1:0") as near,
         daemon("127.0.0.1:0") as distant,

@@ -5,11 +5,13 @@ from click.testing import CliRunner
 
 from benchmarks import training
 from benchmarks.job import Figure
-from benchmarks.runner.catalog import WORKLOADS
+from benchmarks.runner.catalog import CHAIN_RIVALS, PEERS, WORKLOADS
 from benchmarks.runner.cli import main
+from benchmarks.runner.comparisons import BETWEEN_MACHINES, path_of
 from benchmarks.runner.environments import ROOT
 from benchmarks.runner.report import report
 from benchmarks.runner.results import Outcome, Results
+from benchmarks.tools import transports
 from benchmarks.tools.timing import expect
 
 
@@ -21,7 +23,7 @@ def results_of(name, unit, **samples):
 def test_a_rate_is_set_against_the_fastest_peer_by_medians():
     results = results_of("chain", "ops/s", farside=[1, 400, 900], tensorflow=[5], torch=[4], ray=[10], dask=[1])
     text = report(results, markdown=True)
-    assert "| Ray, the best | 40x | 50x | NO |" in text
+    assert "| Ray, the best of those run | 40x | 50x | NO |" in text
     assert "| TensorFlow | 80x | 30x | yes |" in text
 
 
@@ -63,3 +65,44 @@ def test_training_that_skips_a_step_fails():
 def test_the_method_of_every_workload_is_documented():
     page = (ROOT / "benchmarks" / "README.md").read_text()
     assert [name for name in WORKLOADS if f"`{name}`" not in page and f"## The {name}" not in page] == []
+
+
+@pytest.mark.parametrize("peer", ["ray-compiled", "monarch", "torch-tcp"])
+def test_every_peer_of_the_small_ops_can_be_the_best(peer):
+    results = results_of("chain", "ops/s", **{**dict.fromkeys(CHAIN_RIVALS, (1,)), "farside": [400], peer: [20]})
+    assert f"| {PEERS[peer]}, the best | 20x | 50x | NO |" in report(results, markdown=True)
+
+
+@pytest.mark.parametrize(("over_tcp", "verdict"), [(0.29, "yes"), (0.31, "NO")])
+def test_a_round_trip_over_tcp_may_take_half_as_long_again_as_on_one_host(over_tcp, verdict):
+    text = report(results_of("round trip", "ms", **{"farside": [0.2], "farside-tcp": [over_tcp]}), markdown=True)
+    assert f"| TCP against Unix socket | Farside | {0.2 / over_tcp:.3g}x | 0.667x | {verdict} |" in text
+
+
+@pytest.mark.parametrize(("figure", "peer", "name"), [("up", "dask", "Dask"), ("all_reduce", "torch", "torch")])
+def test_only_the_data_port_has_a_target_between_machines(figure, peer, name):
+    peers = ["farside-tcp", "farside-tls", "farside-grpc", peer]
+    text = report(results_of(figure, "units", **{peer: [2] for peer in peers}), markdown=True)
+    assert f"over TCP | TCP | {name} | 1x | 1x | yes |" in text
+    assert "over TLS | TLS against TCP | Farside, TCP | 1x |  |  |" in text
+    assert "gRPC only | gRPC against TCP | Farside, TCP | 1x |  |  |" in text
+
+
+def test_a_row_on_one_host_names_each_path():
+    results = results_of("chain", "ops/s", **{"farside": [9], "ray": [1], "ray-compiled": [3]})
+    assert "| 9 (Unix socket) | 1 (TCP) | 3 (shared memory) |" in report(results, markdown=True)
+
+
+def test_no_peer_between_machines_takes_a_path_of_one_host():
+    assert {path_of(peer, row.figure) for row in BETWEEN_MACHINES for peer in row.peers} == {"TCP"}
+
+
+def test_one_run_of_the_table_measures_every_transport():
+    for name in ("chain", "round-trip", "transfer", "all-reduce"):
+        assert WORKLOADS[name].group == "table"
+        assert set(transports.ENVIRONMENTS) <= set(WORKLOADS[name].peers)
+
+
+def test_every_peer_is_documented():
+    page = (ROOT / "benchmarks" / "README.md").read_text()
+    assert [peer for peer in PEERS if f"| `{peer}` |" not in page] == []
