@@ -40,5 +40,5 @@ def daemon(address: str, *flags: str, **environment: str) -> Child:
     return Child("farside_server", "worker", *flags, **environment)
 
 
-def proxy(target: str, delay: float = 0.0) -> Child:
+def proxy(target: str, delay: float) -> Child:
     return Child("benchmarks.tools.proxy", target, str(delay))

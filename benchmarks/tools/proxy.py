@@ -1,10 +1,9 @@
-"""A TCP proxy on loopback, as a process. It delays every byte, each way, and cuts its connections on SIGUSR1."""
+"""A TCP proxy on loopback, as a process. It delays every byte, each way."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import signal
 import sys
 
 from benchmarks.tools.ports import port_of
@@ -15,7 +14,7 @@ _READS_IN_FLIGHT = 4096
 async def _forward(source: asyncio.StreamReader, sink: asyncio.StreamWriter, delay: float) -> None:
     """Reading goes on while earlier bytes wait, so the delay costs latency and not bandwidth."""
     clock = asyncio.get_running_loop().time
-    waiting: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_READS_IN_FLIGHT if delay else 4)
+    waiting: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_READS_IN_FLIGHT)
 
     async def read() -> None:
         with contextlib.suppress(OSError):
@@ -37,24 +36,14 @@ async def _forward(source: asyncio.StreamReader, sink: asyncio.StreamWriter, del
 
 
 async def _serve(target: str, delay: float) -> None:
-    ends: set[asyncio.StreamWriter] = set()
-
     async def join(from_near: asyncio.StreamReader, to_near: asyncio.StreamWriter) -> None:
         try:
             from_far, to_far = await asyncio.open_connection("127.0.0.1", port_of(target))
         except OSError:
             to_near.close()
             return
-        ends.update((to_near, to_far))
         await asyncio.gather(_forward(from_near, to_far, delay), _forward(from_far, to_near, delay))
-        ends.difference_update((to_near, to_far))
 
-    def cut() -> None:
-        for end in ends:
-            if not end.is_closing():
-                end.transport.abort()
-
-    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, cut)
     server = await asyncio.start_server(join, "127.0.0.1", 0)
     print(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
     await server.serve_forever()

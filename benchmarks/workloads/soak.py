@@ -21,25 +21,26 @@ from concurrent.futures import ThreadPoolExecutor
 
 import farside as far
 from benchmarks.job import Figure, Job
-from benchmarks.tools import memory
-from benchmarks.tools.children import daemon, proxy
+from benchmarks.tools import memory, transports
+from benchmarks.tools.children import daemon
+from benchmarks.tools.cutting import cut_connections
 from benchmarks.tools.ports import free_addresses
 from benchmarks.workloads.soak_client import Client
 
 _HEARTBEAT_SECONDS = 3.0
 _HANG_SECONDS = 45.0
+_TRANSPORTS = ("farside", "farside-tcp", "farside-grpc")  # one for each worker
 _LIMIT_MIB = 320
 _UNCOUNTED_MIB = 150  # the process itself and its buffers, as docs/memory.md says
 
 
 class _Target:
-    """A worker behind a proxy, through which its peers reach it too."""
+    """A worker that comes back at the same address."""
 
     def __init__(self, stack: contextlib.ExitStack, data_dir: str, **environment: str) -> None:
         (address,) = free_addresses(1)
         flags = ("--memory-limit", f"{_LIMIT_MIB}MiB", "--data-dir", data_dir)
         self.worker = stack.enter_context(daemon(address, *flags, **environment))
-        self.proxy = stack.enter_context(proxy(address))
         self.lives = 0
         self._peak = 0.0
 
@@ -63,7 +64,7 @@ class _Target:
 
     def cut(self, chance: random.Random) -> None:
         for _ in range(chance.randint(1, 5)):
-            self.proxy.process.send_signal(signal.SIGUSR1)
+            print(f"cut {cut_connections(self.worker.process.pid)} connections of {self.worker.address}")
             time.sleep(chance.uniform(0.01, 0.3))
 
 
@@ -73,8 +74,8 @@ def soak(job: Job) -> Iterator[Figure]:
     hangs = errors_of_cuts = 0
     with contextlib.ExitStack() as stack:
         data = stack.enter_context(tempfile.TemporaryDirectory())
-        targets = [_Target(stack, data), _Target(stack, data), _Target(stack, data, FARSIDE_SHARED_MEMORY="0")]
-        context = far.connect([target.proxy.address for target in targets], heartbeat_timeout=_HEARTBEAT_SECONDS)
+        targets = [_Target(stack, data, **transports.ENVIRONMENTS[peer]) for peer in _TRANSPORTS]
+        context = far.connect([target.worker.address for target in targets], heartbeat_timeout=_HEARTBEAT_SECONDS)
         stop = threading.Event()
         lives = {
             str(device): lambda t=target: t.lives for device, target in zip(context.devices(), targets, strict=True)
