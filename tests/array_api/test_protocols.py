@@ -236,3 +236,8 @@ def test_execute_by_name(context):
     total = far.execute("sum", np.ones((2, 3)), axis=0, device=WORKER)
     assert (total.tolist(), str(total.device)) == ([2, 2, 2], WORKER)
     assert [part.tolist() for part in far.execute("unique_counts", total)] == [[2], [3]]
+
+
+def test_an_extended_precision_scalar_serves_as_an_attribute(context):
+    x = far.asarray([1.0, 3.0], device=WORKER)
+    assert float(far.var(x, correction=np.longdouble(1))) == 2

@@ -508,6 +508,8 @@ def plain(value: Any) -> Any:
     """NumPy's scalars as Python's, and sequences as tuples."""
     if isinstance(value, tuple | list | range):
         return tuple([item if type(item) is int else plain(item) for item in value])
+    if isinstance(value, np.longdouble | np.clongdouble):  # `tolist` gives these back as they are
+        return complex(value) if isinstance(value, np.clongdouble) else float(value)
     return plain(value.tolist()) if isinstance(value, np.generic | np.ndarray | Tensor) else value
 
 
