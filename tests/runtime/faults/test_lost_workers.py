@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ from support.harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
+from farside.runtime.execution.executor_state import ExecutorState
 from farside.runtime.workers.status import State
 
 
@@ -185,3 +187,31 @@ os.kill({worker.process.pid}, signal.{fate})
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=10)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_late_news_of_a_lost_worker_spares_its_replacement(fleet, gate, monkeypatch):
+    survivor, victim, replacement = fleet.workers(3)
+    context = fleet.connect(survivor, victim)
+    assert float(far.asarray(1.0, device=W0)) == 1
+    held, go_on, on_worker_lost = threading.Event(), threading.Event(), ExecutorState.on_worker_lost
+
+    def hold_the_first(*arguments):
+        if not held.is_set():
+            held.set()
+            go_on.wait(30)
+        on_worker_lost(*arguments)
+
+    monkeypatch.setattr(ExecutorState, "on_worker_lost", hold_the_first)
+    victim.kill()
+    assert held.wait(20)
+    try:
+        updating = in_thread(lambda: context.update([survivor.address, replacement.address]))
+        eventually(lambda: context.check_alive(W1), "the replacement to be a member")
+        slow = gate()
+        copy = slow(far.asarray(2.0, device=W1)).to_device(W0)
+    finally:
+        go_on.set()
+    updating.result()
+    assert context.check_alive(W0)  # so it has all that it was told of the victim
+    slow.open()
+    assert float(copy) == 2

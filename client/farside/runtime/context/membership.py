@@ -74,9 +74,8 @@ class Membership:
         self._signal.notify()
 
     def on_outage(self, worker: RemoteWorker, reason: str) -> None:
-        if worker in self._roster.workers:  # one that was only dialled may have the name of a member
-            for executor in self._executors.all:
-                executor.on_worker_lost(worker, reason)
+        for executor in self._executors.all:
+            executor.on_worker_lost(worker, reason)
 
     def on_undelivered(self, undelivered: pb.Undelivered) -> None:
         self._roster.forward(undelivered)
@@ -169,6 +168,7 @@ class Membership:
 
     def _publish(self, workers: tuple[RemoteWorker, ...]) -> None:
         with self._lock:
+            self._roster.workers = workers  # before an op can be issued to a new one; see `on_worker_lost`
             devices = []
             for worker in workers:
                 for index, offer in enumerate(worker.welcome.devices):
@@ -176,7 +176,6 @@ class Membership:
                     device = self._devices_by_name.setdefault(name, RemoteDevice(name, self._devices, worker, index))
                     device.worker, device.index = worker, index
                     devices.append(device)
-            self._roster.workers = workers
             self._devices.replace_devices(tuple(devices))
 
     # ---- Ending ----

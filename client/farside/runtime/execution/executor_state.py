@@ -160,6 +160,10 @@ class ExecutorState:
     def on_worker_lost(self, worker: RemoteWorker, reason: str) -> None:
         """Fail what was pending on a worker, and tell the other workers to expect nothing more from it."""
         with self._lock:
+            # The others know a worker by its task's name, which one that was only dialled or has been replaced shares
+            # with a member. Under the lock, no op for that member can be issued between this test and the notices.
+            if worker not in self._services.roster.workers:
+                return
             pending = []
             for epoch in self.epochs.values():
                 if epoch.worker is worker:
