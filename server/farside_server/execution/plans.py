@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,14 +23,6 @@ from farside_server.execution.memory import TENSOR_OVERHEAD
 # An op that allocates no more than this draws on its queue's credit instead of asking the budget.
 SMALL_BYTES = 64 << 10
 _QUICK_BYTES = 4096
-
-
-class Route(enum.IntEnum):
-    """How much of the runner's care an op needs."""
-
-    GENERAL = 0
-    ONE = 1  # one stored input and one small output
-    TWO = 2  # two stored inputs and one small output
 
 
 class Input(NamedTuple):
@@ -60,7 +51,7 @@ class Plan:
     quick: bool = False  # sure to take only microseconds
     counted: bool = True
     runs: int = 0
-    route: int = Route.GENERAL
+    plain_inputs: int = 0  # 1 or 2 if the op only makes one small output from that many stored inputs, or else 0
     first_shape: tuple[int, ...] = ()
     second_shape: tuple[int, ...] = ()
 
@@ -127,5 +118,5 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     plan.quick = moved <= _QUICK_BYTES and backend.small_ops_are_quick and not open_ended
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
     if plain and small and plan.workspace <= SMALL_BYTES and len(specs) in (1, 2):
-        plan.route = int(Route(len(specs)))
+        plan.plain_inputs = len(specs)
         plan.first_shape, plan.second_shape = plan.inputs[0].shape, plan.inputs[-1].shape

@@ -22,7 +22,7 @@ from farside_server.execution.accounts import Event, Totals
 from farside_server.execution.background import Background
 from farside_server.execution.environment import WorkerEnvironment
 from farside_server.execution.heap import return_free_memory
-from farside_server.execution.plans import SMALL_BYTES, Plan, Route, compile_plan
+from farside_server.execution.plans import SMALL_BYTES, Plan, compile_plan
 from farside_server.execution.queue import Inherited, Queue, Stopped
 from farside_server.execution.reassembly import Reassembly, directive_width
 from farside_server.execution.services import Services
@@ -33,7 +33,6 @@ _log = logging.getLogger("farside.worker")
 _MAX_BACKLOG_BYTES = 512 * protocol.MIB
 _CREDIT_BYTES = 4 * SMALL_BYTES
 _QUICK_CODE_BYTES = 512
-_TWO = int(Route.TWO)
 
 
 class Runner:
@@ -141,17 +140,17 @@ class Runner:
             try:
                 if op_id > queue.limit:
                     self._discard(op_id)
-                elif (route := plan.route) and unobserved:
+                elif (count := plan.plain_inputs) and unobserved:
                     self._credit -= plan.charge
                     if self._credit < 0:
                         self._refill(op_id, plan.charge)
                     first = store.get(words[position + 2])
-                    second = store.get(words[position + 1 + route])
+                    second = store.get(words[position + 1 + count])
                     if first is None or second is None:
                         raise _mismatch(plan)
                     if first.shape != plan.first_shape or second.shape != plan.second_shape:
                         raise _mismatch(plan)
-                    store[op_id] = plan.kernel(first, second) if route == _TWO else plan.kernel(first)
+                    store[op_id] = plan.kernel(first, second) if count == 2 else plan.kernel(first)
                     plan.runs += 1
                     queue.done = op_id
                 else:
