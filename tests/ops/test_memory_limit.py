@@ -9,6 +9,7 @@ from support.resident_peaks import status_bytes
 
 import farside as far
 from farside.errors import ResourceExhaustedError
+from farside.runtime.dispatch import copies
 
 MIB = 1 << 20
 
@@ -74,3 +75,19 @@ def test_a_view_is_free_and_its_copies_are_not(fleet):
     x[1] = expected[1] = -1
     np.testing.assert_array_equal(x.numpy(), expected)
     assert row[:2].tolist() == [0, 1]
+
+
+def test_an_upload_has_the_room_of_tensors_that_were_dropped_before_it(fleet, gate, monkeypatch):
+    fleet.connect(fleet.worker("--memory-limit", "64MiB"))
+    data = np.ones(40 << 20, np.uint8)
+    for _ in range(5):
+        far.asarray(data, device=W0).wait()
+    held, catch_up = gate(), copies._catch_up
+    x = far.asarray(data, device=W0)
+    held(far.ones(1, device=W0))
+    del x  # so its release waits behind the gate, which opens once the upload has been refused
+    monkeypatch.setattr(copies, "_catch_up", lambda *arguments: (held.open(), catch_up(*arguments)))
+    x = far.asarray(data, device=W0)
+    with pytest.raises(ResourceExhaustedError):
+        far.asarray(data, device=W0)
+    assert int(far.max(x)) == 1

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import time
 
+from farside.core.errors import ResourceExhaustedError
 from farside.core.tensor_spec import TensorSpec
+from farside.core.waiting import Deadline
 from farside.core.wire import protocol
 from farside.ops.state import RECEIVE, TO_DEVICE
 from farside.runtime.call import Call
@@ -29,6 +31,7 @@ _ALWAYS_INLINE = 64
 _LIGHT = 256
 # Copies between workers take no memory on the client, so this much of them may be in flight.
 _MAX_COPY_BYTES = 1024 * protocol.MIB
+_ROOM_SECONDS = 10.0  # for which an upload that finds no room waits for earlier ops, as a copy between workers does
 
 
 def copy_window(*workers: RemoteWorker, most: int = _MAX_COPY_BYTES) -> int:
@@ -69,9 +72,15 @@ def _upload(handle: LocalHandle, executor: ExecutorState, epoch: Epoch) -> Remot
 
     load = share_of_load(nbytes, copy_window(worker, most=MAX_BYTES_IN_FLIGHT))
     executor.admit(load)
-    began = time.perf_counter()
+    began, deadline = time.perf_counter(), executor.deadline(None)
     try:
-        worker.upload(queue.session, upload, handle.array, executor.deadline(None))
+        try:
+            worker.upload(queue.session, upload, handle.array, deadline)
+        except ResourceExhaustedError:
+            if nbytes > worker.welcome.memory_limit:
+                raise
+            _catch_up(epoch, deadline)
+            worker.upload(queue.session, upload, handle.array, deadline)
         (copy,) = append(executor, epoch, _receive(handle.spec), (), load, queue, adopt)
     except BaseException:
         queue.session.controls.append(adopt(0))  # does nothing if the upload was adopted after all
@@ -79,6 +88,14 @@ def _upload(handle: LocalHandle, executor: ExecutorState, epoch: Epoch) -> Remot
     if (on_transfer := epoch.services.on_transfer) is not None:
         on_transfer("upload", copy, began)
     return copy
+
+
+def _catch_up(epoch: Epoch, deadline: Deadline) -> None:
+    """Let the worker reach the releases in a queue, which an upload overtakes."""
+    last, until = epoch.last, time.monotonic() + _ROOM_SECONDS
+    epoch.worker.hurry()
+    epoch.sequencer.signal.wait_until(lambda: epoch.done >= last or time.monotonic() > until, deadline, "memory")
+    epoch.worker.query(pb.Query.STATUS, deadline)  # whose answer follows the releases after the last op
 
 
 def _usable_in(handle: RemoteHandle, epoch: Epoch) -> bool:
