@@ -92,6 +92,7 @@ class Observer:
         return Report(f"/job:{self._job}/task:{self._index}", self._address, state, reason)
 
     def _look(self) -> Report:
+        until = time.monotonic() + 1.5 * self._dialer.heartbeat_timeout  # as long as `probe` alone may take
         try:
             if (data := probe(self._dialer, self._address)) is None:
                 return self._bare(State.BUSY, "it is alive, but too busy to answer")
@@ -106,8 +107,8 @@ class Observer:
         before, self._previous = self._previous, now
         ops_per_second, bytes_per_second = _rates(before, now)
         if time.monotonic() >= self._survey_at:
-            self._path = survey(self._dialer, self._address)
-            self._survey_at = time.monotonic() + _SURVEY_SECONDS
+            self._path = survey(self._dialer, self._address, until - time.monotonic())
+            self._survey_at = time.monotonic() + _SURVEY_SECONDS * bool(self._path[0])
         return dataclasses.replace(
             self._bare(*self._judge(now)),
             version=now.version,

@@ -148,6 +148,7 @@ class Runner:
                     second = store.get(words[position + 1 + count])
                     if first is None or second is None:
                         raise _mismatch(plan)
+                    # The shapes keep the result small whatever the dtypes are, so those are spared a test here.
                     if first.shape != plan.first_shape or second.shape != plan.second_shape:
                         raise _mismatch(plan)
                     store[op_id] = plan.kernel(first, second) if count == 2 else plan.kernel(first)

@@ -112,6 +112,10 @@ def get_ticket(calls: Calls, address: str, terms: Terms, locality: bytes = b"") 
         raise Obstacle(f"the worker gave no ticket ({error})", _AFTER_CUT) from None
 
 
+def unanswered(ticket: pb.Ticket) -> str:
+    return f"the data port, {ticket.port}, does not answer; a firewall may drop it"
+
+
 def enter(ticket: pb.Ticket, address: str, terms: Terms) -> DataPipe:
     """A connection that the worker has admitted, and on which it has proved itself. Raises `Obstacle`."""
     if obstacle := terms.obstacle or ticket.obstacle:
@@ -128,7 +132,7 @@ def enter(ticket: pb.Ticket, address: str, terms: Terms) -> DataPipe:
             undo.pop_all()
             return pipe
     except TimeoutError:
-        raise Obstacle(f"the data port, {ticket.port}, does not answer; a firewall may drop it") from None
+        raise Obstacle(unanswered(ticket)) from None
     except (OSError, ValueError, OverflowError) as error:
         raise Obstacle(f"the data port, {ticket.port}, cannot be used ({error})") from None
 
