@@ -24,7 +24,8 @@ test: $(VENV)/.installed-test ## Run the tests in two processes; pass options wi
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-integration: $(INTEGRATION_VENV)/.installed ## As root, test with real sshd, Slurm, Ray and more; see .ci/install-programs
-	tests/integration/sealed $(INTEGRATION_VENV)/bin/python -m pytest --timeout 180 tests/integration $(ARGS)
+	tests/integration/sealed $(INTEGRATION_VENV)/bin/python -m pytest --timeout 180 --other-transports \
+		tests/integration tests/runtime/faults $(ARGS)
 
 bench: ## Measure Farside and its peers; choose with ARGS, and see ARGS=--help
 	@$(MAKE) --silent VENV=.venv-bench/farside .venv-bench/farside/.installed-bench >&2

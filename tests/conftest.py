@@ -15,6 +15,10 @@ import farside as far
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--other-transports", action="store_true", help="run the faults on every path but the data port")
+
+
 @pytest.fixture(scope="session")
 def cluster():
     with far.LocalCluster({"worker": 2, "ps": 1}, devices=2) as cluster:

@@ -76,7 +76,7 @@ def test_a_full_worker_shows_its_clients_tensors_memory_and_queue(status, gate):
     expected |= {"devices": ["CPU:0", "CPU:1"], "clients": 1, "live_tensors": 1, "live_bytes": 1 << 20}
     expected |= {"memory_limit": 64 << 20, "queue_depth": 2, "ops_executed": 1}
     assert {key: task[key] for key in expected} == expected
-    row = f"/job:worker/task:0 {server.target} up {far.__version__} 2 CPU 1 1 1 MiB / 64 MiB 2"
+    row = f"/job:worker/task:0 {server.target} up {far.__version__} 2 CPU 1 1 1 MiB / 64 MiB 2 one host"
     assert table.splitlines()[2].split() == row.split()
 
 

@@ -26,8 +26,7 @@ def test_each_worker_binds_only_its_own_address(network, start, tmp_path):
     machines = [network.machine("node-a"), network.machine("node-b")]
     for machine, command in zip(machines, block("clusters.md", "# on node-a").splitlines()[1:], strict=True):
         start(machine, command)
-        (bound,) = machine.listening()
-        assert machine.address in bound
+        assert [machine.address in bound for bound in machine.listening()] == [True, True]  # gRPC's and the data port
     check_transfers(tmp_path / "cluster.yaml")
 
 

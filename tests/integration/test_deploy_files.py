@@ -49,6 +49,10 @@ def check_serves(address, token, process):
     assert process.wait(60) == 0
 
 
+def ports_of(machine):
+    return sorted(int(address.rpartition(":")[2]) for address in machine.listening())
+
+
 def instructions(name):
     return re.findall(rf"^{name} (.*)$", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)
 
@@ -69,8 +73,11 @@ def test_the_dockerfile_copies_all_that_a_build_needs(tmp_path):
 
 def test_the_images_command_serves_the_exposed_port(network, serve, token):
     command = [word for name in ("ENTRYPOINT", "CMD") for word in json.loads(*instructions(name))]
-    (port,) = instructions("EXPOSE")
-    check_serves(f"container:{port}", token, serve(network.machine("container"), command, FARSIDE_TOKEN=token))
+    ports, container = [int(port) for port in str.split(*instructions("EXPOSE"))], network.machine("container")
+    process = serve(container, command, FARSIDE_TOKEN=token)
+    assert ports_of(container) == ports
+    assert all(f"--publish {port}:{port}" in block("deploy.md", "docker run") for port in ports)
+    check_serves(f"container:{ports[0]}", token, process)
 
 
 @pytest.fixture
@@ -111,6 +118,8 @@ def test_the_pods_answer_their_probes_and_the_manuals_client(applied, network, s
     for index in range(spec["replicas"]):
         pod = network.machine(f"{name}-{index}.{spec['serviceName']}")
         serve(pod, [*json.loads(*instructions("ENTRYPOINT")), *arguments])
+        assert ports_of(pod) == [port["containerPort"] for port in container["ports"]]
+        assert ports_of(pod) == [port["port"] for port in applied["Service"]["spec"]["ports"]]
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             target = f"{pod.address}:{container[probe]['grpc']['port']}"
             with grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel:
@@ -137,6 +146,7 @@ def test_the_units_command_serves(unit, flags, network, serve, token, tmp_path):
     line = shlex.split(settings["Environment"])[0] if flags == "the unit's" else block("deploy.md", "FARSIDE_FLAGS")
     name, value = line.replace(f"/var/lib/{settings['StateDirectory']}", str(tmp_path)).split("=", 1)
     env = {name: value, "CREDENTIALS_DIRECTORY": str(tmp_path)}
-    check_serves(
-        "node-a:2222", token, serve(network.machine("node-a"), ["sh", "-c", f"exec {settings['ExecStart']}"], **env)
-    )
+    machine = network.machine("node-a")
+    process = serve(machine, ["sh", "-c", f"exec {settings['ExecStart']}"], **env)
+    assert ports_of(machine) == [2222, 3222]
+    check_serves("node-a:2222", token, process)

@@ -100,10 +100,9 @@ def test_workers_bind_where_the_login_arrived_and_are_dialled_by_name(nodes):
         for machine, address in zip(nodes, cluster.cluster["worker"].values(), strict=True):
             name, port = address.split(":")
             assert name == machine.name
-            assert {end.replace("[::ffff:", "").replace("]", "") for end in machine.listening()} == {
-                f"{machine.address}:22",
-                f"{machine.address}:{port}",
-            }
+            bound = {end.replace("[::ffff:", "").replace("]", "") for end in machine.listening()}
+            (data_port,) = bound - {f"{machine.address}:22", f"{machine.address}:{port}"}
+            assert (len(bound), data_port.rpartition(":")[0]) == (3, machine.address)
         check_transfers(cluster)
 
 

@@ -123,5 +123,5 @@ def test_reflection_describes_every_service_that_it_lists():
         database = ProtoReflectionDescriptorDatabase(channel)
         pool = DescriptorPool(database)
         methods = {name: set(pool.FindServiceByName(name).methods_by_name) for name in database.get_services()}
-    assert methods["farside.Worker"] == {"Session", "Deliver", "Put", "Get"}
+    assert methods["farside.Worker"] == {"Session", "Deliver", "Put", "Get", "Admit"}
     assert methods["farside.Insight"] == {"Describe"}

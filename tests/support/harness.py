@@ -12,12 +12,22 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import farside as far
+from farside.transport.grpc.probe import probe
+from farside_protos import insight_pb2
 
 W0 = "/job:worker/replica:0/task:0/device:CPU:0"
 W1 = "/job:worker/replica:0/task:1/device:CPU:0"
+
+ONE_HOST, DATA_PORT, GRPC = "one host", "data port", "gRPC"
+TRANSPORTS = {
+    ONE_HOST: {"FARSIDE_SHARED_MEMORY": "1", "FARSIDE_DATA_PORT": "0"},
+    DATA_PORT: {"FARSIDE_SHARED_MEMORY": "0", "FARSIDE_DATA_PORT": "0"},
+    GRPC: {"FARSIDE_SHARED_MEMORY": "0", "FARSIDE_DATA_PORT": "off"},
+}
 
 
 def eventually(condition, what, timeout=20):
@@ -26,6 +36,39 @@ def eventually(condition, what, timeout=20):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
         time.sleep(0.005)
     return result
+
+
+def choose_transport(monkeypatch, transport):
+    """For this process and those that it starts."""
+    for name, value in TRANSPORTS[transport].items():
+        monkeypatch.setenv(name, value)
+
+
+def describe(context, address):
+    """What a worker says to `farside status`, when it is asked with this context's credentials."""
+    dialer = context._state.membership._dialer.with_heartbeat(20)
+    return insight_pb2.Description.FromString(probe(dialer, address))
+
+
+def paths(context, address):
+    """The worker's paths by their other ends: its clients' labels, and the tasks that it has sent to."""
+    return {path.other: path for path in describe(context, address).paths}
+
+
+def await_transport(context, addresses, transport):
+    """Wait until these workers say that all their clients are on it. A session begins on gRPC."""
+
+    def found():
+        for worker in context._state.roster.workers:
+            context.worker_status(worker.task)  # a session moves with its next message
+        every = [path for address in addresses for path in paths(context, address).values()]
+        return [path for path in every if path.other.startswith("client")]
+
+    def settled():
+        clients = found()
+        return clients and all(path.name == transport and (path.reason or transport == ONE_HOST) for path in clients)
+
+    eventually(settled, lambda: f"every client to be on {transport}: {found()}")
 
 
 class in_thread:
@@ -97,6 +140,12 @@ class WorkerProcess:
         self.address = line.split()[-1]
         return self
 
+    @property
+    def data_address(self):
+        """That of its data port, or None."""
+        pattern = r"the data port is (\S+)|there is no data port"
+        return eventually(lambda: re.findall(pattern, self.log.read_text()), "the worker's log")[-1] or None
+
     def restart(self):
         self.kill()
         self.spawn()
@@ -130,6 +179,7 @@ class WorkerProcess:
 class Fleet:
     def __init__(self, folder):
         self.folder = folder
+        self.transport = None  # if set, `connect` waits until the workers say that the client is on it
         self._cleanup = contextlib.ExitStack()
         self._contexts = []
         self._count = 0
@@ -154,14 +204,64 @@ class Fleet:
         self._cleanup.callback(proxy.close)
         return proxy
 
+    def link(self, worker):
+        link = Link(worker, self.transport)
+        self._cleanup.callback(link.close)
+        return link
+
     def connect(self, *targets, **options):
         self._contexts.append(far.connect([target.address for target in targets], **options))
+        if self.transport is not None:
+            addresses = [getattr(target, "worker", target).address for target in targets]
+            await_transport(self._contexts[-1], addresses, self.transport)
         return self._contexts[-1]
 
     def close(self):
         with self._cleanup, contextlib.ExitStack() as stack:
             for context in self._contexts:
                 stack.callback(context.close, timeout=20)
+
+
+class Link:
+    """Proxies in front of both ports of a worker, on its own port numbers, so that callers keep their transport.
+
+    On one host a session's messages and the largest tensors pass neither, but they stop when their gRPC call does.
+    """
+
+    def __init__(self, worker, transport):
+        self.worker, self.transport = worker, transport
+        self.grpc = Proxy(worker.address, same_port=True)
+        self.data = worker.data_address and Proxy(worker.data_address, same_port=True)
+        self.address = self.grpc.address
+        self.proxies = [proxy for proxy in (self.grpc, self.data) if proxy]
+        self.messages = self.data if transport == DATA_PORT else self.grpc  # what a session depends on
+        self.tensors = self.grpc if transport == GRPC else self.data  # what a transfer of `largest` bytes crosses
+        self.largest = (7 if transport == ONE_HOST else 24) << 20
+
+    def warm(self, source=None, target=W0):
+        """Make transfers until a connection is ready for the next: downloads from `target`, or copies to it."""
+        x = far.ones(300_000, dtype=np.uint8, device=source or target)
+
+        def crosses():
+            before = self.tensors.carried
+            x.to_device(target).wait() if source else x.numpy()
+            return self.tensors.carried >= before + x.size
+
+        eventually(crosses, f"a transfer on {self.transport}")
+
+    def go_down(self):
+        for proxy in self.proxies:
+            proxy.accepting = False
+        for proxy in self.proxies:
+            proxy.cut()
+
+    def come_back(self):
+        for proxy in self.proxies:
+            proxy.accepting = True
+
+    def close(self):
+        for proxy in self.proxies:
+            proxy.close()
 
 
 class Proxy:
@@ -176,8 +276,12 @@ class Proxy:
         self.flowing = threading.Event()
         self.flowing.set()
         self.stall_at = None  # stop flowing once this many bytes have been carried
+        self.hold_after = None  # bytes in one direction after which a connection waits for `release`, while others flow
+        self.held = []
+        self.recorded = None  # if a list, it gets all that passes in each direction of each new connection
+        self._released = threading.Event()
         host, port = target.rsplit(":", 1)
-        self._target = (host, int(port))
+        self.target = (host, int(port))
         self._listener = socket.create_server(("127.0.0.2", int(port)) if same_port else ("127.0.0.1", 0))
         self.address = "{}:{}".format(*self._listener.getsockname())
         self._sockets = set()
@@ -193,7 +297,7 @@ class Proxy:
                 try:
                     if not self.accepting:
                         raise OSError
-                    far_end = socket.create_connection(self._target)
+                    far_end = socket.create_connection(self.target)
                 except OSError:
                     near.close()
                     continue
@@ -204,9 +308,16 @@ class Proxy:
                     self._threads[-1].start()
 
     def _pump(self, source, sink):
-        carried = 0
+        carried, record = 0, None
+        if self.recorded is not None:
+            self.recorded.append(record := bytearray())
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 18):
+                if record is not None:
+                    record += data
+                if (hold_after := self.hold_after) is not None and carried + len(data) > hold_after:
+                    self.held.append(source)
+                    self._released.wait()
                 if self.stall_at is not None and self.carried >= self.stall_at:
                     self.stall_at = None
                     self.flowing.clear()
@@ -228,6 +339,10 @@ class Proxy:
             while source.recv(1 << 18):
                 pass  # a sender that faces a full window would not learn of the cut
 
+    def release(self):
+        self.hold_after = None
+        self._released.set()
+
     def swallow(self):
         """Drop all that the present connections carry, without closing them. New ones work."""
         self._swallowed = set(self._sockets)
@@ -244,6 +359,7 @@ class Proxy:
         self._threads[0].join()
         self._listener.close()
         self.flowing.set()
+        self.release()
         self.cut()
         for thread in self._threads:
             thread.join()

@@ -42,13 +42,13 @@ def workers():
     return processes(lambda words: words[1:4] == ["-m", "farside_server", "worker"])
 
 
-def port_of(worker):
-    (port,) = {end.laddr.port for end in worker.net_connections() if end.status == "LISTEN"}
-    return port
+def ports_of(worker):
+    """gRPC's and the data port."""
+    return {end.laddr.port for end in worker.net_connections() if end.status == "LISTEN"}
 
 
 def worker_at(address):
-    (worker,) = [each for each in workers() if address.endswith(f":{port_of(each)}")]
+    (worker,) = [each for each in workers() if int(address.rpartition(":")[2]) in ports_of(each)]
     return worker
 
 
@@ -107,7 +107,8 @@ class Contract:
     def test_an_interface_is_bound_or_the_choices_are_listed(self, launch):
         with launch({"worker": 1}, interface="lo") as cluster:
             (worker,) = workers()
-            assert cluster.cluster == {"worker": {0: f"127.0.0.1:{port_of(worker)}"}}
+            assert cluster.cluster in [{"worker": {0: f"127.0.0.1:{port}"}} for port in ports_of(worker)]
+            assert len(ports_of(worker)) == 2
         with pytest.raises(far.errors.InvalidArgumentError, match=r"no network interface 'ib9'.*lo \(127.0.0.1\)"):
             launch({"worker": 1}, interface="ib9")
 

@@ -135,8 +135,8 @@ def test_a_session_on_the_socket_resumes_when_either_connection_breaks(fleet):
             total = total + np.ones(1000)
         if round_number % 2:
             proxy.cut()
-        elif (stream := connection._stream) and stream._faster:
-            stream._faster.stop()
+        elif (stream := connection._stream) and stream._shortcut:
+            stream._shortcut.stop()
         assert int(total[0]) == 50 * round_number
     assert proxy.connections > 10
     sockets = psutil.Process(worker.process.pid).net_connections

@@ -34,6 +34,7 @@ def test_every_call_needs_the_token_and_it_is_never_shown(fleet):
             lambda: next(channel.stream_stream("/farside.Worker/Session")(iter([b""]))),
             lambda: next(channel.stream_stream("/farside.Worker/Put")(iter([b""]))),
             lambda: next(channel.stream_stream("/farside.Worker/Get")(iter([b""]))),
+            lambda: next(channel.stream_stream("/farside.Worker/Admit")(iter([b""]))),
             lambda: channel.unary_unary("/farside.Worker/Deliver")(b""),
         ]
         for call in calls:
@@ -148,11 +149,11 @@ def test_a_long_error_text_is_cut_to_fit(pair):
 
 
 def test_frequent_pings_are_not_punished(fleet):
-    proxy = fleet.proxy(fleet.worker())
-    fleet.connect(proxy, heartbeat_timeout=0.4)
-    before = proxy.carried
-    eventually(lambda: proxy.carried > before + 3 * 34, "three pings and their answers")
-    assert proxy.connections == 1
+    link = fleet.link(fleet.worker())
+    fleet.connect(link, heartbeat_timeout=0.4)
+    before = link.grpc.carried
+    eventually(lambda: link.grpc.carried > before + 3 * 34, "three pings and their answers")
+    assert link.grpc.connections == link.messages.connections == 1
 
 
 def test_the_memory_limit_holds_for_sizes_that_only_the_worker_can_know(fleet):

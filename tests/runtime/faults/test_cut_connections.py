@@ -12,53 +12,87 @@ import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from support.harness import W0, W1, eventually, in_thread
+from support.harness import GRPC, ONE_HOST, W0, W1, await_transport, describe, eventually, in_thread
 
 import farside as far
 from farside import errors
 from farside.core.traffic import TrafficMeter
 from farside.transport.faults import Broken, Fault
+from farside.transport.tcp import dial
 from farside.transport.transfer import Transfer
 
 
-def test_increments_are_exact_though_the_connection_is_cut_again_and_again(fleet):
-    proxy = fleet.proxy(fleet.worker())
-    context = fleet.connect(proxy)
+@pytest.fixture
+def eager(monkeypatch):
+    """The client goes back to the data port at once, however often it is cut."""
+    monkeypatch.setattr(dial, "_AFTER_CUT", dial.Pauses(0.001, 0.001))
+
+
+def test_increments_are_exact_though_the_connection_is_cut_again_and_again(fleet, eager):
+    link = fleet.link(fleet.worker())
+    context, proxy = fleet.connect(link), link.messages
     counter, total = far.Variable(far.zeros((), dtype=far.int64, device=W0)), far.zeros(2, device=W0)
     context.wait()
     executed, count = context.worker_status(W0).ops_executed, 0
     proxy.cut_every = 9000
     while proxy.cuts < 20:
-        for _ in range(40):
+        for step in range(40):
             counter.assign_add(1)
             total = total + 1
+            if fleet.transport == ONE_HOST and step == count % 39:  # where the proxy has no bytes to count
+                proxy.cut()
         count += 40
         assert total.tolist() == [count, count]
     assert context.worker_status(W0).ops_executed == executed + 2 * count
     assert int(counter) == count
 
 
-def test_cuts_while_the_client_runs_ahead_lose_nothing(fleet):
-    proxy = fleet.proxy(fleet.worker())
-    fleet.connect(proxy)
+def test_cuts_while_the_client_runs_ahead_lose_nothing(fleet, eager):
+    link = fleet.link(fleet.worker())
+    context = fleet.connect(link)
     x = far.zeros(2, device=W0)
     for step in range(20_000):
         x = x + 1
         if step % 2000 == 0:
-            proxy.cut()
+            link.messages.cut()
+        elif step % 2000 == 1000:
+            await_transport(context, [link.worker.address], fleet.transport)
     assert x.tolist() == [20_000, 20_000]
+    assert link.messages.connections > 10
 
 
-def test_large_transfers_resume_where_they_were_cut(fleet):
-    proxies = [fleet.proxy(worker) for worker in fleet.workers(2)]
-    fleet.connect(*proxies)
-    array = np.random.default_rng(0).integers(0, 256, 24 << 20, dtype=np.uint8)
-    for proxy in proxies:
-        proxy.cut_every = 5 << 20
-    result = far.asarray(array, device=W0).to_device(W1).numpy()
-    assert np.array_equal(result, array)
-    assert proxies[0].cuts >= 4
-    assert proxies[1].cuts >= 8
+def test_large_transfers_resume_where_they_were_cut(fleet, eager):
+    links = [fleet.link(worker) for worker in fleet.workers(2)]
+    context = fleet.connect(*links)
+    array = np.random.default_rng(0).integers(0, 256, links[0].largest, dtype=np.uint8)
+    for link in links:
+        link.tensors.cut_every = array.nbytes * 5 // 24
+
+    def resumes(link, warm, transfer):
+        """After a data connection is cut, gRPC may carry all the rest. So it takes several transfers to see as many."""
+        cuts = 0
+        while cuts < 4:
+            warm()
+            before, received = link.tensors.cuts, received_by_all()
+            result = transfer()
+            assert link.tensors.cuts - before >= (4 if fleet.transport == GRPC else 1)
+            assert array.nbytes <= received_by_all() - received < array.nbytes + 100_000
+            assert np.array_equal(result if isinstance(result, np.ndarray) else result.numpy(), array)
+            cuts += link.tensors.cuts - before
+        return result
+
+    def received_by_all():
+        workers = [describe(context, link.worker.address) for link in links]
+        return context.traffic().bytes_received + sum(worker.bytes_received for worker in workers)
+
+    def arrived(x):
+        x.wait()
+        return x
+
+    first, second = links
+    x = resumes(first, first.warm, lambda: arrived(far.asarray(array, device=W0)))
+    y = resumes(second, lambda: second.warm(W0, W1), lambda: arrived(x.to_device(W1)))
+    resumes(second, lambda: second.warm(target=W1), y.numpy)
 
 
 def test_a_transfer_goes_on_while_more_arrives_though_no_more_is_sent():
@@ -74,27 +108,30 @@ def test_a_transfer_goes_on_while_more_arrives_though_no_more_is_sent():
 
 
 def test_a_connection_that_swallows_everything_is_replaced(fleet):
-    proxy = fleet.proxy(fleet.worker())
-    fleet.connect(proxy, heartbeat_timeout=2)
+    link = fleet.link(fleet.worker())
+    fleet.connect(link, heartbeat_timeout=2)
     x = far.ones(2, device=W0)
     x.wait()
-    proxy.swallow()
+    link.messages.swallow()
     assert (x + 1).tolist() == [2, 2]
+    eventually(lambda: link.grpc.connections > 1, "a new stream")
+    assert (x + 2).tolist() == [3, 3]
 
 
 @pytest.mark.parametrize("size", [2, 200_000])
 def test_workers_that_cannot_reach_each_other_are_both_named(fleet, size):
     workers = fleet.workers(2)
     context = fleet.connect(*workers, heartbeat_timeout=1)
-    wall = fleet.proxy(workers[1])
-    wall.accepting = False
+    wall = fleet.link(workers[1])
     context._state.roster.workers[1].peer_address = wall.address
+    wall.warm(W0, W1)
+    wall.go_down()
     x = far.ones(size, device=W0)
     copies = [x.to_device(W1) for _ in range(20)]
     with pytest.raises(errors.UnavailableError, match=f"task:0 cannot send to .*task:1 at {wall.address}"):
         copies[0].numpy()
     far.clear_error()
-    wall.accepting = True
+    wall.come_back()
     assert float(x.to_device(W1)[0]) == 1
 
 
@@ -148,14 +185,15 @@ def test_32_clients_copy_both_ways_while_health_checks_answer(fleet):
 
 
 def test_a_transfer_that_has_outlasted_the_heartbeat_timeout_still_resumes(fleet, monkeypatch):
-    proxy = fleet.proxy(fleet.worker())
-    fleet.connect(proxy, heartbeat_timeout=10)
-    array, ahead = np.arange(4 << 20), [0]
+    link = fleet.link(fleet.worker())
+    fleet.connect(link, heartbeat_timeout=10)
+    link.warm()
+    proxy, array, ahead = link.tensors, np.arange(link.largest // 8), [0]
     monkeypatch.setattr(
         "farside.transport.transfer.time",
         SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0], sleep=time.sleep),
     )
-    proxy.stall_at = 8 << 20
+    proxy.stall_at = proxy.carried + array.nbytes // 4
     upload = in_thread(lambda: far.asarray(array, device=W0))
     eventually(lambda: not proxy.flowing.is_set(), "the transfer to be under way")
     ahead[0] = 3600
@@ -167,12 +205,12 @@ def test_a_transfer_that_has_outlasted_the_heartbeat_timeout_still_resumes(fleet
 @pytest.mark.parametrize("obstacle", ["cut", "busy"])
 def test_close_frees_the_session_despite_an_obstacle(fleet, obstacle):
     worker = fleet.worker()
-    proxy, observer = fleet.proxy(worker), fleet.connect(worker)
-    context = fleet.connect(proxy)
+    link, observer = fleet.link(worker), fleet.connect(worker)
+    context = fleet.connect(link)
     x = far.ones(2, device=W0)
     x.wait()
     if obstacle == "cut":
-        proxy.cut()
+        link.messages.cut()
     else:
         far.execute("test.hold_gil", far.ones(1, device=observer.devices()[0]), seconds=1.6)
         eventually(lambda: not context.check_alive(W0, timeout=0.2), "the kernel to take the GIL")

@@ -54,14 +54,13 @@ def test_a_client_that_is_out_of_touch_gives_way_to_one_that_needs_the_memory(fl
 
 def test_tensors_of_an_expired_lease_say_so(fleet):
     worker = fleet.worker()
-    proxy, observer = fleet.proxy(worker), fleet.connect(worker)
-    context = fleet.connect(proxy, keep_alive=0.1)
+    link, observer = fleet.link(worker), fleet.connect(worker)
+    context = fleet.connect(link, keep_alive=0.1)
     x = far.ones(2, device=W0)
     x.wait()
-    proxy.accepting = False
-    proxy.cut()
+    link.go_down()
     eventually(lambda: observer.worker_status(W0).live_tensors == 0, "the lease to expire")
-    proxy.accepting = True
+    link.come_back()
     with pytest.raises(errors.UnavailableError, match="lease expired"):
         x.numpy()
     eventually(lambda: context.check_alive(W0), "a new session")

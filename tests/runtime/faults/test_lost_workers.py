@@ -20,11 +20,9 @@ def state(tensor):
     return far.debug_info(tensor).state
 
 
-@pytest.mark.parametrize(
-    ("doing", "one_host"), [("idle", 1), ("computing", 1), ("computing", 0), ("sending", 0), ("receiving", 1)]
-)
-def test_a_killed_worker_is_noticed_within_a_second_and_rejoins(fleet, gate, doing, one_host):
-    survivor, victim = fleet.workers(2, FARSIDE_SHARED_MEMORY=str(one_host))
+@pytest.mark.parametrize("doing", ["idle", "computing", "sending", "receiving"])
+def test_a_killed_worker_is_noticed_within_a_second_and_rejoins(fleet, gate, doing):
+    survivor, victim = fleet.workers(2)
     context = fleet.connect(survivor, victim)
     kept, lost = far.arange(2_000_000.0, device=W0), far.arange(2_000_000.0, device=W1)
     context.wait()
@@ -36,10 +34,13 @@ def test_a_killed_worker_is_noticed_within_a_second_and_rejoins(fleet, gate, doi
     elif doing != "idle":
         # The workers reach each other through a proxy that stalls in the middle of the tensor.
         source, target, receiver = (lost, W0, 0) if doing == "sending" else (kept, W1, 1)
-        proxy = fleet.proxy((survivor, victim)[receiver])
-        proxy.stall_at = 4_000_000
-        context._state.roster.workers[receiver].peer_address = proxy.address
-        pending = source.to_device(target)
+        link = fleet.link((survivor, victim)[receiver])
+        context._state.roster.workers[receiver].peer_address = link.address
+        link.warm(source.device, target)
+        proxy, part = link.tensors, source[: min(source.size, link.largest // 8)]
+        context.wait()
+        proxy.stall_at = proxy.carried + 4_000_000
+        pending = part.to_device(target)
         eventually(lambda: not proxy.flowing.is_set(), "the transfer to be under way")
     waits = [] if pending is None else [in_thread(pending.numpy), in_thread(pending.wait)]
 
@@ -76,22 +77,22 @@ def test_a_killed_worker_is_noticed_within_a_second_and_rejoins(fleet, gate, doi
 @pytest.mark.parametrize("direction", ["upload", "download"])
 def test_a_transfer_with_the_client_ends_when_the_worker_is_killed(fleet, direction):
     worker = fleet.worker()
-    proxy = fleet.proxy(worker)
-    fleet.connect(proxy)
-    x = far.ones(4_000_000, device=W0)
+    link = fleet.link(worker)
+    fleet.connect(link)
+    link.warm()
+    proxy, x = link.tensors, far.ones(link.largest // 8, device=W0)
     x.wait()
-    proxy.stall_at = 4_000_000
-    transfer = in_thread(x.numpy if direction == "download" else lambda: far.asarray(np.ones(4_000_000), device=W0))
+    proxy.stall_at = proxy.carried + 4_000_000
+    transfer = in_thread(x.numpy if direction == "download" else lambda: far.asarray(np.ones(x.size), device=W0))
     eventually(lambda: not proxy.flowing.is_set(), "the transfer to be under way")
     worker.kill()
-    proxy.close()
+    link.close()
     with pytest.raises(errors.UnavailableError, match="gone"):
         transfer.result()
 
 
-@pytest.mark.parametrize("one_host", [0, 1])
-def test_a_frozen_worker_is_noticed_and_keeps_its_tensors(fleet, one_host):
-    healthy, frozen = fleet.workers(2, FARSIDE_SHARED_MEMORY=str(one_host))
+def test_a_frozen_worker_is_noticed_and_keeps_its_tensors(fleet):
+    healthy, frozen = fleet.workers(2)
     context = fleet.connect(healthy, frozen, heartbeat_timeout=1.5)
     x = far.arange(3, device=W1)
     x.wait()
@@ -116,27 +117,26 @@ def test_a_frozen_worker_is_noticed_and_keeps_its_tensors(fleet, one_host):
 
 
 def test_ops_that_the_client_gave_up_on_do_not_run_after_a_rejoin(fleet):
-    proxy = fleet.proxy(fleet.worker())
-    context = fleet.connect(proxy, heartbeat_timeout=0.5)
+    link = fleet.link(fleet.worker())
+    context = fleet.connect(link, heartbeat_timeout=0.5)
     x = far.zeros(2, device=W0)
     x.wait()
     executed = context.worker_status(W0).ops_executed
-    proxy.accepting = False
-    proxy.cut()
+    link.go_down()
     abandoned = [x + 1, x + 2]
     assert len(far.clear_error().unknown_ops) == len(abandoned)
-    proxy.accepting = True
+    link.come_back()
     eventually(lambda: context.check_alive(W0), "the worker to rejoin")
     assert (x + 3).tolist() == [3, 3]
     assert context.worker_status(W0).ops_executed == executed + 1
 
 
 def test_a_kernel_that_holds_the_gil_is_not_a_death(fleet):
-    proxy = fleet.proxy(fleet.worker())
-    context = fleet.connect(proxy, heartbeat_timeout=1)
+    link = fleet.link(fleet.worker())
+    context = fleet.connect(link, heartbeat_timeout=1)
     x = far.execute("test.hold_gil", far.ones(2, device=W0), seconds=3.5)
     eventually(lambda: not context.check_alive(W0, timeout=0.2), "the kernel to take the GIL")
-    proxy.cut()  # nor is it when the stream has to be resumed meanwhile
+    link.messages.cut()  # nor is it when the stream has to be resumed meanwhile
     assert context.check_alive(W0)
     assert x.tolist() == [1, 1]
 
