@@ -12,7 +12,7 @@ FROM python:3.12-slim
 COPY --from=build /opt/farside /opt/farside
 ENV PATH=/opt/farside/bin:$PATH
 USER 10001:10001
-EXPOSE 2222
+EXPOSE 2222 3222
 ENTRYPOINT ["farside"]
 # Beyond loopback a worker starts only with a token: set FARSIDE_TOKEN, or add --token-file.
-CMD ["worker", "--listen", "0.0.0.0:2222"]
+CMD ["worker", "--listen", "0.0.0.0:2222", "--data-port", "3222"]

@@ -13,6 +13,8 @@ spec:
     - name: grpc
       port: 2222
       appProtocol: grpc
+    - name: tcp-data
+      port: 3222
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -44,6 +46,7 @@ spec:
           args:
             - worker
             - --listen=0.0.0.0:2222
+            - --data-port=3222
             - --token-file=/run/farside/token
             - --threads=$(CPUS)
             - --drain-timeout=20
@@ -56,6 +59,8 @@ spec:
           ports:
             - name: grpc
               containerPort: 2222
+            - name: tcp-data
+              containerPort: 3222
           # The worker keeps its tensors under three quarters of the memory limit.
           resources:
             requests:
