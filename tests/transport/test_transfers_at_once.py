@@ -1,5 +1,7 @@
 """Several tensors on their way from one worker to another."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from support.harness import DATA_PORT, GRPC, W0, W1, choose_transport, eventually
@@ -9,6 +11,13 @@ from farside_server.execution.outflow import Item
 from farside_server.sessions.schedule import AT_ONCE, Schedule
 
 MIB = 1 << 20
+
+
+def has_arrived(x):
+    with contextlib.suppress(far.errors.DeadlineExceededError):
+        x.wait(timeout=0.01)
+        return True
+    return False
 
 
 def test_large_copies_go_at_once_and_smaller_ones_pass_them(fleet, monkeypatch):
@@ -28,7 +37,7 @@ def test_large_copies_go_at_once_and_smaller_ones_pass_them(fleet, monkeypatch):
     while len(link.data.held) < AT_ONCE:  # a copy may end on gRPC, before a data connection has been dialled for it
         held = len(link.data.held)
         large.append(copy(32 * MIB, len(large)))
-        eventually(lambda held=held: len(link.data.held) > held or "pending" not in repr(large[-1]), "the copy to stop")
+        eventually(lambda held=held: len(link.data.held) > held or has_arrived(large[-1]), "the copy to stop")
     large.append(copy(32 * MIB, len(large)))
     for nbytes in (8, 200_000, MIB // 2):
         assert np.array_equal(copy(nbytes, 9).numpy(), np.full(nbytes, 9))
