@@ -25,9 +25,14 @@ Patience: TypeAlias = Callable[[int], bool]  # whether to go on waiting, after s
 DATA_PORT = "data port"
 PULSE_SECONDS = 0.5
 _PULSE, _TENSOR = 0xFFFFFFFF, 0xFFFFFFFE
-_TENSOR_HEAD = struct.Struct("<IQQ")
+# A large array begins 16 bytes into a page, and the kernel puts its bytes after this head, in a page of its own. AMD's
+# processors copy up to six times as slowly if the target's place in its page is under 32 bytes past the source's.
+_TENSOR_HEAD = struct.Struct("<IQQ252x")
 # Each system call has to win the GIL back, so it should move much. But a collective adds up a piece while it is cached.
 _PIECE_BYTES = 4 << 20
+# Waking the receiver for each packet costs the sender a tenth of its rate. It is woken only by this much, while twice
+# as much is still to follow the piece: TLS reads ahead, and a smaller remainder would never wake it.
+_WAKE_BYTES = 1 << 20
 # Python's own timeouts would poll before each call and move only what the kernel has buffered. The kernel's do neither.
 _ONE_SECOND = struct.pack("ll", 1, 0)
 
@@ -50,6 +55,7 @@ class DataPipe(SocketPipe):
         self._peeked: list[bytes | None] = []
         self._callbacks: list[Callable[[], None]] = []
         self._reads = 0
+        self._low_water = 1
 
     def begin(self, method: str) -> None:
         """Make the next message the first of a call."""
@@ -107,9 +113,17 @@ class DataPipe(SocketPipe):
         if early:
             sink.write(offset, memoryview(early))
             count(len(early))
-        while not sink.full and (arrived := self._read_into(sink.room()[:_PIECE_BYTES])):
+        while not sink.full and (arrived := self._read_piece(sink.room())):
             sink.held += arrived
             count(arrived)
+
+    def _read_piece(self, room: Array) -> int | None:
+        low_water = _WAKE_BYTES if len(room) >= _PIECE_BYTES + 2 * _WAKE_BYTES else 1
+        if low_water != self._low_water:
+            self._low_water = low_water
+            with contextlib.suppress(OSError):
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water)
+        return self._read_into(room[:_PIECE_BYTES])
 
     @contextlib.contextmanager
     def _whole_or_last(self) -> Iterator[None]:
