@@ -1,6 +1,7 @@
 """Implicit copies stay while there is room for them, and give way when there is not."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from support.harness import W0, W1, eventually, in_thread
 
 import farside as far
 from farside import errors
+from farside_server import Server
 
 MIB = 1 << 20
 SIZE = 6 * MIB
@@ -59,6 +61,27 @@ def test_an_idle_clients_copies_give_way_to_another_client(fleet, workers):
     with fleet.connect(*workers):
         assert int(far.max(far.asarray(np.ones(30 * MIB, np.uint8), device=W1))) == 1
     assert [int(use(x)) for x in tensors] == [0, 1, 2, 3]
+
+
+def test_copies_give_way_though_the_connection_is_cut_just_then(fleet, gate, monkeypatch):
+    monkeypatch.setattr("farside_server.sessions.worker._EVICTION_GRACE", 60)
+    with Server(listen="127.0.0.1:0", memory_limit="32MiB") as server:
+        proxy, held = fleet.proxy(SimpleNamespace(address=server.target)), gate()
+        with fleet.connect(proxy) as context, far.device(W0):
+            tensors = sources(4, "/job:localhost")
+            assert [int(far.max(x)) for x in tensors] == [0, 1, 2, 3]
+            held(far.ones(1))
+            large = far.ones(20 * MIB, dtype=far.uint8)
+            held.wait_until_entered()
+            (session,) = server._worker.sessions()
+            assert context.check_alive(W0)  # so both ops have arrived
+            proxy.accepting = False
+            proxy.cut()
+            eventually(lambda: session.on_news is None, "the worker to notice the cut")
+            held.open()
+            eventually(lambda: session.recall._request, "the worker to ask for the copies")
+            proxy.accepting = True
+            assert int(far.max(large)) == 1
 
 
 def test_a_copy_that_a_waiting_op_needs_is_not_given_up(fleet, workers, gate):

@@ -48,10 +48,10 @@ class Recall:
                 self._request.freed, self._request = freed, None
             self._changed.notify_all()
 
-    def wait(self, request: Request, check: Callable[[], None] | None) -> bool:
+    def wait(self, request: Request, check: Callable[[], None] | None, in_touch: Callable[[], bool]) -> bool:
         """Says whether anything was freed. `check` raises if the op that is waiting should stop."""
         with self._changed:
-            while request.freed is None and self.possible and time.monotonic() < request.until:
+            while request.freed is None and self.possible and in_touch() and time.monotonic() < request.until:
                 if check is not None:
                     check()
                 self._changed.wait(_POLL)

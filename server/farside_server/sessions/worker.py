@@ -37,7 +37,7 @@ from farside_server.sessions.stream import Stream
 
 _log = logging.getLogger("farside.worker")
 
-# A session is not evicted before it has been out of touch this long, since its client may be about to resume.
+# Until a client has been out of touch this long it may be about to resume, so it is asked for its copies, not evicted.
 _EVICTION_GRACE = 1.0
 # Sessions kept on their leases, as a multiple of the clients allowed at a time.
 _DETACHED_PER_CLIENT = 4
@@ -215,8 +215,13 @@ class Worker:
             return_free_memory()
 
     def _recall_copies(self, nbytes: int, check: Check | None) -> bool:
-        asked = [(s, s.recall.ask(nbytes)) for s in self.sessions() if s.recall.possible and s.id in self._streams]
-        return any([session.recall.wait(request, check) for session, request in asked])  # noqa: C419 (wait for all)
+        asked = [(s, s.recall.ask(nbytes)) for s in self.sessions() if s.recall.possible and self._may_answer(s)]
+        freed = [s.recall.wait(request, check, functools.partial(self._may_answer, s)) for s, request in asked]
+        return any(freed)
+
+    def _may_answer(self, session: Session) -> bool:
+        now = time.monotonic()
+        return now - self._detached_at.get(session.id, now) < _EVICTION_GRACE
 
     def _evict(self, needy: bytes) -> bool:
         for silence, session in self._detached():
