@@ -1,13 +1,20 @@
 """Several tensors on their way from one worker to another."""
 
 import contextlib
+import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 from support.harness import DATA_PORT, GRPC, W0, W1, choose_transport, eventually
 
 import farside as far
-from farside_server.execution.outflow import Item
+from farside.core.traffic import TrafficMeter
+from farside.transport.grpc.channels import Dialer
+from farside.transport.transfer import Transfer
+from farside_protos import worker_pb2 as pb
+from farside_server.execution.outflow import Item, Outflow
+from farside_server.sessions.peers import PeerSender
 from farside_server.sessions.schedule import AT_ONCE, Schedule
 
 MIB = 1 << 20
@@ -97,3 +104,18 @@ def test_withdrawing_takes_only_what_has_not_started():
     assert (schedule.start_next(), schedule.withdraw(), schedule.busy) == (first, [second], True)
     schedule.finish(first)
     assert not schedule.busy
+
+
+def test_a_thread_that_could_not_start_fails_only_its_own_tensor(monkeypatch):
+    sent, undelivered, outflow = [], [], Outflow()
+    monkeypatch.setattr(Transfer, "put", lambda self, header, *_: sent.append(header.op_id))
+    to, dialer = pb.Endpoint(task=W1, address="127.0.0.1:1"), Dialer(None, None, heartbeat_timeout=15)
+    sender = PeerSender(W0, to, dialer, TrafficMeter(), outflow, undelivered.append, lambda *_: None)
+    with contextlib.closing(sender):
+        with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread")):
+            sender.add(item(1, 1))
+        sender.add(item(1, 2))
+        eventually(lambda: not sender.busy, "the second tensor to leave")
+    assert sent == [2]
+    assert [each.delivery.op_id for each in undelivered] == [1]
+    assert not outflow

@@ -115,7 +115,7 @@ class PeerSender:
                     raise UnavailableError("the session has ended")
             except (RuntimeError, UnavailableError) as error:
                 self._give_up([item], self._withdraw, error)
-                self._advance(self._finish, item)
+                self._advance(self._abandon, item)
 
     def _carrier(self, item: Item) -> Background[Item]:
         name = f"farside chunks to {self.task}"
@@ -124,6 +124,11 @@ class PeerSender:
 
     def _finish(self, item: Item) -> None:
         self._spare.append(self._carriers.pop(item))
+        self._schedule.finish(item)
+
+    def _abandon(self, item: Item) -> None:
+        """A carrier whose thread did not start still has the item, so it is not used again."""
+        del self._carriers[item]
         self._schedule.finish(item)
 
     def _withdraw(self) -> list[Item]:
