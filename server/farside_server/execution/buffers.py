@@ -23,9 +23,10 @@ class Buffers:
     def __init__(self, most: int) -> None:
         self._most = most
         self._idle: deque[tuple[float, Array]] = deque()  # oldest first
+        self._idle_bytes = 0  # changed only by lines with no call in them, which no other thread can interrupt
 
     def idle_bytes(self) -> int:
-        return sum(memory.nbytes for _, memory in list(self._idle)) if self._idle else 0
+        return self._idle_bytes
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         nbytes = -(-math.prod(shape) * dtype.itemsize // _GRAIN) * _GRAIN
@@ -37,19 +38,24 @@ class Buffers:
         for position, (_, memory) in reversed(list(enumerate(list(self._idle)))):  # the latest is likeliest cached
             if memory.nbytes == nbytes:
                 del self._idle[position]
+                self._idle_bytes -= nbytes
                 return memory
         return np.empty(nbytes, np.uint8)
 
     def _keep(self, memory: Array) -> None:
         """Runs wherever a tensor dies, so it takes no lock and only appends."""
-        if self.idle_bytes() + memory.nbytes <= self._most:
+        if self._idle_bytes + memory.nbytes <= self._most:
+            self._idle_bytes += memory.nbytes
             self._idle.append((time.monotonic(), memory))
 
     def shrink_to(self, nbytes: int) -> None:
-        excess = self.idle_bytes() - nbytes
-        while excess > 0 and self._idle:
-            excess -= self._idle.popleft()[1].nbytes
+        while self._idle and self._idle_bytes > nbytes:
+            self._drop_oldest()
 
     def tidy(self) -> None:
         while self._idle and time.monotonic() - self._idle[0][0] > _LINGER_SECONDS:
-            self._idle.popleft()
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        _, memory = self._idle.popleft()
+        self._idle_bytes -= memory.nbytes
