@@ -1,6 +1,7 @@
 """The memory of received tensors, which a worker uses again."""
 
 import time
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -59,3 +60,28 @@ def test_idle_buffers_give_way_and_received_tensors_are_counted_and_changed_in_p
     with pytest.raises(far.errors.ResourceExhaustedError):
         far.asarray(data, device=W0).wait()
     far.clear_error()
+
+
+class Walked(deque):
+    walks = 0
+
+    def __iter__(self):
+        self.walks += 1
+        return super().__iter__()
+
+
+def test_idle_buffers_are_counted_without_a_walk(monkeypatch):
+    kept = Buffers(8 * MIB)
+    idle = kept._idle = Walked()
+    arrays = [kept.empty((MIB,), BYTE) for _ in range(10)]
+    idle.walks = 0
+    del arrays
+    assert kept.idle_bytes() == 8 * MIB
+    kept.shrink_to(5 * MIB)  # as for every op that reserves memory
+    assert (kept.idle_bytes(), len(idle), idle.walks) == (5 * MIB, 5, 0)
+    again = kept.empty((MIB,), BYTE)
+    assert kept.idle_bytes() == 4 * MIB
+    del again
+    monkeypatch.setattr(buffers, "_LINGER_SECONDS", -1)
+    kept.tidy()
+    assert (kept.idle_bytes(), len(idle)) == (0, 0)

@@ -32,15 +32,15 @@ class Background(Generic[T]):
         return bool(self._items) or self._working
 
     def add(self, item: T) -> bool:
-        """Says whether the item was taken, as it is until `close`."""
+        """Says whether the item was taken, as it is until `close`. Raises RuntimeError if no thread can be started."""
         with self._lock:
             if self._closed:
                 return False
-            self._items.append(item)
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name=self._name, daemon=True)
                 thread.start()
                 self._thread = thread
+            self._items.append(item)
         self._wakeups.put(None)
         return True
 

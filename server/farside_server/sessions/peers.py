@@ -66,8 +66,8 @@ class PeerSender:
         self._outflow.add(item)
         if item.value is not None and item.value.nbytes > MAX_INLINE_VALUE_BYTES:
             self._advance(self._schedule.add, item)
-        elif not self._small.add(item):
-            self._outflow.done([item])
+        else:
+            self._hand(item, self._small)
 
     def close(self) -> list[threading.Thread | None]:
         with self._lock:
@@ -110,12 +110,18 @@ class PeerSender:
         if dropped:
             self._outflow.done(dropped)
         for item, carrier in due:
-            try:
-                if not carrier.add(item):
-                    raise UnavailableError("the session has ended")
-            except (RuntimeError, UnavailableError) as error:
-                self._give_up([item], self._withdraw, error)
-                self._advance(self._abandon, item)
+            if not self._hand(item, carrier):
+                self._advance(self._finish, item)
+
+    def _hand(self, item: Item, carrier: Background[Item]) -> bool:
+        """Says whether the carrier took it. If not, it has been given up."""
+        try:
+            if not carrier.add(item):
+                raise UnavailableError("the session has ended")
+        except (RuntimeError, UnavailableError) as error:
+            self._give_up([item], self._withdraw, error)
+            return False
+        return True
 
     def _carrier(self, item: Item) -> Background[Item]:
         name = f"farside chunks to {self.task}"
@@ -124,11 +130,6 @@ class PeerSender:
 
     def _finish(self, item: Item) -> None:
         self._spare.append(self._carriers.pop(item))
-        self._schedule.finish(item)
-
-    def _abandon(self, item: Item) -> None:
-        """A carrier whose thread did not start still has the item, so it is not used again."""
-        del self._carriers[item]
         self._schedule.finish(item)
 
     def _withdraw(self) -> list[Item]:
