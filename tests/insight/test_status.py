@@ -21,7 +21,7 @@ from support.harness import W0, eventually, in_thread
 import farside as far
 from farside.core import progress
 from farside_server import Server, cli
-from farside_server.cli.status_report import Report, State
+from farside_server.cli.status_report import Connection, Report, State
 from farside_server.cli.status_table import render
 
 
@@ -239,3 +239,15 @@ def test_no_bar_is_drawn_in_a_log_or_for_a_quick_transfer(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     progress.ProgressBar("upload", 100).show(50)
     assert capsys.readouterr().err == ""
+
+
+def test_each_reason_for_a_slower_path_has_one_line_with_the_caller_first():
+    connections = [Connection("client 1", "gRPC", "old"), Connection("/job:a/replica:0/task:9", "gRPC", "walled")]
+    fields = {"path": "gRPC", "path_reason": "walled", "connections": [*connections, Connection("x", "one host", None)]}
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render([Report(f"/job:a/task:{n}", "h:1", State.UP, **fields) for n in range(2)], False, console))
+    assert console.file.getvalue().splitlines()[4:] == [
+        "gRPC from here to /job:a/task:0 and 1 more: walled",
+        "gRPC from client 1 to /job:a/task:0 and 1 more: old",
+        "gRPC from /job:a/task:0 to /job:a/task:9 and 1 more: walled",
+    ]

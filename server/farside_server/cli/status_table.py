@@ -55,17 +55,19 @@ def render(reports: Sequence[Report], rates: bool, console: Console) -> Renderab
 
 def _slower_paths(reports: Sequence[Report]) -> list[Text]:
     """A line for each reason why the tasks are not on a faster path from here, and for each connection on gRPC."""
-    ends: dict[tuple[str, str], list[str]] = {}
+    ends: dict[tuple[bool, str, str], list[str]] = {}
     for report in reports:
         if report.path and report.path_reason:
-            ends.setdefault((report.path, report.path_reason), []).append(f"from here to {report.task}")
+            ends.setdefault((True, report.path, report.path_reason), []).append(f"here to {report.task}")
         for connection in report.connections or ():
             if connection.path == GRPC:
                 reason = connection.reason or "the client has not said why, as one of the first release never does"
-                ends.setdefault((GRPC, reason), []).append(f"between {report.task} and {connection.to}")
+                other = connection.to.replace("/replica:0", "")
+                pair = f"{report.task} to {other}" if other.startswith("/") else f"{other} to {report.task}"
+                ends.setdefault((False, GRPC, reason), []).append(pair)
     return [
-        _plain(f"{path} {first}{f' and {len(rest)} more' if rest else ''}: {reason}", "dim")
-        for (path, reason), (first, *rest) in ends.items()
+        _plain(f"{path} from {first}{f' and {len(rest)} more' if rest else ''}: {reason}", "dim")
+        for (_, path, reason), (first, *rest) in ends.items()
     ]
 
 

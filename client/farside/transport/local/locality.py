@@ -9,7 +9,7 @@ import socket
 from pathlib import Path
 
 ONE_HOST = "one host"
-NOT_LOCAL = "the two ends are not one user's on one Linux host, or FARSIDE_SHARED_MEMORY is 0"
+NOT_LOCAL = "only one user's processes on one Linux host share memory, unless FARSIDE_SHARED_MEMORY is 0"
 
 
 @functools.cache

@@ -16,6 +16,7 @@ _log = logging.getLogger("farside.transport")
 
 IDLE_SECONDS = 60  # after this a worker closes a connection that has had no call
 _REUSE_SECONDS = 45
+_NOT_YET = "the data port is still being dialled"
 
 
 class Pool:
@@ -23,7 +24,7 @@ class Pool:
 
     def __init__(self, address: str, terms: Terms, locality: bytes) -> None:
         self.local = False  # the worker has said that it can share memory with this process
-        self.obstacle = terms.obstacle  # why the last connection failed, until another is made
+        self.obstacle = terms.obstacle or _NOT_YET  # why the last connection failed, until another is made
         self._address, self._terms, self._locality = address, terms, locality
         self._backoff = Backoff()
         self._lock = threading.Lock()
