@@ -343,9 +343,10 @@ class Proxy:
         self.hold_after = None
         self._released.set()
 
-    def swallow(self):
-        """Drop all that the present connections carry, without closing them. New ones work."""
-        self._swallowed = set(self._sockets)
+    def swallow(self, *, replies=True):
+        """Drop what the present connections carry, without closing them. New ones work."""
+        port = self._listener.getsockname()
+        self._swallowed = {end for end in list(self._sockets) if replies or end.getsockname() == port}
 
     def cut(self):
         self.cuts += 1

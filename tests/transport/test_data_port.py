@@ -205,7 +205,7 @@ def test_a_wrong_setting_is_named(monkeypatch, value):
 @pytest.mark.parametrize(
     ("obstacle", "reason"),
     [
-        ("none", "not one user"),
+        ("none", "share memory"),
         ("worker", "the worker has its data port turned off"),
         ("client", "the caller has the data port turned off"),
         ("tunnel", "reached through a proxy or a tunnel"),
@@ -241,3 +241,15 @@ def test_small_tensors_between_workers_take_the_data_port(fleet):
 
     eventually(crosses, "a small tensor on the data port")
     assert paths(context, links[0].worker.address)["/job:worker/replica:0/task:1"].name == DATA_PORT
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_connection_that_loses_only_what_the_client_sends_is_replaced(fleet, certified, secure):
+    flags, tls = certified if secure else ([], None)
+    link = fleet.link(fleet.worker(*flags))
+    fleet.connect(link, tls=tls)
+    x = far.ones(2, device=W0)
+    x.wait()
+    link.data.swallow(replies=False)
+    assert (x + 1).numpy(timeout=30).tolist() == [2, 2]
+    assert link.grpc.connections > 1

@@ -144,3 +144,15 @@ def test_a_tensor_frame_that_does_not_fit_writes_nothing(size, offset):
         with pytest.raises(InvalidArgumentError, match="0 to 100 are missing"):
             receiver.receive_tensor(Sink(into), bool)
         assert (receiver.over, into.any()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("counts", "ends"), [([10] * 3, False), ([4, 5, 6], False), ([4, 0, 4], False), ([4, 4], True)]
+)
+def test_pulses_end_a_pipe_only_if_they_go_on_missing_the_same_bytes(monkeypatch, counts, ends):
+    monkeypatch.setattr("farside.transport.tcp.pipe._UNHEARD_SECONDS", -1)
+    with connected(0) as (worker, caller):
+        caller.send(b"123456")
+        worker._write(b"".join(struct.pack("<IQ", 0xFFFFFFFF, count) for count in counts))
+        worker.send(b"reply")
+        assert (caller.receive(), caller.silent) == ((None, True) if ends else (b"reply", False))

@@ -7,6 +7,7 @@ import itertools
 import select
 import socket
 import struct
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
@@ -25,6 +26,8 @@ Patience: TypeAlias = Callable[[int], bool]  # whether to go on waiting, after s
 DATA_PORT = "data port"
 PULSE_SECONDS = 0.5
 _PULSE, _TENSOR = 0xFFFFFFFF, 0xFFFFFFFE
+_PULSE_FRAME = struct.Struct("<IQ")
+_UNHEARD_SECONDS = 2.0  # for which pulses may say that the other end still waits for bytes that were sent
 # A large array begins 16 bytes into a page, and the kernel puts its bytes after this head, in a page of its own. AMD's
 # processors copy up to six times as slowly if the target's place in its page is under 32 bytes past the source's.
 _TENSOR_HEAD = struct.Struct("<IQQ252x")
@@ -50,11 +53,13 @@ class DataPipe(SocketPipe):
         self.patience = patience
         self.over = False
         self.cut = False  # the other end or the network ended it
-        self.silent = False  # its patience ran out
+        self.silent = False  # its patience ran out, or what it sends does not arrive
         self._opening = b""
         self._peeked: list[bytes | None] = []
         self._callbacks: list[Callable[[], None]] = []
-        self._reads = 0
+        self._sent = self._received = 0  # bytes on the socket
+        self._starved_at = 0  # what had been received when a read last waited for a second in vain
+        self._unheard = 0, 0.0  # that number of the other end's, and since when its pulses have been short of ours
         self._low_water = 1
 
     def begin(self, method: str) -> None:
@@ -81,7 +86,7 @@ class DataPipe(SocketPipe):
         if self._sending.acquire(blocking=False):
             try:
                 if not self.over and self._is_writable():
-                    self._write(LENGTH.pack(_PULSE))
+                    self._write(_PULSE_FRAME.pack(_PULSE, self._starved_at * (self._starved_at == self._received)))
             finally:
                 self._sending.release()
 
@@ -170,26 +175,48 @@ class DataPipe(SocketPipe):
 
     def _next_length(self) -> int | None:
         while (length := super()._next_length()) == _PULSE:
-            self._unread = self._unread[LENGTH.size :]
+            if not (self._buffer(_PULSE_FRAME.size) and self._is_heard(_PULSE_FRAME.unpack_from(self._unread)[1])):
+                return None
+            self._unread = self._unread[_PULSE_FRAME.size :]
         return length
+
+    def _is_heard(self, starved_at: int) -> bool:
+        """Pulses show only that one direction works. This ends a connection on which the other does not."""
+        if not 0 < starved_at < self._sent:
+            self._unheard = 0, 0.0
+        elif starved_at != self._unheard[0]:
+            self._unheard = starved_at, time.monotonic()
+        elif time.monotonic() > self._unheard[1] + _UNHEARD_SECONDS:
+            self.silent = True
+            self._break()
+            return False
+        return True
+
+    def _write(self, data: bytes | memoryview) -> bool:
+        self._sent += len(data)
+        return super()._write(data)
 
     def _read(self, size: int, flags: int) -> bytes | None:
         data = self._attempt(self._socket.recv, size, flags)
-        self._reads += 1
+        self._received += len(data or b"")
         return data
 
     def _read_into(self, room: np.ndarray[Any, Any]) -> int | None:
-        return self._attempt(self._socket.recv_into, room, 0, socket.MSG_WAITALL)
+        arrived = self._attempt(self._socket.recv_into, room, 0, socket.MSG_WAITALL)
+        self._received += arrived or 0
+        return arrived
 
     def _attempt(self, move: Callable[..., T], *arguments: Any) -> T | None:
-        reads, seconds = self._reads, itertools.count(1)
+        received, seconds = self._received, itertools.count(1)
         while True:
             try:
                 if result := move(*arguments):
                     return result
             except BlockingIOError:
-                if self._reads != reads:  # another thread hears from the other end, which is only slow to read
-                    reads, seconds = self._reads, itertools.count(1)
+                if move != self._socket.send:
+                    self._starved_at = self._received
+                elif self._received != received:  # another thread hears from the other end, which is only slow to read
+                    received, seconds = self._received, itertools.count(1)
                 if not self.over and self.patience(next(seconds)):
                     continue
                 self.silent = self.silent or not self.over
