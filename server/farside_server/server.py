@@ -135,8 +135,8 @@ class Server:
                 servicer.health.begin_draining()
                 worker.begin_draining()
                 while time.monotonic() < until:
-                    quiet = not servicer.transferring and not servicer.health.informing
-                    if quiet and all(session.drained for session in worker.sessions()):
+                    drained = all(session.drained for session in worker.sessions())  # first, as downloads follow it
+                    if drained and not servicer.transferring and not servicer.health.informing:
                         break
                     time.sleep(0.005)
                 worker.end_all(_FAREWELL_SECONDS)

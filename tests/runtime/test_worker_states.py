@@ -266,7 +266,7 @@ def test_a_random_walk(seed):
             assert (worker.session is not session) == (event == "lose" and before.state is not RETIRED)
             assert bool(session.lost) == (worker.session is not session or status.state is RETIRED)
             if not status.outage:
-                assert session.established and session.draining == (status.state is DRAINING)
+                assert session.established and bool(session.drain_notice) == (status.state is DRAINING)
 
             asked = len(worker.session.queries)
             with pytest.raises(errors.UnavailableError if status.outage else errors.DeadlineExceededError):

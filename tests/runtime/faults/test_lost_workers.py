@@ -14,6 +14,8 @@ import farside as far
 from farside import errors
 from farside.runtime.execution.executor_state import ExecutorState
 from farside.runtime.workers.status import State
+from farside.runtime.workers.worker import RemoteWorker
+from farside_server import Server
 
 
 def state(tensor):
@@ -161,6 +163,25 @@ def test_sigterm_drains_tells_the_client_and_exits_zero(fleet, gate, size):
     assert worker.process.wait(20) == 0
     assert far.clear_error() is None
     assert not context.check_alive(W0)
+
+
+def test_a_worker_that_is_stopping_waits_until_a_download_has_arrived(transport, monkeypatch):
+    monkeypatch.setattr("farside_server.sessions.session._GET_SECONDS", 0)
+    download, stopping = RemoteWorker.download, []
+    with Server(listen="127.0.0.1:0") as server, far.connect(server.target) as context:
+        (session,) = server._worker.sessions()
+
+        def late(remote, *arguments):
+            stopping.append(in_thread(lambda: server.stop(30)))
+            eventually(lambda: remote.status.state is State.DRAINING, "the notice")
+            context.worker_status(W0)  # which would confirm the notice
+            assert not session.drained
+            return download(remote, *arguments)
+
+        monkeypatch.setattr(RemoteWorker, "download", late)
+        assert far.ones(1 << 20, device=W0).numpy().all()
+        stopping[0].result()
+    assert session.replies.outbox.confirmed >= session.replies.drain_notice
 
 
 def test_sigterm_gives_up_on_work_after_the_drain_timeout(fleet, gate):

@@ -57,14 +57,18 @@ class RemoteHandle(Handle):
 
     def read(self, timeout: float | None = None) -> Array:
         queue, services, began = self.epoch.queue, self.epoch.services, time.perf_counter()
-        deadline = services.lifetime.deadline(timeout)
-        value = self._fetch(deadline, spec_only=False)
-        if self.spec.nbytes is None:
-            self.spec = decode_spec(value.spec)
-        if value.HasField("data"):
-            array = decode_value(value)
-        else:
-            array = queue.worker.download(queue.session, queue.id, self.id, value.spec, deadline)
+        deadline, mark = services.lifetime.deadline(timeout), object()
+        try:
+            queue.session.reads.add(mark)
+            value = self._fetch(deadline, spec_only=False)
+            if self.spec.nbytes is None:
+                self.spec = decode_spec(value.spec)
+            if value.HasField("data"):
+                array = decode_value(value)
+            else:
+                array = queue.worker.download(queue.session, queue.id, self.id, value.spec, deadline)
+        finally:
+            queue.session.reads.discard(mark)
         if (on_transfer := services.on_transfer) is not None:
             on_transfer("download", self, began)
         return array

@@ -38,7 +38,8 @@ class Session:
     def __init__(self) -> None:
         self.id = secrets.token_bytes(16)
         self.established = False
-        self.draining = False  # the worker has said so, and it says that once in a session
+        self.drain_notice = 0  # the number of the one message in which the worker has said that it is stopping
+        self.reads: set[object] = set()  # one item for each tensor that is being fetched or downloaded
         self.lost: str | None = None  # why the worker no longer has it
         self.queues: dict[int, QueueEnd] = {}
         self.controls: deque[pb.Control] = deque()
@@ -118,15 +119,20 @@ class Session:
                 message.close = self._close_sent = True
             self._post(message)
 
+    def _confirmable(self) -> int:
+        """A worker that is stopping waits to have its notice confirmed, so that is put off while it is being read."""
+        received = self.received
+        return min(received, self.drain_notice - 1) if self.drain_notice and self.reads else received
+
     def _post(self, message: pb.ClientMessage) -> pb.ClientMessage:
-        message.received = self._acknowledged = self.received
+        message.received = self._acknowledged = self._confirmable()
         message.keeps = self.keeps
         self.outbox.add(message)
         return pb.ClientMessage()
 
     def acknowledgement(self) -> bytes | None:
         """A message that only confirms what has arrived, if no other has done so."""
-        if self._acknowledged == self.received:
+        if self._acknowledged == (confirmable := self._confirmable()):
             return None
-        self._acknowledged = self.received
+        self._acknowledged = confirmable
         return pb.ClientMessage(received=self._acknowledged).SerializeToString()

@@ -184,7 +184,7 @@ class RemoteWorker:
         for undelivered in message.undelivered:
             self._listener.on_undelivered(undelivered)
         if message.draining:
-            session.draining = True
+            session.drain_notice = message.number
             self._come_up()
         if message.wanted:
             session.give_up_copies(message.wanted)
@@ -210,7 +210,7 @@ class RemoteWorker:
     # ---- Moves ----
 
     def _come_up(self) -> None:
-        draining = self.session.draining
+        draining = self.session.drain_notice
         self._move(Status(State.DRAINING, self.describe("is shutting down")) if draining else Status(State.UP))
 
     def _go_down(self, status: Status) -> None:
