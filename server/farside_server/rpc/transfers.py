@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from farside.core.errors import FarsideError, InvalidArgumentError, translate
 from farside.core.wire.codec import decode_layout, encode_failure
+from farside.core.wire.protocol import ROOM_SECONDS
 from farside.ops.environment import Resource
 from farside.transport.grpc.chunks import decode_chunk
 from farside.transport.local.ring import Loan, Passage
@@ -18,10 +19,6 @@ from farside.transport.pipes import Call, Sink
 from farside_protos import worker_pb2 as pb
 from farside_server.rpc.transports import Transports
 from farside_server.sessions.worker import Worker
-
-# How long a tensor waits for memory. Its sender's later tensors wait behind it, and the op that would make room may
-# need one of those, so this is what breaks such a deadlock.
-_ROOM_SECONDS = 10.0
 
 
 def _refusal(error: Exception) -> pb.Failure:
@@ -57,7 +54,7 @@ class Transfers:
         try:
             parcel = pb.Parcel.FromString(data)
             session = self._worker.session(parcel.session, parcel.task)
-            until = time.monotonic() + _ROOM_SECONDS
+            until = time.monotonic() + ROOM_SECONDS
             for delivery in parcel.deliveries:
                 session.arrivals.deliver(delivery, until)
         except (FarsideError, DecodeError) as error:
@@ -81,7 +78,7 @@ class Transfers:
             raise InvalidArgumentError("the tensor is too large to exist")
         wake = bool if header.ticket else session.runners.queue(header.queue).wake
         if arrival := session.arrivals.expect(header):
-            allocate = functools.partial(session.arrivals.allocate, header, time.monotonic() + _ROOM_SECONDS)
+            allocate = functools.partial(session.arrivals.allocate, header, time.monotonic() + ROOM_SECONDS)
             with arrival.filling(header.spec, call.stop, allocate) as sink:
                 if sink is not None and not sink.full:
                     self._fill(call, header, sink, wake)

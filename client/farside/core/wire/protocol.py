@@ -14,6 +14,9 @@ BATCH_BYTES = 256 << 10
 MAX_INLINE_VALUE_BYTES = 256 << 10
 # An upload up to this size is copied into its instruction, so the call need not wait for the network.
 MAX_INLINE_UPLOAD_BYTES = 4 * MIB
+# How long an arriving tensor waits for memory. Its sender's later tensors wait behind it, and the op that would make
+# room may need one of those, so this is what breaks such a deadlock.
+ROOM_SECONDS = 10.0
 # The signature table of one queue. The client empties it when either bound is reached.
 MAX_SIGNATURES = 2048
 MAX_SIGNATURE_BYTES = 128 * MIB

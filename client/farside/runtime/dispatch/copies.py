@@ -31,7 +31,6 @@ _ALWAYS_INLINE = 64
 _LIGHT = 256
 # Copies between workers take no memory on the client, so this much of them may be in flight.
 _MAX_COPY_BYTES = 1024 * protocol.MIB
-_ROOM_SECONDS = 10.0  # for which an upload that finds no room waits for earlier ops, as a copy between workers does
 
 
 def copy_window(*workers: RemoteWorker, most: int = _MAX_COPY_BYTES) -> int:
@@ -92,7 +91,7 @@ def _upload(handle: LocalHandle, executor: ExecutorState, epoch: Epoch) -> Remot
 
 def _catch_up(epoch: Epoch, deadline: Deadline) -> None:
     """Let the worker reach the releases in a queue, which an upload overtakes."""
-    last, until = epoch.last, time.monotonic() + _ROOM_SECONDS
+    last, until = epoch.last, time.monotonic() + protocol.ROOM_SECONDS
     epoch.worker.hurry()
     epoch.sequencer.signal.wait_until(lambda: epoch.done >= last or time.monotonic() > until, deadline, "memory")
     epoch.worker.query(pb.Query.STATUS, deadline)  # whose answer follows the releases after the last op
