@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 
 from farside.core.addresses import split_address
+from farside.core.errors import DeadlineExceededError
+from farside.core.waiting import Deadline, in_background
 from farside.transport.grpc.calls import GRPC, Channel
 from farside.transport.grpc.channels import Dialer
 from farside.transport.local.locality import NOT_LOCAL, ONE_HOST, locality
@@ -13,23 +14,21 @@ from farside.transport.tcp.dial import Obstacle, enter, get_ticket, unanswered
 from farside.transport.tcp.pipe import DATA_PORT
 
 
-def survey(dialer: Dialer, address: str, seconds: float) -> tuple[str, str]:
-    """The path's name, and why it is not a faster one. The name is empty if the worker does not say in that time."""
-    found = "", ""
-
-    def look() -> None:
-        nonlocal found
-        try:
-            ticket = get_ticket(channel.call, address, dialer.terms, locality(split_address(address)[1]))
-            if not ticket.local:
-                found = GRPC, unanswered(ticket)
-                enter(ticket, address, dialer.terms).close()
-            found = (ONE_HOST, "") if ticket.local else (DATA_PORT, NOT_LOCAL)
-        except Obstacle as obstacle:
-            found = (GRPC, obstacle.reason) if found[0] else found
-
+def survey(dialer: Dialer, address: str, deadline: Deadline) -> tuple[str, str]:
+    """The path's name, and why it is not a faster one. The name is empty if the worker does not say in time."""
+    here = locality(split_address(address)[1])
     with contextlib.closing(Channel(dialer, address)) as channel:
-        thread = threading.Thread(target=look, name="farside dial", daemon=True)
-        thread.start()
-        thread.join(min(seconds, threading.TIMEOUT_MAX))
-        return found
+        asking = in_background(lambda: get_ticket(channel.call, address, dialer.terms, here))
+        try:
+            ticket = asking.result(deadline, "a ticket")
+        except (Obstacle, DeadlineExceededError):
+            return "", ""
+    if ticket.local:
+        return ONE_HOST, ""
+    try:
+        in_background(lambda: enter(ticket, address, dialer.terms).close()).result(deadline, "the data port")
+    except Obstacle as obstacle:
+        return GRPC, obstacle.reason
+    except DeadlineExceededError:
+        return GRPC, unanswered(ticket)
+    return DATA_PORT, NOT_LOCAL

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from google.protobuf.message import DecodeError
 
 from farside.core.errors import FarsideError
+from farside.core.waiting import Deadline
 from farside.core.wire import protocol
 from farside.transport.faults import Broken
 from farside.transport.grpc.channels import Dialer
-from farside.transport.grpc.probe import probe
+from farside.transport.grpc.probe import probe, probe_seconds
 from farside.transport.survey import survey
 from farside_protos import insight_pb2 as pb
 
@@ -92,7 +93,7 @@ class Observer:
         return Report(f"/job:{self._job}/task:{self._index}", self._address, state, reason)
 
     def _look(self) -> Report:
-        until = time.monotonic() + 1.5 * self._dialer.heartbeat_timeout  # as long as `probe` alone may take
+        deadline = Deadline(probe_seconds(self._dialer))  # the survey has what the probe leaves of that
         try:
             if (data := probe(self._dialer, self._address)) is None:
                 return self._bare(State.BUSY, "it is alive, but too busy to answer")
@@ -107,7 +108,7 @@ class Observer:
         before, self._previous = self._previous, now
         ops_per_second, bytes_per_second = _rates(before, now)
         if time.monotonic() >= self._survey_at:
-            self._path = survey(self._dialer, self._address, until - time.monotonic())
+            self._path = survey(self._dialer, self._address, deadline)
             self._survey_at = time.monotonic() + _SURVEY_SECONDS * bool(self._path[0])
         return dataclasses.replace(
             self._bare(*self._judge(now)),

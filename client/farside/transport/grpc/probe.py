@@ -14,6 +14,11 @@ from farside.transport.grpc.channels import Dialer, diagnose
 INSIGHT_SERVICE = "farside.Insight"
 
 
+def probe_seconds(dialer: Dialer) -> float:
+    """Long enough for a ping to be sent and missed, so that a frozen worker is not taken for a busy one."""
+    return 1.5 * dialer.heartbeat_timeout
+
+
 def probe(dialer: Dialer, address: str) -> bytes | None:
     """An encoded `Description`, or None if the worker answers pings but is too busy to answer in time.
 
@@ -28,8 +33,7 @@ def probe(dialer: Dialer, address: str) -> bytes | None:
     with dialer.channel(address) as channel:
         method: Any = channel.stream_unary(f"/{INSIGHT_SERVICE}/Describe")
         try:
-            # Long enough for a ping to be sent and missed, so that a frozen worker is not taken for a busy one.
-            return bytes(method(request(), metadata=dialer.metadata, timeout=1.5 * dialer.heartbeat_timeout))
+            return bytes(method(request(), metadata=dialer.metadata, timeout=probe_seconds(dialer)))
         except grpc.RpcError as error:
             if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise diagnose(error) from None
