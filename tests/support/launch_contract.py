@@ -109,6 +109,7 @@ class Contract:
             (worker,) = workers()
             assert cluster.cluster in [{"worker": {0: f"127.0.0.1:{port}"}} for port in ports_of(worker)]
             assert len(ports_of(worker)) == 2
+            far.connect(cluster).close()  # so the address has gRPC's port, and not the other
         with pytest.raises(far.errors.InvalidArgumentError, match=r"no network interface 'ib9'.*lo \(127.0.0.1\)"):
             launch({"worker": 1}, interface="ib9")
 
