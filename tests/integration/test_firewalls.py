@@ -6,7 +6,7 @@ import logging
 import numpy as np
 import pytest
 from support.doc_blocks import block, run, run_shell
-from support.harness import DATA_PORT, GRPC, W0, W1, await_transport, describe, eventually, paths
+from support.harness import DATA_PORT, GRPC, W0, W1, await_transport, bytes_received, eventually, paths
 from support.machines import running, says
 
 import farside as far
@@ -51,15 +51,11 @@ def walls(network, cleanup, tmp_path, monkeypatch):
     return [Firewall(machine) for machine in machines]
 
 
-def received(context):
-    return context.traffic().bytes_received + sum(describe(context, address).bytes_received for address in ADDRESSES)
-
-
 def exactly_once(context, transfer):
     """The result of a transfer of DATA, of which no byte may arrive twice."""
-    before, result = received(context), transfer()
+    before, result = bytes_received(context, ADDRESSES), transfer()
     context.wait()
-    assert DATA.nbytes <= received(context) - before < DATA.nbytes + OVERHEAD
+    assert DATA.nbytes <= bytes_received(context, ADDRESSES) - before < DATA.nbytes + OVERHEAD
     return result
 
 

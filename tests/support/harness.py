@@ -55,6 +55,11 @@ def paths(context, address):
     return {path.other: path for path in describe(context, address).paths}
 
 
+def bytes_received(context, addresses):
+    """By the client and these workers together."""
+    return context.traffic().bytes_received + sum(describe(context, address).bytes_received for address in addresses)
+
+
 def await_transport(context, addresses, transport):
     """Wait until these workers say that all their clients are on it. A session begins on gRPC."""
 
@@ -281,7 +286,7 @@ class Proxy:
         self.recorded = None  # if a list, it gets all that passes in each direction of each new connection
         self._released = threading.Event()
         host, port = target.rsplit(":", 1)
-        self.target = (host, int(port))
+        self._target = (host, int(port))
         self._listener = socket.create_server(("127.0.0.2", int(port)) if same_port else ("127.0.0.1", 0))
         self.address = "{}:{}".format(*self._listener.getsockname())
         self._sockets = set()
@@ -297,7 +302,7 @@ class Proxy:
                 try:
                     if not self.accepting:
                         raise OSError
-                    far_end = socket.create_connection(self.target)
+                    far_end = socket.create_connection(self._target)
                 except OSError:
                     near.close()
                     continue

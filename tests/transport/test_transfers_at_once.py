@@ -21,10 +21,7 @@ MIB = 1 << 20
 
 
 def has_arrived(x):
-    with contextlib.suppress(far.errors.DeadlineExceededError):
-        x.wait(timeout=0.01)
-        return True
-    return False
+    return far.debug_info(x).state == "ready"
 
 
 def test_large_copies_go_at_once_and_smaller_ones_pass_them(fleet, monkeypatch):

@@ -12,7 +12,7 @@ import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from support.harness import GRPC, ONE_HOST, W0, W1, await_transport, describe, eventually, in_thread
+from support.harness import GRPC, ONE_HOST, W0, W1, await_transport, bytes_received, eventually, in_thread
 
 import farside as far
 from farside import errors
@@ -63,7 +63,7 @@ def test_cuts_while_the_client_runs_ahead_lose_nothing(fleet, eager):
 
 def test_large_transfers_resume_where_they_were_cut(fleet, eager):
     links = [fleet.link(worker) for worker in fleet.workers(2)]
-    context = fleet.connect(*links)
+    context, addresses = fleet.connect(*links), [link.worker.address for link in links]
     array = np.random.default_rng(0).integers(0, 256, links[0].largest, dtype=np.uint8)
     for link in links:
         link.tensors.cut_every = array.nbytes * 5 // 24
@@ -73,17 +73,13 @@ def test_large_transfers_resume_where_they_were_cut(fleet, eager):
         cuts = 0
         while cuts < 4:
             warm()
-            before, received = link.tensors.cuts, received_by_all()
+            before, received = link.tensors.cuts, bytes_received(context, addresses)
             result = transfer()
             assert link.tensors.cuts - before >= (4 if fleet.transport == GRPC else 1)
-            assert array.nbytes <= received_by_all() - received < array.nbytes + 100_000
+            assert array.nbytes <= bytes_received(context, addresses) - received < array.nbytes + 100_000
             assert np.array_equal(result if isinstance(result, np.ndarray) else result.numpy(), array)
             cuts += link.tensors.cuts - before
         return result
-
-    def received_by_all():
-        workers = [describe(context, link.worker.address) for link in links]
-        return context.traffic().bytes_received + sum(worker.bytes_received for worker in workers)
 
     def arrived(x):
         x.wait()
