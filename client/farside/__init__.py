@@ -51,6 +51,7 @@ _EXPORTS = {
     "parallel.collectives": "all_gather all_reduce broadcast",
     "parallel.custom": "CustomDevice register_device",
     "parallel.device": "ParallelDevice",
+    "mesh.device": "Mesh layout shard shards",
     "insight.profile": "profile",
     "array_api.tensor": "Tensor",
     "array_api.variable": "Variable",
@@ -125,6 +126,7 @@ if _typing.TYPE_CHECKING:
     from farside.launch.ray import RayCluster as RayCluster
     from farside.launch.slurm import SlurmCluster as SlurmCluster
     from farside.launch.ssh import SSHCluster as SSHCluster
+    from farside.mesh.device import *
     from farside.ops.plugins import *
     from farside.parallel.collectives import *
     from farside.parallel.custom import CustomDevice as CustomDevice

@@ -91,7 +91,7 @@ class Endpoint(_message.Message):
     def __init__(self, task: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[bytes] = ..., queue: _Optional[int] = ...) -> None: ...
 
 class Signature(_message.Message):
-    __slots__ = ("op", "inputs", "attrs", "reuse", "peers")
+    __slots__ = ("op", "inputs", "attrs", "reuse", "peers", "step_of")
     class Input(_message.Message):
         __slots__ = ("spec", "inline", "nbytes")
         SPEC_FIELD_NUMBER: _ClassVar[int]
@@ -113,12 +113,14 @@ class Signature(_message.Message):
     ATTRS_FIELD_NUMBER: _ClassVar[int]
     REUSE_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    STEP_OF_FIELD_NUMBER: _ClassVar[int]
     op: str
     inputs: _containers.RepeatedCompositeFieldContainer[Signature.Input]
     attrs: _containers.MessageMap[str, Attr]
     reuse: bool
     peers: _containers.RepeatedCompositeFieldContainer[Endpoint]
-    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Signature.Input, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, Attr]] = ..., reuse: bool = ..., peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ...) -> None: ...
+    step_of: str
+    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Signature.Input, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, Attr]] = ..., reuse: bool = ..., peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., step_of: _Optional[str] = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("queue", "code", "more", "issued")

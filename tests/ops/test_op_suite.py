@@ -89,7 +89,7 @@ def depends_on_values(name, inputs):
 
 
 def test_every_op_has_a_case():
-    built_in = {name for name, op in OPS.items() if not op.version and not name.startswith("test.")}
+    built_in = {name for name, op in OPS.items() if not op.version and not name.startswith(("test.", "mesh."))}
     assert {name for name in built_in if not OPS[name].stateful} <= CASES.keys()
 
 

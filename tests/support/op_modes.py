@@ -7,7 +7,10 @@ mode, write one and name it in `MODES`.
 
 import contextlib
 
+import numpy as np
+
 import farside as far
+from support.meshes import laid_out_at_random, splitting_mesh
 
 WORKER = "/job:worker/replica:0/task:0/device:CPU:0"
 CLIENT = "/job:localhost/replica:0/task:0/device:CPU:0"
@@ -56,6 +59,23 @@ def parallel(request):
     yield run
 
 
+def _on_a_mesh(count):
+    @contextlib.contextmanager
+    def mode(request):
+        request.getfixturevalue("context")
+        mesh, rng = splitting_mesh(count), np.random.default_rng(count)
+
+        def run(function, inputs):
+            with mesh:
+                results = function(*[laid_out_at_random(x, mesh, rng) for x in inputs])
+            assert all(result.device is mesh for result in results)
+            return results
+
+        yield run
+
+    return mode
+
+
 @contextlib.contextmanager
 def traced(request):
     request.getfixturevalue("context")
@@ -79,4 +99,8 @@ MODES = {
     "traced": (traced, 5),
     "graph_from_bytes": (graph_from_bytes, 3),
     "parallel": (parallel, 3),
+    "mesh_of_1": (_on_a_mesh(1), 2),
+    "mesh_of_2": (_on_a_mesh(2), 3),
+    "mesh_of_3": (_on_a_mesh(3), 6),
+    "mesh_of_5": (_on_a_mesh(5), 2),
 }

@@ -147,7 +147,9 @@ def full_like(
     dtype = x.dtype if dtype is None else dtype
     shape = x.shape
     if isinstance(x, Tensor):
-        if None in shape:
+        if None in shape or (
+            x.device._lays_out and device_near(x._handle(), device) is x.device
+        ):  # it keeps the layout
             return call("full_like", x, _fill(fill_value, dtype), dtype=dtype, device=device)
         device = device_near(x._handle(), device)  # Only the shape is needed, so `x` is never copied.
     if type(fill_value) is int and fill_value == 0:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import html
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +38,8 @@ def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
 
 def _components(tensor: Storage) -> Sequence[Handle]:
     """The values of a tensor that has one on each of several devices."""
-    return tensor._handle().parts if isinstance(tensor._device(), VirtualDevice) else ()
+    device = tensor._device()
+    return tensor._handle().parts if isinstance(device, VirtualDevice) and not device._lays_out else ()
 
 
 def _holding(handle: Handle) -> Storage:
@@ -52,4 +56,17 @@ def describe(tensor: Storage) -> str:
         shape = tensor._shape()
     except Exception:
         shape = spec.shape
-    return f"{prefix}{text}, shape={shape}, dtype={spec.dtype}, device='{tensor._device()}')"
+    layout = ""
+    with contextlib.suppress(Exception):
+        if tensor._device()._lays_out and (found := tensor._handle().layout):
+            layout = f", layout={found}"
+    return f"{prefix}{text}, shape={shape}, dtype={spec.dtype}, device='{tensor._device()}'{layout})"
+
+
+def as_html(tensor: Storage) -> str | None:
+    """The text, and under it the layout. None for a tensor that has no layout."""
+    text = f"<pre>{html.escape(describe(tensor))}</pre>" if tensor._device()._lays_out else None
+    with contextlib.suppress(Exception):
+        device: Any = tensor._device()
+        return text and text + device._layout_table(tensor._handle())
+    return text

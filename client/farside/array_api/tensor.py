@@ -197,6 +197,9 @@ class Tensor(Storage):
     def __repr__(self) -> str:
         return printing.describe(self)
 
+    def _repr_html_(self) -> str | None:
+        return printing.as_html(self)
+
     def __str__(self) -> str:
         return printing.elements(self, " ")
 

@@ -110,8 +110,8 @@ class Variable(Tensor):
     def _selected(self, name: str, operands: tuple[Any, ...], attrs: Attrs) -> Handle:
         """An indexed read, made where the variable lives so that only its result has to travel."""
         variable, *others = self._operands(OPS[name], operands)
-        if any(x.device._has_components() and x.device is not variable.device for x in others):
-            return dispatch_call(Call(OPS[name], (self._handle(), *others), attrs))[0]  # each component picks its own
+        if any((x.device._has_components() or x.device._lays_out) and x.device is not variable.device for x in others):
+            return dispatch_call(Call(OPS[name], (self._handle(), *others), attrs))[0]  # each member picks its own
         return dispatch_call(Call(variables.SELECT, (variable, *others), {"op": name, **attrs}))[0]
 
     # What `Storage` leaves to a subclass

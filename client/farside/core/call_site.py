@@ -40,12 +40,12 @@ def current_site() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def warn(message: str) -> None:
-    """Give a UserWarning at the user's line."""
+def warn(message: str, category: type[UserWarning] = UserWarning) -> None:
+    """Give a warning at the user's line."""
     frame = user_frame()
     warnings.warn_explicit(
         message,
-        UserWarning,
+        category,
         frame.f_code.co_filename,
         frame.f_lineno,
         module=frame.f_globals.get("__name__", "<unknown>"),

@@ -30,6 +30,10 @@ class FarsideError(Exception):
         return f"{self.message} [{where}]" if where else self.message
 
 
+class DataMovementWarning(UserWarning):
+    """An op has to bring a large tensor together in one place."""
+
+
 class CancelledError(FarsideError):
     """The work was cancelled before it finished."""
 

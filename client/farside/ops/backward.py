@@ -176,7 +176,7 @@ def _cofactors_workspace(x: TensorSpec, /) -> int:
     return (3 * size**2 + svd_scratch(size, size)) * np.result_type(x.dtype, np.float64).itemsize
 
 
-STOP_GRADIENT = define("stop_gradient", _same, _same, pinned=True, **VIEW)
+STOP_GRADIENT = define("stop_gradient", _same, _same, pinned=True, elementwise=True, **VIEW)
 ADD_AT = define(
     "add_at",
     _add_at_rule,
@@ -209,6 +209,11 @@ define(
     workspace=_cofactors_workspace,
 )
 TANH = define(
-    "backward.tanh", _tanh_rule, _tanh_in_blocks, into=_tanh_into, specialize=quick_if_small(_tanh, _tanh_in_blocks)
+    "backward.tanh",
+    _tanh_rule,
+    _tanh_in_blocks,
+    into=_tanh_into,
+    specialize=quick_if_small(_tanh, _tanh_in_blocks),
+    elementwise=True,
 )
 SUM_ROWS = define("backward.sum_rows", _sum_rows_rule, _sum_rows, into=_sum_rows)

@@ -132,7 +132,7 @@ def _triu(x: Array, /, *, k: int = 0) -> Array:
 define("zeros", _blank_rule, np.zeros)
 define("ones", _blank_rule, np.ones)
 define("full", _full_rule, _full)
-define("full_like", _full_like_rule, _full_like)
+define("full_like", _full_like_rule, _full_like, elementwise=True)
 define("arange", _arange_rule, _arange)
 define("linspace", _linspace_rule, _linspace, workspace=_linspace_workspace)
 define("eye", _eye_rule, _eye)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -78,20 +79,22 @@ def _where_rule(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec, /) -> Ten
     return TensorSpec(broadcast(condition.shape, x1.shape, x2.shape), np.result_type(x1.dtype, x2.dtype))
 
 
+_define = functools.partial(define, elementwise=True)
+
 for _name in _UNARY.split():
     _kernel = getattr(np, _name)
-    define(_name, _rule(_name, _kernel, 1), _kernel, into=_kernel if isinstance(_kernel, np.ufunc) else None)
+    _define(_name, _rule(_name, _kernel, 1), _kernel, into=_kernel if isinstance(_kernel, np.ufunc) else None)
 for _names, _scalars in ((_ARITHMETIC, Scalars.WEAK), (_NON_INTEGER, Scalars.WEAK_OR_OWN)):
     for _name in _names.split():
         _kernel = getattr(np, _name)
-        define(_name, _rule(_name, _kernel, 2), _kernel, inplace=_into_first(_kernel), into=_kernel, scalars=_scalars)
+        _define(_name, _rule(_name, _kernel, 2), _kernel, inplace=_into_first(_kernel), into=_kernel, scalars=_scalars)
 for _name, _kernel in (("expm1", _expm1), ("round", np.round)):
     _general = _complex_in_blocks(_kernel)
-    define(_name, _rule(_name, getattr(np, _name), 1), _general, specialize=quick_if_small(_kernel, _general))
-define("real", _rule("real", np.real, 1), np.real, **VIEW)
-define(
+    _define(_name, _rule(_name, getattr(np, _name), 1), _general, specialize=quick_if_small(_kernel, _general))
+_define("real", _rule("real", np.real, 1), np.real, **VIEW)
+_define(
     "imag", _rule("imag", np.imag, 1), np.imag, allocates=False, demand=lambda x: x.nbytes * (x.dtype not in COMPLEX)
 )
-define("pow", _rule("pow", np.pow, 2), np.pow, inplace=_pow_in_place, scalars=Scalars.WEAK)
-define("astype", _astype_rule, _astype)
-define("where", _where_rule, np.where, scalars=Scalars.WEAK, promoted=slice(1, None))
+_define("pow", _rule("pow", np.pow, 2), np.pow, inplace=_pow_in_place, scalars=Scalars.WEAK)
+_define("astype", _astype_rule, _astype)
+_define("where", _where_rule, np.where, scalars=Scalars.WEAK, promoted=slice(1, None))

@@ -13,11 +13,11 @@ from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops.shapes import choice, conversion_bytes, elements, integer, integers, many_axes
 from farside.ops.table import define
 
-_FROM_REAL = ("rfft", "ihfft", "rfftn")
-_TO_REAL = ("irfft", "hfft", "irfftn")
+FROM_REAL = ("rfft", "ihfft", "rfftn")
+TO_REAL = ("irfft", "hfft", "irfftn")
 
 
-def _lengths(name: str, shape: Shape, s: Any, axes: Any) -> tuple[list[int | None], tuple[int, ...]]:
+def signal_lengths(name: str, shape: Shape, s: Any, axes: Any) -> tuple[list[int | None], tuple[int, ...]]:
     """The length of the signal along each axis that is transformed, and those axes."""
     if axes is None and s is not None:
         axes = tuple(range(-len(integers(s, "each length in s")), 0))
@@ -29,7 +29,7 @@ def _lengths(name: str, shape: Shape, s: Any, axes: Any) -> tuple[list[int | Non
         if len(integers(s, "each length in s")) != len(places):
             raise InvalidArgumentError(f"s {s} must have one length for each of the axes {axes}")
         lengths = [whole if given == -1 else given for given, whole in zip(integers(s, "s"), lengths, strict=True)]
-    elif name in _TO_REAL and lengths[-1] is not None:
+    elif name in TO_REAL and lengths[-1] is not None:
         lengths[-1] = 2 * (lengths[-1] - 1)
     if any(length is not None and length < 1 for length in lengths):
         raise InvalidArgumentError(f"{name} needs at least one point along each axis, and would have {lengths}")
@@ -38,15 +38,15 @@ def _lengths(name: str, shape: Shape, s: Any, axes: Any) -> tuple[list[int | Non
 
 def _transformed(name: str, x: TensorSpec, s: Any, axes: Any, norm: Any) -> TensorSpec:
     choice(norm, "norm", "backward", "ortho", "forward", None)
-    lengths, places = _lengths(name, x.shape, s, axes)
-    if name in _FROM_REAL:
+    lengths, places = signal_lengths(name, x.shape, s, axes)
+    if name in FROM_REAL:
         if x.dtype in COMPLEX:
             raise DTypeError(f"{name} takes a real tensor, not {x.dtype}; use fft or fftn")
         lengths[-1] = None if lengths[-1] is None else lengths[-1] // 2 + 1
     sizes = dict(zip(places, lengths, strict=True))
     dtype = np.result_type(x.dtype, 1j)
     shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
-    return TensorSpec(shape, np.finfo(dtype).dtype if name in _TO_REAL else dtype)
+    return TensorSpec(shape, np.finfo(dtype).dtype if name in TO_REAL else dtype)
 
 
 def _pocketfft_bytes(length: int, real: bool, several: bool) -> int:
@@ -62,16 +62,16 @@ def _pocketfft_bytes(length: int, real: bool, several: bool) -> int:
 
 def _workspace(name: str, x: TensorSpec, s: Any, axes: Any) -> int:
     """NumPy transforms one axis at a time, each into a new array, and may convert the input of each step."""
-    lengths, places = _lengths(name, x.shape, s, axes)
+    lengths, places = signal_lengths(name, x.shape, s, axes)
     steps = [("fft", length, place) for length, place in zip(lengths[:-1], places, strict=False)]
     last = (name.removesuffix("n"), lengths[-1], places[-1])
     held = peak = 0
-    for step, length, place in [*steps, last] if name in _TO_REAL else [last, *steps[::-1]]:
+    for step, length, place in [*steps, last] if name in TO_REAL else [last, *steps[::-1]]:
         result = _transformed(step, x, length, place, None)
-        source = np.dtype(np.float64 if step in _FROM_REAL else np.complex128)
+        source = np.dtype(np.float64 if step in FROM_REAL else np.complex128)
         converted = conversion_bytes(x, source) + conversion_bytes(result, np.result_type(result.dtype, np.float64))
         conjugated = (x.nbytes or 0) * (step == "hfft") + 4 * elements(x) * (x.dtype == np.float16)
-        lanes = _pocketfft_bytes(length or 1, step in _FROM_REAL + _TO_REAL, elements(x) > elements(x, [place]))
+        lanes = _pocketfft_bytes(length or 1, step in FROM_REAL + TO_REAL, elements(x) > elements(x, [place]))
         peak = max(peak, held + (result.nbytes or 0) + converted + conjugated + lanes)
         x, held = result, result.nbytes or 0
     return peak - held
@@ -99,7 +99,7 @@ def _define_nd(name: str) -> None:
         return _transformed(name, x, s, axes, norm)
 
     def kernel(x: Array, /, *, s: Any = None, axes: Any = None, norm: str = "backward") -> Any:
-        return getattr(np.fft, name)(_widened(x), *_lengths(name, x.shape, s, axes), norm)
+        return getattr(np.fft, name)(_widened(x), *signal_lengths(name, x.shape, s, axes), norm)
 
     define(f"fft.{name}", infer, kernel, workspace=lambda x, s=None, axes=None, norm=None: _workspace(name, x, s, axes))
 

@@ -62,9 +62,12 @@ class Group:
         return [own if peer == self.rank else self.receive(peer) for peer in range(self.size)]
 
     def shapes(self, x: Array) -> list[tuple[int, ...]]:
-        own = np.array(x.shape, INDEX)
+        return list(map(tuple, self.all_gather(np.array(x.shape, INDEX)).tolist()))
+
+    def all_gather(self, own: Array) -> Array:
+        """Every member's value, stacked in their order."""
         self.spread(own)
-        return [tuple(shape.tolist()) for shape in self.collect(own)]
+        return np.stack(self.collect(own))
 
     def expect_terms(self, out: Array) -> dict[int, int]:
         """The slots of the next value from each of the others, for `reduce` to combine into `out`."""

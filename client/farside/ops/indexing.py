@@ -183,9 +183,13 @@ def _getitem_rule(x: TensorSpec, /, *operands: TensorSpec, index: Any = ROW) -> 
     return TensorSpec(selected_shape(x.shape, index, operands), x.dtype)
 
 
+def compact(x: Any) -> Any:
+    """A copy in place of a view that is a small part of its base."""
+    return x.copy() if x.base is not None and x.nbytes * _COPY_RATIO <= x.base.nbytes else x
+
+
 def _getitem(x: Array, /, *operands: Array, index: tuple[Any, ...] = ROW) -> Any:
-    result = x[_checked_key(x, index, operands)]
-    return result.copy() if result.base is not None and result.nbytes * _COPY_RATIO <= result.base.nbytes else result
+    return compact(x[_checked_key(x, index, operands)])
 
 
 def _getitem_demand(x: Array, /, *operands: Array, index: tuple[Any, ...] = ROW) -> int:

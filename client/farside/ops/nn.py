@@ -158,7 +158,7 @@ def _batch_norm_workspace(x: TensorSpec, scale: TensorSpec, /, *vectors: TensorS
     return conversion_bytes(x, widened(x.dtype)) + 16 * elements(scale)
 
 
-define("nn.relu", _relu_rule, _relu)
+define("nn.relu", _relu_rule, _relu, elementwise=True)
 define("nn.softmax", _softmax_rule, _softmax, workspace=_softmax_workspace)
 define("nn.log_softmax", _softmax_rule, _log_softmax, workspace=functools.partial(_softmax_workspace, copies=1))
 define("nn.softmax_cross_entropy_with_logits", _cross_entropy_rule, _cross_entropy, workspace=_loss_workspace)

@@ -27,7 +27,7 @@ def _check_key(seed: TensorSpec, counter: TensorSpec) -> None:
         raise InvalidArgumentError(f"the seed and the counter must be int64 scalars, not {seed} and {counter}")
 
 
-def _generator(seed: Array, counter: Array) -> np.random.Generator:
+def generator(seed: Array, counter: Array) -> np.random.Generator:
     sequence = np.random.SeedSequence(int(seed) % 2**64, spawn_key=(int(counter) % 2**64,))
     return np.random.Generator(np.random.PCG64(sequence))
 
@@ -40,11 +40,11 @@ def _real_rule(seed: TensorSpec, counter: TensorSpec, /, *, shape: Any, dtype: A
 
 
 def _random(seed: Array, counter: Array, /, *, shape: Any, dtype: Any = "float64") -> Any:
-    return _generator(seed, counter).random(shape, dtype)
+    return generator(seed, counter).random(shape, dtype)
 
 
 def _standard_normal(seed: Array, counter: Array, /, *, shape: Any, dtype: Any = "float64") -> Any:
-    return _generator(seed, counter).standard_normal(shape, dtype)
+    return generator(seed, counter).standard_normal(shape, dtype)
 
 
 def _integers_rule(
@@ -72,7 +72,7 @@ def _integers_rule(
 def _integers(
     seed: Array, counter: Array, low: Array, high: Array, /, *, shape: Any, dtype: Any = "int64", endpoint: bool = False
 ) -> Any:
-    return _generator(seed, counter).integers(low, high, shape, dtype, endpoint)
+    return generator(seed, counter).integers(low, high, shape, dtype, endpoint)
 
 
 def _integers_workspace(seed: TensorSpec, counter: TensorSpec, /, *bounds: TensorSpec, **attrs: Any) -> int:
@@ -86,7 +86,7 @@ def _permutation_rule(seed: TensorSpec, counter: TensorSpec, /, *, n: Any) -> Te
 
 
 def _permutation(seed: Array, counter: Array, /, *, n: int) -> Any:
-    return _generator(seed, counter).permutation(n)
+    return generator(seed, counter).permutation(n)
 
 
 define("random.random", _real_rule, _random)

@@ -130,7 +130,7 @@ def _mean(x: Array, /, *, axis: Any = None, keepdims: Any = False) -> Any:
     return x.mean(axis, keepdims=keepdims)
 
 
-def _squared_distance(x: Array, centre: Array) -> Any:
+def squared_distance(x: Array, centre: Array) -> Any:
     gap = np.asarray(x - centre)
     return np.square(gap.real) + np.square(gap.imag) if gap.dtype in COMPLEX else np.square(gap, gap)
 
@@ -140,7 +140,7 @@ def _variance(x: Array, axis: Any, *, ddof: float, keepdims: bool, then: Kernel 
     count = elements(x, axes)
     mean = fold(np.asarray, [x], axes, True, widened(dtype), finish=lambda total: total / count)
     real = np.finfo(dtype).dtype
-    return fold(_squared_distance, [x, mean], axes, keepdims, real, finish=lambda total: then(total / (count - ddof)))
+    return fold(squared_distance, [x, mean], axes, keepdims, real, finish=lambda total: then(total / (count - ddof)))
 
 
 def _spread_workspace(x: TensorSpec, /, *, axis: Any = None, **attrs: Any) -> int:

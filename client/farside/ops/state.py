@@ -27,6 +27,6 @@ def _receive(env: Environment, *, shape: tuple[int, ...], dtype: DType) -> Any:
 
 
 # The identity. Placed on another device it is an explicit copy, which every placement policy allows.
-TO_DEVICE = define("to_device", _same, _same, allocates=False)
+TO_DEVICE = define("to_device", _same, _same, allocates=False, elementwise=True)
 # Takes what another queue sent. It has a place in its queue's order, but is not counted as an op.
 RECEIVE = define("receive", _declared, _receive, stateful=True, allocates=False)

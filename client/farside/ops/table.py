@@ -63,6 +63,8 @@ class Op:
     # `workspace(*specs, **attrs)` gives the bytes of the temporaries that the kernel holds beside its outputs, such as
     # converted copies of its inputs. Every dimension is known by then. Those of a block (`blocks.py`) are left out.
     workspace: Callable[..., int] | None = None
+    # Each element of the one output depends only on the inputs' elements at its place, after broadcasting.
+    elementwise: bool = False
     # The op runs where its first input lives, whatever the scope says.
     pinned: bool = False
     # Empty for a built-in op. An op with a version comes from a plug-in: a worker must have the same version, and its

@@ -7,7 +7,6 @@ run with no device in scope, and unseen by any tape or trace.
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, Self
 
@@ -15,14 +14,13 @@ from farside.array_api.creation import asarray
 from farside.array_api.tensor import Tensor, TensorLike, wrap
 from farside.core.call_site import current_site
 from farside.core.device_spec import DeviceSpec
-from farside.core.errors import AlreadyExistsError, DTypeError, FarsideError, InvalidArgumentError
+from farside.core.errors import DTypeError, FarsideError, InvalidArgumentError
 from farside.ops.collectives import PACK, UNPACK, UNREPLICATE, check_equal_shapes
 from farside.ops.table import OPS, infer_outputs
 from farside.parallel.operation import Operation
 from farside.parallel.parts import PartsHandle, take_apart
+from farside.parallel.repeats import Repeats
 from farside.runtime import (
-    LOCAL,
-    VIRTUAL,
     Call,
     Device,
     DeviceLike,
@@ -35,11 +33,12 @@ from farside.runtime import (
     context_of_inputs,
     copy_to,
     dispatch_call,
+    members_named,
+    register_virtual,
     resolve_device,
     scopes,
 )
 
-_CLIENT = dataclasses.replace(LOCAL.spec, device_type=None, device_index=None)
 _METHODS = ("execute", "copy_on", "copy_off")
 
 
@@ -54,13 +53,6 @@ class DeviceProtocol(Protocol):
         """The one tensor that these parts stand for, when it is read or used on another device."""
 
 
-def _most_holders(handle: PartsHandle) -> int:
-    return max(map(sys.getrefcount, handle.parts))
-
-
-_ALONE = max(map(sys.getrefcount, (object(),)))  # measured, because it differs between Python versions
-
-
 class CustomDevice(VirtualDevice, DeviceProtocol):
     """The base class of a device of your own, and the type that `register_device` returns.
 
@@ -71,19 +63,18 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
     That enables `pack`, `unpack` and collectives, and gives each part its own random stream.
     """
 
+    _repeats: Repeats | None = None  # only where `execute` is known to do nothing but pass each op on
+
     def __init__(self, name: DeviceSpec | str, *, devices: Iterable[DeviceLike] | None = None) -> None:
         _check_methods(self)
-        self.devices = () if devices is None else _components(devices)
+        self.devices = () if devices is None else members_named(devices)
         self._lockstep = bool(self.devices) and all(isinstance(device, RemoteDevice) for device in self.devices)
         spec = as_spec(name)
         if spec.device_type in (None, "CPU", "GPU", "TPU") or spec.device_index is None:
             raise InvalidArgumentError(
                 f"a custom device needs a type of its own and an index, as in '/device:CUSTOM:0', not {str(spec)!r}"
             )
-        super().__init__(str(_CLIENT.merge(spec)))
-        if self.name in VIRTUAL:
-            raise AlreadyExistsError(f"a device named {self.name} exists already; choose another type or index")
-        VIRTUAL[self.name] = VIRTUAL[str(spec)] = self
+        super().__init__(register_virtual(self, spec))
 
     def __enter__(self) -> Self:
         scopes.enter(self, spec=DeviceSpec(), device=self, by_name=False)
@@ -161,17 +152,14 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
             None if home is self else [home] * len(infer_outputs(call.op, [x.spec for x in call.inputs], call.attrs)[0])
         )
 
-    def _home_of(self, call: Call) -> Device:
-        if call.target is not None or (call.op.pinned and not call.inputs[0].literal):
-            return call.inputs[0].device
-        return self if call.device is None else resolve_device(call.device)
-
     def _owns(self, handle: Handle) -> bool:
         return isinstance(handle, PartsHandle) and handle.device is self
 
     def _run(self, call: Call) -> tuple[Handle, ...]:
         first = call.inputs[0] if call.reuse and self._lockstep else None
-        op = Operation(call, isinstance(first, PartsHandle) and _most_holders(first) == _ALONE)
+        op = Operation(call, isinstance(first, PartsHandle) and first.alone())
+        if self._repeats is not None and (repeated := self._repeats.issue(self, call, op._reuse)) is not None:
+            return repeated
         results = self.execute(op, [[wrap(part) for part in self._parts(handle)] for handle in call.inputs])
         if not isinstance(results, list | tuple):
             raise DTypeError(f"execute must return a list with the parts of each output, not {type(results).__name__}")
@@ -179,6 +167,8 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         if call.target is not None:
             for before, after in zip(self._parts(call.inputs[0]), outputs[0].parts, strict=False):
                 check_in_place(Call(call.op, (before,), {}), (after.spec,))
+        if self._repeats is not None and op._joint is not None:
+            self._repeats.learn(self, call, op._joint, outputs)
         return outputs
 
     def _parts(self, handle: Handle) -> tuple[Handle, ...]:
@@ -210,26 +200,6 @@ def _check_methods(device: Any) -> None:
         raise DTypeError(
             f"a device needs the methods {', '.join(_METHODS)}; {type(device).__name__} lacks {', '.join(missing)}"
         )
-
-
-def _components(names: Iterable[DeviceLike]) -> tuple[Device, ...]:
-    if isinstance(names, str) or not isinstance(names, Iterable):
-        raise DTypeError(f"devices must be a list of devices or of their names, not {names!r}")
-    devices = tuple([_find(name) for name in names])
-    if not devices:
-        raise InvalidArgumentError("a device that is made of others needs at least one")
-    if twice := next((device for device in devices if devices.count(device) > 1), None):
-        raise InvalidArgumentError(f"{twice} is given twice; a partial name means the first device that matches it")
-    if len({device.context for device in devices if isinstance(device, RemoteDevice)}) > 1:
-        raise InvalidArgumentError("the components of a device must belong to one context")
-    return devices
-
-
-def _find(name: DeviceLike) -> Device:
-    with scopes.restored(), scopes.device(None), scopes.device(name) as device:
-        if device is None:
-            raise InvalidArgumentError(f"{name!r} names no device; write a name such as '/job:worker/task:0'")
-        return device
 
 
 def _handles(parts: Any, source: str) -> tuple[Handle, ...]:

@@ -1,4 +1,4 @@
-"""The parallel device: each op runs once on each of its components. It is written with public names only."""
+"""The parallel device: each op runs once on each of its components."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from farside.array_api.by_name import execute
 from farside.array_api.tensor import Tensor
 from farside.core.errors import AxisError, DTypeError, InvalidArgumentError
 from farside.parallel.custom import CustomDevice
+from farside.parallel.repeats import Repeats
 
 if TYPE_CHECKING:
     from farside.array_api.tensor import TensorLike
@@ -32,6 +33,8 @@ class ParallelDevice(CustomDevice):
         if devices is None:
             raise DTypeError("a parallel device takes a list of devices or of their names, not None")
         super().__init__(f"/device:PARALLEL:{next(_NUMBERS)}", devices=devices)
+        if type(self).execute is ParallelDevice.execute and type(self).copy_on is ParallelDevice.copy_on:
+            self._repeats = Repeats()
 
     def __repr__(self) -> str:
         return f"ParallelDevice({[str(device) for device in self.devices]})"

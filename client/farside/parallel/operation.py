@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from farside.runtime import (
     Device,
     DeviceLike,
     Handle,
+    Joint,
     RemoteDevice,
     VirtualDevice,
     context_of,
@@ -49,6 +51,11 @@ class Replica:
 _REPLICAS: weakref.WeakValueDictionary[tuple[int, Device], Replica] = weakref.WeakValueDictionary()
 
 
+def replicas(variables: tuple[Any, ...], device: Device, among: int) -> tuple[Any, ...]:
+    """What an update of these variables writes to, on one of so many devices."""
+    return variables if among == 1 else tuple([_replica(variable, device) for variable in variables])
+
+
 def _replica(variable: Any, device: Device) -> Replica:
     key = (id(variable), device)
     return _REPLICAS.get(key) or _REPLICAS.setdefault(key, Replica(variable, device.name))
@@ -57,11 +64,12 @@ def _replica(variable: Any, device: Device) -> Replica:
 class Operation:
     """What a custom device's `execute` is asked to run: a `name`, `attrs`, and `run` to pass it on."""
 
-    __slots__ = ("_call", "_reuse")
+    __slots__ = ("_call", "_joint", "_reuse")
 
     def __init__(self, call: Call, reuse: bool) -> None:
         self._call = call
         self._reuse = reuse  # nothing else holds the parts of the first input, so an in-place op may write to them
+        self._joint: Callable[[], Joint] | None = None  # gives what `run` did, if that was to issue one op on workers
 
     @property
     def name(self) -> str:
@@ -111,7 +119,7 @@ class Operation:
             device = resolve_device(wanted)
             part = Call(call.op, () if rows is None else next(rows), merged, device, traffic=traffic)
             if call.writes:
-                part.writes = call.writes if len(devices) == 1 else tuple([_replica(v, device) for v in call.writes])
+                part.writes = replicas(call.writes, device, len(devices))
             for handle in part.inputs:
                 if handle.spec.nbytes is None:
                     handle.known_spec()
@@ -119,6 +127,9 @@ class Operation:
                 together.setdefault(device, position)
             calls.append(part)
         results = self._run_on_workers({position: (calls[position], device) for device, position in together.items()})
+        if len(together) == len(devices):
+            each = [merged] * len(devices)
+            self._joint = functools.partial(Joint, call.op, list(together), each, _is_linked(call), traffic)
         outputs = [results[n] if n in results else dispatch_call(part) for n, part in enumerate(calls)]
         return [[wrap(handle) for handle in parts] for parts in zip(*outputs, strict=True)]
 
@@ -133,8 +144,11 @@ class Operation:
         if self._reuse and executor_for(context, scope).asynchronous:
             for part, _ in parts.values():
                 part.target, part.reuse = call.target, True
-        linked = call.op in COLLECTIVES or bool(call.attrs.get("linked"))
-        return dict(zip(parts, run_together(list(parts.values()), scope, linked=linked), strict=True))
+        return dict(zip(parts, run_together(list(parts.values()), scope, linked=_is_linked(call)), strict=True))
+
+
+def _is_linked(call: Call) -> bool:
+    return call.op in COLLECTIVES or bool(call.attrs.get("linked"))
 
 
 def _from_all_shapes(name: str, attrs: Attrs, shapes: list[list[tuple[int, ...]]]) -> dict[str, Any]:

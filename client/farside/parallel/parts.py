@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 
 from farside.array_api.tensor import Tensor, wrap
@@ -11,24 +10,14 @@ from farside.core.dtypes import Array
 from farside.core.errors import UnavailableError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.collectives import UNPACK, common_spec
-from farside.runtime import SCOPE, DebugInfo, Device, Handle, VirtualDevice, apply
-
-_WORST_FIRST = ("failed", "lost", "discarded", "pending", "ready")
+from farside.runtime import SCOPE, Device, Handle, Row, VirtualDevice, apply
 
 
-class PartsHandle(Handle):
-    __slots__ = ("_device", "identity", "parts")
+class PartsHandle(Row):
+    __slots__ = ()
 
     def __init__(self, device: VirtualDevice, parts: Sequence[Handle]) -> None:
-        self._device = device
-        self.parts = tuple(parts)
-        self.spec = common_spec(*[part.spec for part in parts])
-        self.copies = None
-        self.identity = object()
-
-    @property
-    def device(self) -> VirtualDevice:
-        return self._device
+        super().__init__(device, common_spec(*[part.spec for part in parts]), tuple(parts))
 
     def known_spec(self, timeout: float | None = None) -> TensorSpec:
         """Dimensions in which the parts differ stay None."""
@@ -37,18 +26,7 @@ class PartsHandle(Handle):
         return self.spec
 
     def read(self, timeout: float | None = None) -> Array:
-        return self._device._take_off(self).read(timeout)
-
-    def wait(self, timeout: float | None = None) -> None:
-        began = time.monotonic()
-        for part in self.parts:
-            part.wait(None if timeout is None else max(0.0, timeout - (time.monotonic() - began)))
-
-    def debug_info(self) -> DebugInfo:
-        infos = [part.debug_info() for part in self.parts]
-        sizes = [info.nbytes for info in infos if info.nbytes is not None]
-        state = min((info.state for info in infos), key=_WORST_FIRST.index)
-        return DebugInfo(state, sum(sizes) if len(sizes) == len(infos) else None, self._device.name)
+        return self.device._take_off(self).read(timeout)
 
 
 def take_apart(tensor: Tensor, devices: Sequence[Device]) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Contexts, executors, handles, placement and dispatch. The other folders use only the names that stand here."""
 
 from farside.runtime import scopes
-from farside.runtime.call import Call
+from farside.runtime.call import Call, Role
 from farside.runtime.context.context import WATCHERS, Context, connect
 from farside.runtime.context.executor import Executor, clear_error, executor_for, wait
 from farside.runtime.context.state import ContextState, context_of, current_context, open_contexts
@@ -9,8 +9,10 @@ from farside.runtime.devices import LOCAL, VIRTUAL, Device, DeviceLike, all_devi
 from farside.runtime.dispatch.copies import copy_window
 from farside.runtime.dispatch.entry import apply, copy_to, device_near, dispatch_call, from_array, peek, update
 from farside.runtime.dispatch.fastpath import fast_paths
-from farside.runtime.dispatch.issue import check_able, run_together
+from farside.runtime.dispatch.issue import check_able
+from farside.runtime.dispatch.joint import Joint
 from farside.runtime.dispatch.local import check_in_place
+from farside.runtime.dispatch.members import members_named, register_virtual
 from farside.runtime.dispatch.placement import (
     check_copy,
     context_of_inputs,
@@ -19,12 +21,14 @@ from farside.runtime.dispatch.placement import (
     place,
     place_traced,
 )
+from farside.runtime.dispatch.together import run_together
 from farside.runtime.execution.queue import Definition
 from farside.runtime.execution.remote_handle import RemoteHandle
 from farside.runtime.execution.services import LogArchive
 from farside.runtime.handles import ABSENT, DebugInfo, Handle, LocalHandle, Operand, identity_of
-from farside.runtime.interceptors import Interceptor, VirtualDevice
+from farside.runtime.interceptors import HOSTED, Interceptor, VirtualDevice
 from farside.runtime.operands import UnsupportedOperand, to_handles
+from farside.runtime.rows import Row, wait_for
 from farside.runtime.scopes import SCOPE, Scope, device, placement_policy, within
 from farside.runtime.workers.device import RemoteDevice
 from farside.runtime.workers.insight import ask_insight, tell_insight
@@ -32,6 +36,7 @@ from farside.runtime.workers.worker import RemoteWorker
 
 __all__ = [
     "ABSENT",
+    "HOSTED",
     "LOCAL",
     "SCOPE",
     "VIRTUAL",
@@ -46,12 +51,15 @@ __all__ = [
     "Executor",
     "Handle",
     "Interceptor",
+    "Joint",
     "LocalHandle",
     "LogArchive",
     "Operand",
     "RemoteDevice",
     "RemoteHandle",
     "RemoteWorker",
+    "Role",
+    "Row",
     "Scope",
     "UnsupportedOperand",
     "VirtualDevice",
@@ -77,12 +85,14 @@ __all__ = [
     "fast_paths",
     "from_array",
     "identity_of",
+    "members_named",
     "mixed_contexts",
     "open_contexts",
     "peek",
     "place",
     "place_traced",
     "placement_policy",
+    "register_virtual",
     "resolve_device",
     "run_together",
     "scopes",
@@ -90,5 +100,6 @@ __all__ = [
     "to_handles",
     "update",
     "wait",
+    "wait_for",
     "within",
 ]

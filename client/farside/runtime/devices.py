@@ -15,6 +15,7 @@ class Device:
     """A place where tensors live and ops run. There is one object for each, and `str()` gives its full name."""
 
     is_local = False
+    _lays_out = False  # a tensor here is one array that is divided among the members, and its handle has a `layout`
 
     def __init__(self, name: str) -> None:
         self.name = name

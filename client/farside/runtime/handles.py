@@ -34,7 +34,8 @@ class Handle:
     shared = False
     identity: Hashable = None  # what `identity_of` gives in place of the handle itself
     trace: object = None  # the trace in which it stands for a value that is not computed yet
-    parts: tuple[Handle, ...] = ()  # on a custom device: the separate values that it is made of
+    layout: Any = None  # on a device that lays tensors out: how this one is
+    parts: tuple[Handle, ...] = ()  # on a virtual device: the separate values that it is made of
 
     @property
     def device(self) -> Device:

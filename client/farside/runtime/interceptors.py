@@ -11,9 +11,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+from farside.ops.table import Op
 from farside.runtime.call import Call
-from farside.runtime.devices import Device
+from farside.runtime.devices import Device, resolve_device
 from farside.runtime.handles import Handle
+
+# For a device that takes no program whole: how the client runs each op that holds programs there.
+HOSTED: dict[Op, Callable[[Device, Call], Sequence[Handle]]] = {}
 
 
 class Interceptor:
@@ -63,6 +67,16 @@ class VirtualDevice(Device, Interceptor):
     # True if every member is a worker's device and each op runs once on all of them. A traced program can then be
     # given to this device as one op.
     _lockstep = False
+
+    def _home_of(self, call: Call) -> Device:
+        """Where an op that it has been handed is to run, which may be elsewhere if only an input is here."""
+        if call.target is not None or (call.op.pinned and not call.inputs[0].literal):
+            return call.inputs[0].device
+        return self if call.device is None else resolve_device(call.device)
+
+    def _layout_table(self, handle: Handle) -> str:
+        """If it `_lays_out` its tensors: which member has what of one, as HTML."""
+        raise NotImplementedError
 
     def _take_off(self, handle: Handle) -> Handle:
         """One of this device's values as a value on another device. It may raise instead, to forbid that."""

@@ -24,7 +24,7 @@ _NO_INTERCEPTOR = Interceptor()
 class Scope:
     """All scopes in force, as one value. It changes only if a block that it lies in is left out of turn."""
 
-    __slots__ = ("_outer", "by_name", "device", "executors", "interceptors", "policy", "spec", "token")
+    __slots__ = ("_bare", "_outer", "by_name", "device", "executors", "interceptors", "policy", "spec", "token")
 
     def __init__(self) -> None:
         self.spec = _ANYWHERE
@@ -35,6 +35,7 @@ class Scope:
         self.interceptors: tuple[Interceptor, ...] = ()  # innermost first
         self.token = object()  # stands for this scope without keeping what it holds alive
         self._outer: Scope | None = None
+        self._bare: Scope | None = None
 
     def replace(self, **changes: Any) -> Scope:
         scope = Scope()
@@ -56,7 +57,9 @@ class Scope:
 
     def bare(self) -> Scope:
         """This scope with no device and no interceptor."""
-        return self.replace(spec=_ANYWHERE, device=None, interceptors=())
+        if self._bare is None:
+            self._bare = self.replace(spec=_ANYWHERE, device=None, interceptors=())
+        return self._bare
 
 
 SCOPE: ContextVar[Scope] = ContextVar("farside.scope", default=Scope())  # noqa: B039 (this one never changes)
@@ -104,7 +107,7 @@ class _Block(Scope):
             setattr(self, name, changes.get(name, getattr(parent, name)))
         self.executors = changes.get("executors", ()) + parent.executors
         self.interceptors = changes.get("interceptors", ()) + parent.interceptors
-        self.token, self._outer = object(), None
+        self.token, self._outer, self._bare = object(), None, None
         for block in list(self.inner):
             block._derive()
 

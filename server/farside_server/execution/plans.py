@@ -50,6 +50,7 @@ class Plan:
     demand: Callable[..., int] | None = None
     quick: bool = False  # sure to take only microseconds
     counted: bool = True
+    step_of: str = ""
     runs: int = 0
     plain_inputs: int = 0  # 1 or 2 if the op only makes one small output from that many stored inputs, or else 0
     first_shape: tuple[int, ...] = ()
@@ -99,7 +100,7 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     op = plan.op = lookup(signature.op)
     specs = [cached_spec(item.shape, item.dtype) for item in plan.inputs]
     plan.attrs = {name: decode_attr(value) for name, value in signature.attrs.items()}
-    plan.peers = tuple(signature.peers)
+    plan.peers, plan.step_of = tuple(signature.peers), signature.step_of[:200]
     plan.outputs, plan.multiple = infer_outputs(op, specs, plan.attrs)
     plan.kernel = backend.bind(op, specs, plan.attrs, plan.outputs, plan.multiple)
     plan.counted = op is not RECEIVE

@@ -237,7 +237,8 @@ class Runner:
             raise
         finally:
             if kind and (events := self._services.events) is not None:
-                events.append(Event(kind, plan.name, self.queue.id, op_id, began, time.perf_counter(), shapes, nbytes))
+                name = plan.name if plan.step_of in ("", plan.name) else f"{plan.step_of} ({plan.name})"
+                events.append(Event(kind, name, self.queue.id, op_id, began, time.perf_counter(), shapes, nbytes))
 
     def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
         env = self._environment
@@ -293,7 +294,7 @@ class Runner:
             failure.CopyFrom(encode_failure(translate(error), traceback="".join(lines)))
             _log.info("%s failed on %s: %s: %s", plan.name, queue.device_name, failure.kind, failure.message[:300])
         if not failure.op_id:
-            failure.op = failure.op or plan.name
+            failure.op = plan.step_of or failure.op or plan.name
             failure.device = queue.device_name
             failure.executor, failure.op_id = protocol.split_queue_id(queue.id)[0], op_id
         self._totals.failures[plan.name if plan.op else "unknown"] += 1

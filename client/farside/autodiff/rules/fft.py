@@ -10,7 +10,7 @@ from farside.array_api.tensor import Tensor, call, known_size
 from farside.autodiff.registry import RecordedOp, builtin
 from farside.autodiff.rules.manipulation import sliced
 from farside.core.errors import UnimplementedError
-from farside.ops.fft import _lengths
+from farside.ops.fft import signal_lengths
 from farside.ops.shapes import replaced
 
 _OPPOSITE = {"backward": "forward", None: "forward", "ortho": "ortho", "forward": "backward"}
@@ -30,9 +30,9 @@ def _resized(x: Tensor, axis: int, size: Any) -> Tensor:
 def _transform(op: RecordedOp, g: Tensor) -> Any:
     name, attrs, shape = op.name.removeprefix("fft."), op.attrs, op.specs[0].shape
     if name.endswith("n"):
-        lengths, axes = _lengths(name, shape, attrs.get("s"), attrs.get("axes"))
+        lengths, axes = signal_lengths(name, shape, attrs.get("s"), attrs.get("axes"))
     else:
-        lengths, axes = _lengths(name, shape, attrs.get("n"), attrs.get("axis", -1))
+        lengths, axes = signal_lengths(name, shape, attrs.get("n"), attrs.get("axis", -1))
     last = lengths[-1]
     if last is None or any(shape[axis] is None for axis in axes):
         raise UnimplementedError(f"the gradient of {op.name} needs the sizes of axes {axes} of {shape}", op=op.name)

@@ -35,7 +35,7 @@ def broadcast_as_input(op: RecordedOp, position: int, x: Tensor) -> Tensor:
     return x if x.shape == shape else call("broadcast_to", x, shape=shape)
 
 
-@builtin("to_device")
+@builtin("to_device mesh.shard")
 def _to_device(op: RecordedOp, g: Tensor) -> Any:
     # The backward pass itself takes a gradient off a virtual device.
     return g if g.device is op.devices[0] or isinstance(g.device, VirtualDevice) else g.to_device(op.devices[0])
@@ -89,7 +89,7 @@ def _stack(op: RecordedOp, g: Tensor) -> Any:
     return [call("gather", g, position, index=index) if needed else None for position, needed in enumerate(op.needs)]
 
 
-@builtin("concat")
+@builtin("concat mesh.join")
 def _concat(op: RecordedOp, g: Tensor) -> Any:
     axis = op.attrs.get("axis", 0)
     sizes: list[Any] = [spec.shape if axis is None else (spec.shape[axis],) for spec in op.specs]

@@ -142,9 +142,11 @@ def peek(op: Op, handle: Handle, attrs: Attrs, timeout: float | None = None) -> 
     if isinstance(handle, LocalHandle):
         return run_locally(Call(op, (handle,), attrs), (handle,))[0].read()
     scope = Scope()
-    if isinstance(handle, RemoteHandle):
+    if isinstance(handle, RemoteHandle) or handle.device._lays_out:
         handle.wait(timeout)
-        scope.executors = (Executor._of(context_of(handle.device), True),)
+        member = handle.device._member_devices()[0]
+        assert isinstance(member, RemoteDevice)
+        scope.executors = (Executor._of(context_of(member), True),)
     with within(scope):
         alias = copy_to(handle, handle.device)  # explicit, so that the tensor does not keep it
         return dispatch_call(Call(op, (alias,), attrs))[0].read(timeout)

@@ -33,7 +33,7 @@ T = TypeVar("T", bound=Operand)
 
 # Instructions within these bounds are held in check by the bound on ops alone.
 _MAX_INPUTS = 32
-_MAX_LITERAL_BYTES = 16
+MAX_LITERAL_BYTES = 16
 
 # How a Python scalar is packed into one word. A value that does not fit makes `struct` raise, and goes the slow way.
 _WORD_FORMATS = {
@@ -59,7 +59,7 @@ def express(call: Call, scope: Scope) -> tuple[Handle, ...] | None:
     handle: Any
     for handle in call.inputs:
         if handle.epoch is None:
-            if not handle.literal or handle.spec.nbytes > _MAX_LITERAL_BYTES:
+            if not handle.literal or handle.spec.nbytes > MAX_LITERAL_BYTES:
                 return None
             key.append((handle.spec._key,))
             words.append(handle.array.tobytes())

@@ -32,18 +32,19 @@ def definition_for(
         call.op,
         attrs_key(call.attrs),
         call.reuse,
-        peers_key,
+        peers_key if call.role is None else (peers_key, call.role),
         *[handle.spec._key if handle.epoch else (handle.spec._key,) for handle in inputs],
     )
     definition = queue.definitions.get(key)
     if definition is None:
         if queue.is_full():
-            epoch.templates = {}
+            epoch.drop_templates()
             queue.forget()
         specs, inline = [handle.spec for handle in inputs], [handle.epoch is None for handle in inputs]
         try:
-            definition = queue.define(key, Signature(call.op, specs, inline, call.attrs, call.reuse, peers))
+            definition = queue.define(key, Signature(call.op, specs, inline, call.attrs, call.reuse, peers, call.role))
         except FarsideError as error:
+            error.op = call.role.name if call.role else error.op
             error.device, error.call_site = epoch.device.name, error.call_site or current_site()
             raise
     return definition

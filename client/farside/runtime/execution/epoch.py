@@ -92,7 +92,10 @@ class Epoch:
     def close_fast_path(self) -> None:
         """Send every op by the slow path, until that opens it again."""
         self.scope = self.thread = None
-        self.templates = {}
+        self.drop_templates()
+
+    def drop_templates(self) -> None:
+        self.templates, self.sequencer.joints = {}, {}
 
     def successor(self) -> Epoch:
         return Epoch(self.queue, self.sequencer, self.services, self.number + 1, self.done)
@@ -178,6 +181,10 @@ class Epoch:
             if log[start + 1].counted or not counted:
                 return log[start], self._describe(log, start)
         return None
+
+    def is_step(self, op_id: int) -> bool:
+        start = _index_after(self.log, op_id - 1)
+        return start < len(self.log) and bool(self.log[start + 1].step)
 
     def _describe(self, log: list[Any], start: int) -> IssuedOp:
         _, definition, code, offset = log[start : start + _ENTRY]

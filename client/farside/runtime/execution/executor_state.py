@@ -150,7 +150,10 @@ class ExecutorState:
         if failed:
             cause = self._services.causes.of(failure)
             own = failure.executor == self.index and self._cleared < failure.op_id <= failed
-            self._fail(failure.op_id if own else failed, cause)
+            position = failure.op_id if own else failed
+            if self.errors is not None and epoch.is_step(failed):  # it may have failed on another device too
+                cause = next((known for at, known in self.errors.causes if at == position), cause)
+            self._fail(position, cause)
             if own and failure.device != epoch.device.name:
                 failed = 0  # it only passed on the failure of an earlier op, which discards it
         assert self.errors is not None

@@ -14,6 +14,7 @@ from farside.core.wire.attrs import encode_attr
 from farside.core.wire.codec import encode_spec
 from farside.ops.state import RECEIVE
 from farside.ops.table import Attrs, Op, infer_outputs
+from farside.runtime.call import Role
 from farside.runtime.lifetime import Lifetime
 from farside.runtime.workers.device import RemoteDevice
 from farside_protos import worker_pb2 as pb
@@ -29,6 +30,7 @@ class Signature:
     attrs: Attrs
     reuse: bool = False
     peers: Sequence[Queue] = ()
+    role: Role | None = None
 
     def encode(self) -> bytes:
         return pb.Signature(
@@ -40,6 +42,7 @@ class Signature:
             attrs={name: encode_attr(value) for name, value in self.attrs.items()},
             reuse=self.reuse,
             peers=[peer.endpoint for peer in self.peers],
+            step_of=self.role.name if self.role else "",
         ).SerializeToString()
 
 
@@ -51,7 +54,8 @@ class Definition:
     name: str
     outputs: tuple[TensorSpec, ...]
     pack: Callable[..., bytes]  # opcode, op id, inputs
-    counted: bool  # False for a receive, which is not an op
+    counted: bool  # False for a receive, which is not an op, and for the steps of an op before its last
+    step: bool = False  # of an op that fails as one, on however many devices
 
 
 class Queue:
@@ -117,7 +121,9 @@ class Queue:
             for spec, inline in zip(signature.specs, signature.inline, strict=True)
         )
         opcode = protocol.FIRST_OPCODE + len(self.definitions)
-        definition = Definition(opcode, op.name, outputs, struct.Struct(f"<qq{layout}").pack, op is not RECEIVE)
+        name, counted = signature.role or (op.name, op is not RECEIVE)
+        pack = struct.Struct(f"<qq{layout}").pack
+        definition = Definition(opcode, name, outputs, pack, counted, signature.role is not None)
         self._signature_bytes += len(encoded)
         self.unbilled += len(encoded) if len(encoded) > _LIGHT_SIGNATURE else 0
         self.code += protocol.define_instruction(opcode, encoded)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 from farside.core.waiting import Signal
 
@@ -16,4 +17,5 @@ class Sequencer:
         self.last_id = 0
         self.admitted = 0  # ids below this are within the bound on ops; 0 sends every op by the slow path
         self.load = 0  # of the ops in flight, against the bound on bytes
+        self.joints: dict[Any, Any] = {}  # the fast path's templates for ops on several devices; replaced to close it
         self.signal = Signal()  # ops have settled, or an error has come

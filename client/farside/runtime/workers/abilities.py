@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from farside.core.dtypes import NAMES, DType
-from farside.ops.table import Op
+from farside.ops.table import OPS, Op
 from farside_protos import worker_pb2 as pb
 
 # A worker of the first release does not list what it has. That is every built-in op and dtype but these.
-LATER_OPS = frozenset({"all_to_all", "file.claim", "reduce_parts"})
+LATER_OPS = frozenset({"file.claim", *[name for name in OPS if name.startswith("mesh.")]})
 LATER_DTYPES: frozenset[str] = frozenset()
 
 

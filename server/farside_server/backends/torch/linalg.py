@@ -9,7 +9,7 @@ from torch import Tensor
 
 from farside.core.dtypes import FLOATING, NUMERIC
 from farside.core.errors import SingularMatrixError
-from farside.ops.fft import _lengths
+from farside.ops.fft import signal_lengths
 from farside.ops.products import contracted_axes
 from farside.ops.shapes import diagonal_offset, many_axes
 from farside_server.backends.torch.reductions import reduction
@@ -84,7 +84,7 @@ def _transform(name: str) -> None:
         return function(x, n, axis, norm)
 
     def along_many(x: Tensor, /, *, s: Any = None, axes: Any = None, norm: str = "backward") -> Tensor:
-        return function(x, *_lengths(name, tuple(x.shape), s, axes), norm)
+        return function(x, *signal_lengths(name, tuple(x.shape), s, axes), norm)
 
     native(f"fft.{name}", Cast.FLOATING, widen=True)(along_many if name.endswith("n") else along_one)
 

@@ -1,0 +1,29 @@
+"""What each op does on a mesh, one family to a file. Importing this package fills the table."""
+
+from farside.mesh.rules import (
+    creation,
+    elementwise,
+    fft,
+    indexing,
+    linalg,
+    manipulation,
+    nn,
+    ordering,
+    products,
+    reductions,
+    variables,
+)
+
+__all__ = [
+    "creation",
+    "elementwise",
+    "fft",
+    "indexing",
+    "linalg",
+    "manipulation",
+    "nn",
+    "ordering",
+    "products",
+    "reductions",
+    "variables",
+]
