@@ -1,4 +1,4 @@
-"""scikit-learn and SciPy on a worker.
+"""scikit-learn and SciPy on a worker and on a mesh.
 
 SciPy reads SCIPY_ARRAY_API once, when it is imported, so the checks run in another process: this file, as a script.
 """
@@ -63,6 +63,26 @@ def compare(cluster, token):
                     assert str(result.device) == WORKER, name
                     np.testing.assert_allclose(result.numpy(), wanted, rtol=1e-6, atol=1e-7, err_msg=name)
                 print(name)
+    with far.connect(cluster, token=token):
+        mesh = far.Mesh(gather="refuse")
+        mesh._gathered = watched(mesh._gathered)
+        for name, use in uses().items():
+            with mesh:
+                results = use(far.asarray(x), far.shard(y))
+            for result, wanted in zip(results, expected[name], strict=True):
+                assert result.device is mesh, name
+                np.testing.assert_allclose(result.numpy(), wanted, rtol=1e-6, atol=1e-7, err_msg=name)
+            print(name)
+
+
+def watched(gather):
+    """The data is below the size from which a mesh refuses to gather, so this refuses whatever is split."""
+
+    def refuse(call):
+        assert all(x.layout is None or x.layout.axis is None for x in call.inputs), call.op.name
+        return gather(call)
+
+    return refuse
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +95,8 @@ def printed(cluster):
     return done.stdout.splitlines()
 
 
-def test_estimators_give_numpys_numbers_under_both_executors(printed):
-    assert len(printed[2:]) == 18
+def test_estimators_give_numpys_numbers_under_both_executors_and_on_a_mesh(printed):
+    assert len(printed[2:]) == 27
 
 
 def test_the_example_moves_little_of_200_mb(printed):

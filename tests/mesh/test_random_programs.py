@@ -13,8 +13,8 @@ import farside as far
 def run_program(mesh, seed, steps=8):
     d, x, story = Draws(seed), None, []
 
-    def other(shape, values=None):
-        array = np.asarray(values(shape) if values else d.rng.integers(-4, 5, shape).astype(float))
+    def other(given):
+        array = np.asarray(d.rng.integers(-4, 5, given).astype(float) if isinstance(given, tuple) else given)
         return Pair(array, laid_out_at_random(array, mesh, d.rng))
 
     for _ in range(steps):

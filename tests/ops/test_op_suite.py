@@ -23,7 +23,8 @@ def examples(name):
     return list(CASES[name].examples(max(count for _, count in MODES.values())))
 
 
-def check(run, example):
+def check(run, example, reordered=False):
+    """Where sums are `reordered`, an element may be off by the rounding of the largest."""
     if example.expected is None:
         with pytest.raises(FarsideError):
             run(example.function, example.inputs)
@@ -37,7 +38,8 @@ def check(run, example):
             continue
         if expected.dtype.kind in "fc":
             tolerance = 32 * float(np.finfo(expected.dtype).eps)
-            np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+            scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=1)) if reordered else 1
+            np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
         else:
             np.testing.assert_array_equal(actual, expected)
 
@@ -51,7 +53,7 @@ def test_results_equal_numpys(mode, names, request):
         for name in names:
             for example in examples(name)[:count]:
                 try:
-                    check(run, example)
+                    check(run, example, mode.startswith("mesh"))
                 except BaseException as error:
                     error.add_note(f"in {name}{[(x.dtype.name, x.shape) for x in example.inputs]} {example.keywords}")
                     raise

@@ -1,7 +1,7 @@
-"""Random programs for a mesh. Each step is run on NumPy's arrays and on ours, and its result joins the next steps' inputs.
+"""Random programs for a mesh. Each step runs on NumPy's arrays and on ours, and its result is the next one's input.
 
-A step is `step(d, x, other)`. It gives a function of the namespace and of some arrays, and those arrays. `other(shape)`
-makes a new operand, in a layout of its own. Values are small integers, so that sums in any order agree.
+A step is `step(d, x, other)`. It gives a function of the namespace and of some arrays, and those arrays. `other` makes
+a new operand from a shape or an array, in a layout of its own. Values are small integers, so sums in any order agree.
 """
 
 import math
@@ -18,7 +18,9 @@ def step(function):
 
 def shape(d):
     ndim = d.pick(1, 1, 2, 2, 2, 3, 3, 4)
-    return tuple(d.pick(1, 2, 3, 5, d.int(0, 60 // ndim), d.int(8, 90 // ndim), d.int(8, 90 // ndim)) for _ in range(ndim))
+    return tuple(
+        d.pick(1, 2, 3, 5, d.int(0, 60 // ndim), d.int(8, 90 // ndim), d.int(8, 90 // ndim)) for _ in range(ndim)
+    )
 
 
 def _slice(d, size):
@@ -30,32 +32,35 @@ def _slice(d, size):
 
 
 def _key(d, x, other):
-    """A key with None in place of each array, and the arrays."""
+    """What makes a key from some arrays, and those arrays."""
     items, arrays, axis, fancy = [], [], 0, d.flag()
     common = d.pick((), (d.int(0, 40),), (d.int(1, 40),), (d.int(1, 9), d.int(1, 9)))
     masked = fancy and d.flag()
     while axis < x.ndim:
-        size, kind = x.shape[axis], d.int(0, 9)
+        size, kind, width = x.shape[axis], d.int(0, 9), 1
         if kind == 0:
-            items.append(lambda arrays: None)
+            item, width = None, 0
         elif kind <= 2 and size:
-            items.append(lambda arrays, at=d.int(-size, size - 1): at)
+            item = d.int(-size, size - 1)
         elif kind <= 6 and fancy and size and not (masked and arrays):
-            width = d.int(1, x.ndim - axis) if masked else 1
+            item, width = "array", d.int(1, x.ndim - axis) if masked else 1
             if masked:
-                arrays.append(other(x.shape[axis : axis + width], lambda shape: d.rng.random(shape) < d.pick(0.1, 0.7)))
+                arrays.append(other(d.rng.random(x.shape[axis : axis + width]) < d.pick(0.1, 0.7)))
             else:
-                low, high = d.pick((-size, size), (0, min(size, 2)))
-                arrays.append(other(d.pick(common, d.narrower(common)), lambda shape: d.rng.integers(low, high, shape)))
-            items.append(lambda arrays, n=len(arrays) - 1: arrays[n])
-            axis += width - 1
+                bounds = d.pick((-size, size), (0, min(size, 2)))
+                arrays.append(other(d.rng.integers(*bounds, d.pick(common, d.narrower(common)))))
         else:
-            items.append(lambda arrays, run=_slice(d, size): run)
-        axis += kind != 0
-    dots = d.pick(None, None, d.int(0, len(items)))
-    if dots is not None:
-        items.insert(dots, lambda arrays: ...)
-    return lambda arrays: tuple(item(arrays) for item in items), arrays
+            item = _slice(d, size)
+        items.append(item)
+        axis += width
+    if d.int(0, 2) == 0:
+        items.insert(d.int(0, len(items)), ...)
+
+    def key(arrays):
+        rest = iter(arrays)
+        return tuple(next(rest) if item == "array" else item for item in items)
+
+    return key, arrays
 
 
 @step
@@ -90,7 +95,7 @@ def scatter_add(d, x, other):
         np.add.at(x := x.copy(), rows, updates)
         return x
 
-    rows = other((count,), lambda shape: d.rng.integers(0, max(1, d.pick(1, x.shape[0])), shape))
+    rows = other(d.rng.integers(0, max(1, d.pick(1, x.shape[0])), count))
     return run, x, rows, other((count, *x.shape[1:]))
 
 
@@ -172,7 +177,7 @@ def rearrange(d, x, other):
 @step
 def repeat(d, x, other):
     axis = d.axis(x.ndim)
-    counts = other((x.shape[axis],), lambda shape: d.rng.integers(0, 3, shape))
+    counts = other(d.rng.integers(0, 3, x.shape[axis]))
     return lambda xp, x, counts: xp.repeat(x, counts, axis=axis), x, counts
 
 
@@ -191,7 +196,7 @@ def take(d, x, other):
     size, name = x.shape[axis], d.pick("take", "take_along_axis")
     count = d.int(0, 30) * bool(size)
     wanted = (count,) if name == "take" else (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    indices = other(wanted, lambda shape: d.rng.integers(-size, max(size, 1), shape))
+    indices = other(d.rng.integers(-size, max(size, 1), wanted))
     return lambda xp, x, indices: getattr(xp, name)(x, indices, axis=axis), x, indices
 
 

@@ -1,5 +1,8 @@
 """Meshes for tests, and random layouts."""
 
+import contextlib
+import types
+
 import numpy as np
 
 import farside as far
@@ -29,3 +32,22 @@ def laid_out_at_random(array, mesh, rng):
     axis = int(rng.integers(array.ndim))
     sizes = None if rng.random() < 0.3 else random_sizes(rng, array.shape[axis], len(mesh.devices))
     return far.shard(array, mesh, axis, sizes=sizes)
+
+
+def described(tensor):
+    """None for a replicated tensor, and otherwise its axis and then its sizes."""
+    layout = far.layout(tensor)
+    return None if layout.axis is None else (layout.axis, *layout.sizes)
+
+
+@contextlib.contextmanager
+def bytes_moved():
+    """Gives an object whose `total` is, after the block, the bytes of the tensors that workers sent to each other."""
+    moved = types.SimpleNamespace()
+    far.wait()
+    with far.profile() as profile:
+        yield moved
+        far.wait()
+    moved.spans = [span for span in profile._spans if span.name.startswith("send to")]
+    moved.summary = profile.summary(limit=None)
+    moved.total = sum(span.nbytes for span in moved.spans)

@@ -40,9 +40,11 @@ def encode_path(path: PathLike) -> bytes:
         raise InvalidArgumentError(f"the path {path!r:.200} is not valid text") from None
 
 
-def file_device(device: DeviceLike | None) -> Device:
-    """Where a file op runs: as any op with no tensor input, but only on a real device."""
+def file_device(device: DeviceLike | None, *, mesh: bool = False) -> Device:
+    """Where a file op runs: as any op with no tensor input, but on a real device, which for a mesh is its first."""
     found = default_device() if device is None else resolve_device(device)
+    if found._lays_out:
+        return found if mesh else found._member_devices()[0]
     if isinstance(found, VirtualDevice):
         raise InvalidArgumentError(f"{found} has no files; name one of the devices that it is made of, with device=")
     return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from farside.array_api.tensor import wrap
 from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device
@@ -18,8 +18,10 @@ from farside.core.errors import (
     PermissionDeniedError,
     UnavailableError,
 )
+from farside.core.tensor_spec import TensorSpec
 from farside.core.waiting import bounded
 from farside.ops.files import kernels
+from farside.ops.mesh.layouts import JOIN
 from farside.runtime import (
     SCOPE,
     Call,
@@ -27,6 +29,8 @@ from farside.runtime import (
     DeviceLike,
     Handle,
     RemoteDevice,
+    VirtualDevice,
+    apply,
     context_of,
     copy_to,
     executor_for,
@@ -38,58 +42,69 @@ __all__ = ["load"]
 _ATTEMPTS = 20  # a save may replace the file between the description and the read
 
 
+class _Read(NamedTuple):
+    """One tensor, where it was read."""
+
+    pieces: list[Handle]
+    axis: int | None  # along which they follow each other, if each device of a mesh has read its own
+    device: Device  # that it is for
+
+
 @bounded
 def load(
     path: PathLike, *, device: DeviceLike | Mapping[str, DeviceLike] | None = None, timeout: float | None = None
 ) -> Any:
     """Read a safetensors or .npz file as a dict of tensors, or a .npy file as a tensor, on the device itself.
 
-    `device` may be a dict, which says which tensors to load and where each goes.
+    `device` may be a dict, which says which tensors to load and where each goes. On a mesh, each device reads its part.
     """
     encoded = encode_path(path)
     targets: dict[str, Device] | None = None
     if isinstance(device, Mapping):
         if not device:
             raise InvalidArgumentError("device={} names no tensor to load")
-        targets = {name: file_device(place) for name, place in device.items()}
-        reader = min(targets.values(), key=lambda place: place.is_local)
+        targets = {name: file_device(place, mesh=True) for name, place in device.items()}
+        home = min(targets.values(), key=lambda place: place.is_local)
     else:
-        reader = file_device(device)
+        home = file_device(device, mesh=True)
+    reader = file_device(home)
     scope = SCOPE.get().bare()
     if isinstance(reader, RemoteDevice):
         executor_for(context_of(reader), scope).check_healthy()
     with FileOps(reader) as file_ops:
-        loader = _Loader(file_ops, encoded, reader)
+        loader = _Loader(file_ops, encoded, home)
         loaded = loader.load(targets)
         # The copy within a worker passes a reference, and makes each tensor one of the caller's executor.
         with within(scope):
-            tensors = {name: wrap(copy_to(handle, place)) for name, (handle, place) in loaded.items()}
+            tensors = {
+                name: wrap(copy_to(pieces[0], place) if axis is None else apply(JOIN, pieces, {"axis": axis}, place)[0])
+                for name, (pieces, axis, place) in loaded.items()
+            }
     return tensors[""] if loader.found["bare"] else tensors
 
 
 class _Loader:
-    def __init__(self, file_ops: FileOps, path: bytes, reader: Device) -> None:
-        self._file_ops, self._path, self._reader = file_ops, path, reader
+    def __init__(self, file_ops: FileOps, path: bytes, home: Device) -> None:
+        self._file_ops, self._path, self._home, self._reader = file_ops, path, home, file_device(home)
         self._shown = repr(path.decode(errors="surrogateescape"))
-        self.found = self._describe(reader, path)
+        self.found = self._describe(self._reader, path)
 
     def _describe(self, device: Device, path: bytes) -> Any:
         return self._file_ops.ask(kernels.describe, device, path=path)
 
-    def load(self, targets: dict[str, Device] | None) -> dict[str, tuple[Handle, Device]]:
-        """Each tensor where it was read, and the device that it is for."""
+    def load(self, targets: dict[str, Device] | None) -> dict[str, _Read]:
         for _ in range(_ATTEMPTS):
             with contextlib.suppress(_Replaced):
                 return self._attempt(targets)
         raise FailedPreconditionError(f"cannot load {self._shown}: it keeps being replaced while it is read")
 
-    def _attempt(self, targets: dict[str, Device] | None) -> dict[str, tuple[Handle, Device]]:
+    def _attempt(self, targets: dict[str, Device] | None) -> dict[str, _Read]:
         found = self.found
         for name, reason in found["refused"].items():
             if targets is None or name in targets:
                 raise DTypeError(f"cannot load {self._shown}: {reason}, or name only the others in device={{...}}")
         if targets is None:
-            targets = dict.fromkeys(found["names"], self._reader)
+            targets = dict.fromkeys(found["names"], self._home)
         elif absent := targets.keys() - set(found["names"]):
             names = ", ".join(sorted(map(repr, absent)))
             raise NotFoundError(f"{self._shown} has no tensor named {names:.500}; it has {found['names']!s:.500}")
@@ -102,9 +117,9 @@ class _Loader:
             raise
         if lost := targets.keys() - handles.keys():
             raise DataLossError(f"cannot load {self._shown}: it is corrupt, since no part holds {min(lost)!r}")
-        return {name: (handles[name], place) for name, place in targets.items()}
+        return {name: handles[name] for name in targets}
 
-    def _read(self, targets: dict[str, Device]) -> dict[str, Handle]:
+    def _read(self, targets: dict[str, Device]) -> dict[str, _Read]:
         calls = []
         if not self.found["parts"]:
             calls += self._reads(self._path, self.found, self._reader, targets)
@@ -113,11 +128,12 @@ class _Loader:
                 raise DataLossError(f"cannot load {self._shown}: it is corrupt, since it names a part {part!r:.200}")
             path = encode_path(f"{self.found['folder']}/{part}")
             calls += self._reads(path, *self._find(path, task), targets)
-        return {
-            name: handle
-            for call, outputs in zip(calls, self._file_ops.run(calls), strict=True)
-            for (name, _, _), handle in zip(call.attrs["tensors"], outputs, strict=True)
-        }
+        found: dict[str, _Read] = {}
+        for call, outputs in zip(calls, self._file_ops.run(calls), strict=True):
+            for n, ((name, _, _), handle) in enumerate(zip(call.attrs["tensors"], outputs, strict=True)):
+                axis = call.attrs["runs"][n][0] if call.op is kernels.read_runs else None
+                found.setdefault(name, _Read([], axis, targets[name])).pieces.append(handle)
+        return found
 
     def _find(self, part: bytes, writer: str) -> tuple[Any, Device]:
         """Describe a part, on a worker that has it. Where workers share no storage, only one does."""
@@ -139,17 +155,29 @@ class _Loader:
         """The ops that read one file: each tensor on its own device if that sees the file, and else on `holder`."""
         sources = {holder: holder}
         wanted: dict[Device, list[Any]] = {}
+        split: dict[Device, list[Any]] = {}  # by mesh: each tensor, with a run for each of its devices
         for name, (shape, dtype) in found["tensors"].items():
             if (target := targets.get(name)) is not None:
-                if target not in sources:
+                tensor = (name, tuple(shape), named_dtype(dtype))
+                if isinstance(target, VirtualDevice) and (runs := target._runs_for(TensorSpec(*tensor[1:]))):
+                    split.setdefault(target, []).append((tensor, runs))
+                    continue
+                if (target := file_device(target)) not in sources:
                     sources[target] = target if self._sees(target, path, found) else holder
-                wanted.setdefault(sources[target], []).append((name, tuple(shape), named_dtype(dtype)))
+                wanted.setdefault(sources[target], []).append(tensor)
         # One op reads one version of a file, but several must be held to the same.
-        stamp = found["stamp"] if len(wanted) > 1 else None
-        return [
-            Call(kernels.read, (), {"path": path, "tensors": tuple(tensors), "stamp": stamp}, source)
-            for source, tensors in wanted.items()
-        ]
+        attrs = {"path": path, "stamp": found["stamp"] if len(wanted) > 1 or split else None}
+        calls = [Call(kernels.read, (), {**attrs, "tensors": tuple(own)}, source) for source, own in wanted.items()]
+        for mesh, items in split.items():
+            tensors, table = zip(*items, strict=True)
+            for member, own in zip(mesh._member_devices(), zip(*table, strict=True), strict=True):
+                if member is not holder and not self._sees(member, path, found):
+                    raise NotFoundError(
+                        f"cannot load {self._shown} onto a mesh: each device reads its own part, and {member} does not "
+                        f"see the file that {holder} does; share a data directory, or load it there and use shard"
+                    )
+                calls.append(Call(kernels.read_runs, (), {**attrs, "tensors": tensors, "runs": own}, member))
+        return calls
 
     def _sees(self, device: Device, path: bytes, found: Any) -> bool:
         try:

@@ -88,7 +88,7 @@ def _handles(tensors: Mapping[str, Any]) -> dict[str, Handle]:
         if not isinstance(handle, LocalHandle | RemoteHandle):
             raise InvalidArgumentError(
                 f"cannot save {name!r}, which has no one value on a real device; "
-                "unpack a parallel tensor, and call save outside a traced function"
+                "unpack a parallel tensor, take the shards of one on a mesh, and call save outside a traced function"
             )
         handles[name] = handle
     return handles

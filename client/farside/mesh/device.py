@@ -13,6 +13,7 @@ from farside.array_api.tensor import Tensor, TensorLike, call, plain, wrap
 from farside.array_api.variable import Variable
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import DTypeError, FailedPreconditionError, InvalidArgumentError
+from farside.core.tensor_spec import TensorSpec
 from farside.mesh import display
 from farside.mesh.dispatch import Dispatcher
 from farside.mesh.handle import MeshHandle
@@ -79,6 +80,10 @@ class Mesh(Dispatcher):
 
     def _repr_html_(self) -> str:
         return display.mesh_table(self.name, self.devices)
+
+    def _runs_for(self, spec: TensorSpec) -> list[tuple[int, int, int]]:
+        layout = self._policy.default(spec)
+        return [(layout.axis or 0, run.start, run.stop) for run in runs_of(layout.sizes)]
 
     def _layout_table(self, handle: Handle) -> str:
         assert isinstance(handle, MeshHandle)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+from farside.core.tensor_spec import TensorSpec
 from farside.ops.table import Op
 from farside.runtime.call import Call
 from farside.runtime.devices import Device, resolve_device
@@ -73,6 +74,10 @@ class VirtualDevice(Device, Interceptor):
         if call.target is not None or (call.op.pinned and not call.inputs[0].literal):
             return call.inputs[0].device
         return self if call.device is None else resolve_device(call.device)
+
+    def _runs_for(self, spec: TensorSpec) -> list[tuple[int, int, int]]:
+        """If it would split a new tensor like this: each member's axis, start and stop."""
+        return []
 
     def _layout_table(self, handle: Handle) -> str:
         """If it `_lays_out` its tensors: which member has what of one, as HTML."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeAlias
@@ -9,10 +10,12 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from farside.core.dtypes import BOOLEAN, Array
-from farside.core.errors import DataLossError
+from farside.core.errors import DataLossError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
+from farside.ops.shapes import elements, replaced
 
 Poll: TypeAlias = Callable[[], None]  # raises if the op has been cancelled
+Part: TypeAlias = tuple[int, int, int] | None  # an axis, a start and a stop; None for the whole
 
 _PIECE = 16 << 20
 
@@ -20,7 +23,7 @@ _PIECE = 16 << 20
 @dataclass(frozen=True)
 class Entry:
     spec: TensorSpec
-    read: Callable[[Poll], Array]
+    read: Callable[[Poll, Part], Array]
     offset: int = 0
 
 
@@ -43,16 +46,32 @@ def _bytes_of(array: Array) -> Any:
     return array.reshape(-1).view(np.uint8).data
 
 
-def read_array(stream: Any, spec: TensorSpec, check_cancelled: Poll) -> Array:
-    shape: Any = spec.shape
-    array = np.empty(shape, spec.dtype)
-    rest = _bytes_of(array)
-    while rest:
-        check_cancelled()
-        count = stream.readinto(rest[:_PIECE])
-        if not count:
-            raise corrupt(f"it ends {len(rest):,} bytes before a tensor does")
-        rest = rest[count:]
+def spec_of_part(spec: TensorSpec, part: Part) -> TensorSpec:
+    if part is None:
+        return spec
+    axis, start, stop = part
+    if not (0 <= axis < spec.ndim and 0 <= start <= stop <= (spec.shape[axis] or 0)):
+        raise InvalidArgumentError(f"{part} is not a run along an axis of shape {spec.shape}")
+    return TensorSpec(replaced(spec.shape, axis, stop - start), spec.dtype)
+
+
+def read_array(stream: Any, spec: TensorSpec, check_cancelled: Poll, part: Part = None) -> Array:
+    shape: Any = spec_of_part(spec, part).shape
+    array, rows, skip, gap = np.empty(shape, spec.dtype), 1, 0, 0
+    if part is not None and array.size:  # It has a run in each of some rows of the whole.
+        axis, start, stop = part
+        rows, width = elements(spec, range(axis)), elements(spec, range(axis + 1, spec.ndim)) * array.itemsize
+        skip, gap = start * width, (elements(spec, [axis]) - (stop - start)) * width
+    for row in array.reshape(rows, array.size // rows):
+        if skip:
+            stream.seek(skip, os.SEEK_CUR)
+        rest, skip = _bytes_of(row), gap
+        while rest:
+            check_cancelled()
+            count = stream.readinto(rest[:_PIECE])
+            if not count:
+                raise corrupt(f"it ends {len(rest):,} bytes before a tensor does")
+            rest = rest[count:]
     if array.dtype in BOOLEAN:  # NumPy's kernels count on every byte being 0 or 1
         np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
     return array

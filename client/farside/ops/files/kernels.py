@@ -24,7 +24,7 @@ from farside.core.errors import (
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.environment import Environment
 from farside.ops.files import claims, formats, safetensors_format
-from farside.ops.files.contents import Contents
+from farside.ops.files.contents import Contents, spec_of_part
 from farside.ops.files.data_dir import store_at
 from farside.ops.files.stores import Changed, Claim, Parts, Store, failure, reporting, split
 from farside.ops.table import Op, define
@@ -139,15 +139,15 @@ def _describe(store: Store, parts: Parts) -> dict[str, Any]:
     }
 
 
-def _read_rule(*, path: bytes, tensors: Any, stamp: str | None) -> list[TensorSpec]:
+def _read_rule(*, path: bytes, tensors: Any, stamp: str | None, runs: Any = ()) -> list[TensorSpec]:
     specs = [TensorSpec(shape, dtype) for _, shape, dtype in tensors]
     if any(spec.nbytes is None for spec in specs):
         raise InvalidArgumentError("the shape of each tensor to read must be known")
-    return specs
+    return [spec_of_part(spec, run) for spec, run in zip(specs, runs or [None] * len(specs), strict=True)]
 
 
-def _read(env: Environment, *, path: bytes, tensors: Any, stamp: str | None) -> list[Array]:
-    """`tensors` has a name, a shape and a dtype for each, as `describe` found them."""
+def _read(env: Environment, *, path: bytes, tensors: Any, stamp: str | None, runs: Any = ()) -> list[Array]:
+    """`tensors` has a name, a shape and a dtype for each, as `describe` found them. `runs` has a `Part` of each."""
 
     def attempt(store: Store, parts: Parts) -> list[Array]:
         with store.read(parts) as file:
@@ -157,13 +157,15 @@ def _read(env: Environment, *, path: bytes, tensors: Any, stamp: str | None) -> 
                 raise FailedPreconditionError("it keeps being replaced while it is read; try again")
             names = [name for name, _, _ in tensors]
             in_file_order = sorted(names, key=lambda name: entries[name].offset)
-            arrays = {name: entries[name].read(env.check_cancelled) for name in in_file_order}
+            wanted = dict(zip(names, runs, strict=False))
+            arrays = {name: entries[name].read(env.check_cancelled, wanted.get(name)) for name in in_file_order}
             return [arrays[name] for name in names]
 
     return _persist(env, "load", path, attempt)
 
 
 read = define("file.read", _read_rule, _read, stateful=True)
+read_runs = define("mesh.read", _read_rule, _read, stateful=True)  # a worker that has this takes `runs`
 
 
 def _claim(store: Store, parts: Parts) -> Claim:

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from farside.core.dtypes import Array, as_dtype
 from farside.core.errors import DataLossError, DTypeError, FarsideError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.files.contents import Contents, Entry, Poll, corrupt, read_array
+from farside.ops.files.contents import Contents, Entry, Part, Poll, corrupt, read_array
 from farside.ops.files.stores import OpenFile
 
 _MAX_HEADER_BYTES = 16 << 10
@@ -74,10 +74,13 @@ def _entry(label: str, opened: Callable[[], contextlib.AbstractContextManager[IO
         raise corrupt(f"{label} has {size - start:,} bytes of data, too few for {stored} of shape {shape}")
 
     @_decoding()
-    def read(check_cancelled: Poll) -> Array:
+    def read(check_cancelled: Poll, part: Part) -> Array:
+        in_file = spec
+        if fortran_order:
+            in_file, part = TensorSpec(shape[::-1], spec.dtype), part and (spec.ndim - 1 - part[0], *part[1:])
         with opened() as stream:
             stream.read(start)  # a seek would make zipfile give up the checksum
-            array = read_array(stream, TensorSpec(shape[::-1], spec.dtype) if fortran_order else spec, check_cancelled)
+            array = read_array(stream, in_file, check_cancelled, part)
         if not stored.isnative:
             array.byteswap(inplace=True)
         return array.T if fortran_order else array

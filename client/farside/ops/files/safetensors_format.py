@@ -16,7 +16,7 @@ import numpy as np
 from farside.core.dtypes import BY_NAME, Array
 from farside.core.errors import DataLossError, FarsideError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.files.contents import Contents, Entry, Poll, corrupt, read_array, write_array
+from farside.ops.files.contents import Contents, Entry, Part, Poll, corrupt, read_array, write_array
 from farside.ops.files.stores import OpenFile
 
 FORMAT_VERSION = 1
@@ -135,8 +135,8 @@ def _entry(file: OpenFile, name: str, item: dict[str, Any], start: int, paired: 
     if spec.nbytes != end - begin:
         raise corrupt(f"{name!r:.200} has {end - begin:,} bytes, which does not fit {dtype} of shape {spec.shape}")
 
-    def read(check_cancelled: Poll) -> Array:
+    def read(check_cancelled: Poll, part: Part) -> Array:
         file.stream.seek(start + begin)
-        return read_array(file.stream, spec, check_cancelled)
+        return read_array(file.stream, spec, check_cancelled, part)
 
     return Entry(spec, read, start + begin)
