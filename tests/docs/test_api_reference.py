@@ -25,6 +25,7 @@ GIVEN = {
     "ErrorReport": "runtime.incident",
     "Function": "tracing.function",
     "IssuedOp": "runtime.incident",
+    "Layout": "mesh.layout",
     "Operation": "parallel.operation",
     "Profile": "insight.profile",
     "RecordedOp": "autodiff.registry",

@@ -24,6 +24,20 @@ def test_training_matches_one_device_and_outlives_a_worker():
     assert float(re.search(r"match one device's, and ([\d.]+)%", output)[1]) > 92
 
 
+def test_pca_and_least_squares_on_more_than_a_worker_holds():
+    output = run("larger_than_a_worker.py")
+    assert "120 MB on workers of 100 MB" in output and "features [0 1 2]" in output
+    assert float(re.search(r"to within ([\d.]+)", output)[1]) < 0.01
+
+
+def test_the_heat_equation_moves_only_edges():
+    assert int(re.search(r"each other (\d+) rows", run("heat_equation.py"))[1]) <= 12
+
+
+def test_conjugate_gradients():
+    assert float(re.search(r"residual is (\S+)", run("conjugate_gradients.py"))[1]) < 2e-9
+
+
 def test_kmeans():
     output = run("kmeans.py")
     assert "[33334, 33333, 33333]" in output
