@@ -44,10 +44,11 @@ class Figure:
     note: str = ""
     at_most: float | None = None
     at_least: float | None = None
+    lowest: bool = False  # whether its value is the lowest sample, and not the median
 
     @property
     def value(self) -> float:
-        return statistics.median(self.samples)
+        return min(self.samples) if self.lowest else statistics.median(self.samples)
 
 
 def main(function: str, settings: str, output: str, limit: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 _NUMPY = "numpy==2.4.6"
 _TORCH = "torch==2.13.0"
+_HEAT = "heat==1.8.0"
 
 # What each environment holds. Farside and the plain socket run in the command's own.
 REQUIREMENTS = {
@@ -14,7 +15,10 @@ REQUIREMENTS = {
     "ray": ("ray==2.61.0", _NUMPY),
     "monarch": ("torchmonarch==0.7.0", _TORCH, _NUMPY),
     "dask": ("distributed==2026.11.0", _NUMPY),
+    "heat": (_HEAT, "mpich==5.0.2", "mpi4py==4.1.2", "scipy==1.17.1", _TORCH, _NUMPY),
 }
+# Heat asks for an older torch than the other peers have, and for torchvision, which no workload uses.
+WITHOUT_DEPENDENCIES = {_HEAT}
 
 PEERS = {
     "farside": "Farside",
@@ -30,6 +34,7 @@ PEERS = {
     "monarch": "Monarch",
     "monarch-tcp": "Monarch, TCP",
     "dask": "Dask",
+    "heat": "Heat",
     "socket": "TCP socket",
     "numpy": "Local NumPy",
 }
@@ -52,6 +57,8 @@ class Workload:
 
 
 _OURS = ("farside", "farside-tcp", "farside-tls", "farside-grpc")
+_SORTERS = ("farside", "numpy", "heat")
+_ARRAYS = (*_SORTERS, "dask")
 
 WORKLOADS = {
     "chain": Workload("table", "small_ops:chain", (*_OURS, *CHAIN_RIVALS)),
@@ -60,6 +67,14 @@ WORKLOADS = {
     "transfer": Workload("table", "transfer:transfer", (*_OURS, *RIVALS, "torch-tcp", "socket")),
     "all-reduce": Workload("table", "all_reduce:all_reduce", (*_OURS, "torch")),
     "start": Workload("table", "start:start", ("farside", *RIVALS)),
+    "black-scholes": Workload("mesh", "programs:black_scholes", _ARRAYS),
+    "jacobi": Workload("mesh", "programs:jacobi", _ARRAYS),
+    "conjugate-gradients": Workload("mesh", "programs:conjugate_gradients", _ARRAYS),
+    "logistic": Workload("mesh", "programs:logistic", _ARRAYS),
+    "k-means": Workload("mesh", "programs:k_means", _ARRAYS),
+    "singular-values": Workload("mesh", "programs:singular_values", _ARRAYS),
+    "sort": Workload("mesh", "programs:sort", _SORTERS),
+    "small-ops": Workload("mesh", "programs:small_ops", _ARRAYS),
     "delay": Workload("rest", "delay:delay", ("farside-tcp", "farside-grpc")),
     "scale-ops": Workload("rest", "scaling:ops"),
     "scale-tensors": Workload("rest", "scaling:live_tensors"),
@@ -70,6 +85,7 @@ WORKLOADS = {
     "in-place": Workload("rest", "in_place:in_place"),
     "crowded": Workload("rest", "crowded:crowded"),
     "all-reduce-bytes": Workload("rest", "parallel:bytes_sent"),
+    "mesh-bytes": Workload("rest", "mesh_bytes:mesh_bytes"),
     "fan-out": Workload("rest", "parallel:client_cost"),
     "speed-up": Workload("rest", "parallel:speed_up"),
     "load": Workload("rest", "load:load"),

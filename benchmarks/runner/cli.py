@@ -23,7 +23,8 @@ from benchmarks.runner.results import Outcome, Results, describe_setting, load
 _CHART = ROOT / "docs" / "images" / "benchmarks.svg"
 _HUNG_SECONDS = 180
 _GROUPS = {
-    group: [name for name, workload in WORKLOADS.items() if workload.group == group] for group in ("table", "rest")
+    group: [name for name, workload in WORKLOADS.items() if workload.group == group]
+    for group in ("table", "mesh", "rest")
 }
 _HELP = "\n\n".join(f"{group}: {', '.join(names)}." for group, names in _GROUPS.items()) + "\n\nOn its own: soak."
 
@@ -34,7 +35,7 @@ _HELP = "\n\n".join(f"{group}: {', '.join(names)}." for group, names in _GROUPS.
 @click.option("--quick", is_flag=True, help="Small sizes and no repeats, to see that everything works.")
 @click.option("--soak-seconds", type=click.FloatRange(min=1), help="The soak's length.  [default: 300, or 20 if quick]")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="For the data, and for the soak's faults.")
-@click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")
+@click.option("--markdown", is_flag=True, help="Print the tables as Markdown. The group mesh always does.")
 @click.option("--chart", is_flag=True, help="Draw docs/images/benchmarks.svg. A whole run of the table always does.")
 @click.option(
     "--load",
@@ -62,7 +63,7 @@ def main(
         results = _run_all(jobs, quick)
         done = {(outcome.workload, outcome.peer) for outcome in results.outcomes if not outcome.failure}
         chart = chart or (not quick and done >= set(_chosen(("table",), ",".join(PEERS))))
-    click.echo(report(results, markdown))
+    click.echo(report(results, markdown or "mesh" in names))
     if chart:
         _draw(results)
     sys.exit(1 if results.failed else 0)

@@ -84,6 +84,29 @@ ONE_HOST = (
 )
 ROWS = (*BETWEEN_MACHINES, *ONE_HOST)
 
+
+@dataclass(frozen=True)
+class Program:
+    """A row of the mesh's table, with the most that Farside's time may be over the best peer's and over NumPy's."""
+
+    title: str
+    figure: str
+    over_peer: float = 1.15
+    over_numpy: float | None = None
+    peers: tuple[str, ...] = ("dask", "heat")
+
+
+PROGRAMS = (
+    Program("Black-Scholes, 10 million options", "black_scholes"),
+    Program("20 Jacobi sweeps, 3,000 by 3,000", "jacobi"),
+    Program("100 steps of conjugate gradients, 4,000 by 4,000", "conjugate_gradients"),
+    Program("30 steps of logistic regression, 1,000,000 by 32", "logistic"),
+    Program("5 steps of 16-means, 1,000,000 by 32", "k_means"),
+    Program("Singular values, 500,000 by 64", "singular_values"),
+    Program("Sort of 20 million", "sort", over_numpy=2, peers=("heat",)),
+    Program("2,000 dependent adds, 1,000 elements", "small_ops", over_peer=1 / 5),
+)
+
 _SHARED, _UNIX = "shared memory", "Unix socket"
 _SMALL_PATHS = {"farside": _UNIX, "torch": _SHARED, "ray-compiled": _SHARED, "monarch": _UNIX}
 _LARGE_PATHS = {"farside": _SHARED, "torch": "direct copy", "ray": _SHARED}

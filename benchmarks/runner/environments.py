@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.runner.catalog import REQUIREMENTS
+from benchmarks.runner.catalog import REQUIREMENTS, WITHOUT_DEPENDENCIES
 
 ROOT = Path(__file__).resolve().parents[2]
 _VERSIONS = "import importlib.metadata as m, sys; print(*(f'{n}=={m.version(n)}' for n in sys.argv[1:]))"
@@ -26,7 +26,10 @@ def _prepared(system: str) -> Path:
     if not (python.exists() and _installed(python, wanted) == wanted):
         print(f"Installing {' '.join(wanted)} in {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder.resolve()], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *wanted], check=True)
+        install = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*install, *(each for each in wanted if each not in WITHOUT_DEPENDENCIES)], check=True)
+        if bare := WITHOUT_DEPENDENCIES.intersection(wanted):
+            subprocess.run([*install, "--no-deps", *bare], check=True)
     return python
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from benchmarks.job import Figure
 from benchmarks.runner.catalog import PEERS, system_of
-from benchmarks.runner.comparisons import BETWEEN_MACHINES, ONE_HOST, ROWS, Row, path_of
+from benchmarks.runner.comparisons import BETWEEN_MACHINES, ONE_HOST, PROGRAMS, ROWS, Program, Row, path_of
 from benchmarks.runner.results import Results
 
-_COMPARED = {row.figure for row in ROWS}
+_COMPARED = {row.figure for row in (*ROWS, *PROGRAMS)}
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ def report(results: Results, markdown: bool) -> str:
         _peers("Between machines: every peer over TCP, on loopback", BETWEEN_MACHINES, results),
         _peers("On one host: every peer on its default path", ONE_HOST, results),
         _leads(results),
+        _programs(results),
         _alone(results),
         _forms(results),
         _failures(results),
@@ -81,6 +82,31 @@ def _leads(results: Results) -> Table:
                 target = ["", ""] if goal.times is None else [f"{number(goal.times)}x", _verdict(times >= goal.times)]
                 rows.append([row.title, " against ".join(paths), against, f"{number(times)}x", *target])
     return Table("Farside's lead", ["Workload", "Path", "Against", "Lead", "Target", "Reached"], rows)
+
+
+def _programs(results: Results) -> Table:
+    columns, rows = ("farside", "numpy", "dask", "heat"), []
+    for program in PROGRAMS:
+        if times := results.medians(program.figure, columns):
+            cells = [number(times[peer]) if peer in times else "" for peer in columns]
+            rows.append([program.title, *cells, *_judged(program, times)])
+    header = ["Program", *(PEERS[peer] for peer in columns), "Over the best peer", "Over NumPy", "At most", "Reached"]
+    return Table("The mesh: ms on two single-threaded workers, and Farside's time over the others'", header, rows)
+
+
+def _judged(program: Program, times: dict[str, float]) -> list[str]:
+    """Farside's two ratios, their bounds and a verdict, which is not "yes" while a system is missing."""
+    ratios, bounds, missed = [], [], False
+    complete = "farside" in times
+    for peers, bound, whose in ((program.peers, program.over_peer, "peer"), (("numpy",), program.over_numpy, "NumPy")):
+        theirs = [times[peer] for peer in peers if peer in times]
+        ratio = times["farside"] / min(theirs) if theirs and "farside" in times else None
+        ratios.append("" if ratio is None else f"{number(ratio)}x")
+        if bound is not None:
+            bounds.append(f"{number(bound)}x {whose}")
+            missed |= ratio is not None and ratio > bound
+            complete &= len(theirs) == len(peers)
+    return [*ratios, ", ".join(bounds), _verdict(not missed) if missed or complete else "not all were run"]
 
 
 def _alone(results: Results) -> Table:

@@ -1,0 +1,190 @@
+"""The programs on dask.array, with two single-threaded worker processes. It has no sort."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import distributed
+import numpy as np
+
+from benchmarks import peers, programs
+from benchmarks.job import Figure, Job
+from benchmarks.peers import Array
+from benchmarks.programs import Forms, Problem, blocks
+from benchmarks.tools.timing import timed
+
+
+def measure(job: Job, problem: Problem) -> Figure:
+    settings = {
+        "distributed.nanny.pre-spawn-environ": programs.PEER_ENVIRONMENT,
+        "distributed.scheduler.work-stealing": False,  # blocks stay where they were put
+        "distributed.worker.profile.enabled": False,
+    }
+    with dask.config.set(settings), peers.start("dask"):
+        forms = globals()[problem.program.__name__](*problem.arrays, *problem.counts)
+        scheduler = distributed.get_client().cluster.scheduler
+        inputs = set(scheduler.tasks)
+
+        def afresh(form: Callable[[], Any]) -> tuple[float, Any]:
+            """Dask would reuse an equal graph's results, if it had not yet forgotten them."""
+            gc.collect()
+            while not inputs.issuperset(list(scheduler.tasks)):
+                time.sleep(0.01)
+            return timed(form)
+
+        return programs.measure(job, problem, forms, np.asarray, afresh)
+
+
+def _halves(array: Array) -> list[Any]:
+    """Futures of the two halves of the rows, one on each worker. A copy is aligned, unlike a message's buffer."""
+    client, halves = distributed.get_client(), []
+    for half, worker in zip(np.array_split(array, 2), sorted(client.nthreads()), strict=True):
+        (sent,) = client.scatter([half], workers=[worker], direct=True, hash=False)
+        halves.append(client.submit(np.copy, sent, workers=[worker]))
+    distributed.wait(halves)
+    return halves
+
+
+def _spread(array: Array, rows: int | None = None) -> Any:
+    """A persisted array with half of its rows on each worker, in one chunk or in chunks of so many rows."""
+    halves = zip(_halves(array), np.array_split(array, 2), strict=True)
+    parts = [da.from_delayed(future, half.shape, half.dtype) for future, half in halves]
+    return _computed(da.concatenate([part.rechunk({0: rows or -1}) for part in parts]))
+
+
+def _computed(array: Any) -> Any:
+    array = array.persist()
+    distributed.wait(array)
+    return array
+
+
+class _Holder:
+    """An actor that keeps a worker's half of the data. Calls go straight to it, past the scheduler."""
+
+    def __init__(self, *half: Array) -> None:
+        self._half = half
+
+    def apply(self, function: Callable[..., Any], state: Any) -> Any:
+        return function(*self._half, state)
+
+
+def _loop(
+    steps: int, first: Any, on_half: Callable[..., Any], update: Callable[..., Any], *data: Array
+) -> Callable[[], Any]:
+    """Repeats `state = update(state, on_half(*one_half, state), on_half(*other_half, state))`, on actors."""
+    client = distributed.get_client()
+    placed = zip(sorted(client.nthreads()), *map(_halves, data), strict=True)
+    actors = [client.submit(_Holder, *half, actor=True, workers=[worker]).result() for worker, *half in placed]
+
+    def run() -> Any:
+        state = first
+        for _ in range(steps):
+            calls = [actor.apply(on_half, state) for actor in actors]
+            state = update(state, *(call.result() for call in calls))
+        return state
+
+    return run
+
+
+def black_scholes(*arrays: Array) -> Forms:
+    """Fastest: `map_blocks` on one chunk for each worker, which it goes through in strips."""
+    halves, chunks = [_spread(array) for array in arrays], [_spread(array, 250_000) for array in arrays]
+
+    def in_strips(rows: int) -> Any:
+        return _computed(da.map_blocks(partial(blocks.black_scholes, np, rows), *halves, dtype=np.float64))
+
+    return {
+        "fused array ops": lambda: _computed(programs.black_scholes(da, *chunks)),
+        **{f"map_blocks, strips of {rows:,}": partial(in_strips, rows) for rows in (16_384, 65_536)},
+    }
+
+
+def jacobi(grid: Array, steps: int) -> Forms:
+    """Fastest: one `map_overlap` that is deep enough for all the sweeps, in place and in strips."""
+    halves = _spread(grid)
+
+    def overlapped(depth: int, rows: int) -> Any:
+        u = halves
+        for _ in range(steps // depth):
+            u = u.map_overlap(partial(blocks.sweeps, np, rows, depth), {0: depth}, "none", meta=grid[:0, :0])
+        return _computed(u)
+
+    return {
+        "map_overlap for each sweep": partial(overlapped, 1, 16),
+        **{f"one deep map_overlap, strips of {rows}": partial(overlapped, steps, rows) for rows in (100, 200)},
+    }
+
+
+def _times_direction(half: Array, state: tuple[Array, ...]) -> Any:
+    return half @ state[2]
+
+
+def conjugate_gradients(a: Array, b: Array, steps: int) -> Forms:
+    """Actors for the products, and the vectors on the client. Delayed tasks are slower, and array ops far slower."""
+
+    def update(state: tuple[Array, ...], *products: Array) -> tuple[Array, ...]:
+        (x, r, p), q = state, np.concat(products)
+        alpha = (r @ r) / (p @ q)
+        new = r - alpha * q
+        return x + alpha * p, new, new + (new @ new) / (r @ r) * p
+
+    loop = _loop(steps, (np.zeros_like(b), b, b), _times_direction, update, a)
+    return {"an actor on each half": lambda: loop()[0]}
+
+
+def logistic(x: Array, y: Array, steps: int) -> Forms:
+    """Actors that take both products of a strip while it is cached. Delayed tasks and array ops are slower."""
+
+    def update(w: Array, *gradients: Array) -> Any:
+        return w - programs.LEARNING_RATE / len(x) * sum(gradients)
+
+    def in_strips(rows: int) -> Callable[[], Any]:
+        return _loop(steps, np.zeros(x.shape[1]), partial(blocks.logistic_gradient, np, rows), update, x, y)
+
+    return {f"actors, strips of {rows:,}": in_strips(rows) for rows in (2048, 8192)}
+
+
+def k_means(x: Array, centres: Array, steps: int) -> Forms:
+    """Actors that label and add up their points in strips. Delayed tasks are a little slower."""
+
+    def update(_: Array, *parts: Array) -> Any:
+        totals = np.sum(parts, axis=0)
+        return totals[:, :-1] / totals[:, -1:]
+
+    def in_strips(rows: int) -> Callable[[], Any]:
+        return _loop(steps, centres, partial(blocks.cluster_totals, np, rows), update, x)
+
+    return {f"actors, strips of {rows:,}": in_strips(rows) for rows in (1024, 4096)}
+
+
+def singular_values(x: Array) -> Forms:
+    """Fastest: `map_blocks` of a QR in strips, which unlike `tsqr` forms no Q."""
+    halves, chunks, width = _spread(x), _spread(x, 10_000), x.shape[1]
+
+    def in_strips(rows: int) -> Any:
+        triangles = halves.map_blocks(partial(blocks.triangle, np, rows), chunks=(width, width), meta=x[:0, :0])
+        return np.linalg.svdvals(triangles.compute())
+
+    return {
+        "tsqr": lambda: da.linalg.tsqr(chunks, compute_svd=True)[1].compute(),
+        **{f"map_blocks, strips of {rows:,}": partial(in_strips, rows) for rows in (1024, 2048)},
+    }
+
+
+def small_ops(x: Array, step: Array, steps: int) -> Forms:
+    """One chunk, persisted now and then, since an op costs more as the graph grows. Each add is an op."""
+    first, addend = (_computed(da.from_array(array)) for array in (x, step))
+
+    def in_batches(adds: int) -> Any:
+        total = first
+        for start in range(0, steps, adds):
+            total = programs.small_ops(da, total, addend, min(adds, steps - start)).persist()
+        return _computed(total)
+
+    return {"persisted every 50 adds": partial(in_batches, 50)}
