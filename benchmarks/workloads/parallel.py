@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from benchmarks.peers.farside_peer import connected
 from benchmarks.tools.memory import MIB
 from benchmarks.tools.timing import expect, in_turns, middle_turn, ratios, timed
 from benchmarks.workloads.small_ops import check_chain
+
+_MOST_MICROSECONDS = {2: 15, 32: 60}  # of the client's CPU time for an op, by the number of workers
 
 
 def bytes_sent(job: Job) -> Iterator[Figure]:
@@ -45,10 +47,21 @@ def bytes_sent(job: Job) -> Iterator[Figure]:
 def client_cost(job: Job) -> Iterator[Figure]:
     """In the client's CPU time, since 32 workers on a few cores make its wall time mostly theirs."""
     counts = job.size((2, 8, 32), (2, 8))
+    with connected(counts[-1]) as (context, _):
+        devices = context.devices()
+        yield from _costs(job, context, "a parallel device", {n: far.ParallelDevice(devices[:n]) for n in counts})
+        yield from _costs(job, context, "a mesh", {n: far.Mesh(devices[:n]) for n in counts})
+
+
+def _costs(
+    job: Job, context: far.Context, kind: str, groups: Mapping[int, far.ParallelDevice | far.Mesh]
+) -> Iterator[Figure]:
     batching: dict[int, float] = {}
 
-    def measure(group: far.ParallelDevice, count: int) -> float:
-        x, step = (group.pack([far.asarray(array, device=d) for d in devices[:count]]) for array in (ZERO, STEP))
+    def measure(count: int) -> float:
+        group = groups[count]
+        join, parts = (group.join, far.shards) if isinstance(group, far.Mesh) else (group.pack, group.unpack)
+        x, step = (join([far.asarray(array, device=d) for d in context.devices()[:count]]) for array in (ZERO, STEP))
         far.wait()
         ops, messages = 0, context.traffic().messages_sent
         began, end = time.process_time(), time.monotonic() + job.seconds / 2
@@ -59,23 +72,18 @@ def client_cost(job: Job) -> Iterator[Figure]:
         far.wait()
         seconds = time.process_time() - began
         batching[count] = ops * count / (context.traffic().messages_sent - messages)
-        for component in group.unpack(x):
+        for component in parts(x):
             check_chain(ops, component.numpy())
         return 1e6 * seconds / ops
 
-    with connected(counts[-1]) as (context, _):
-        devices = context.devices()
-        measures = [functools.partial(measure, far.ParallelDevice(devices[:count]), count) for count in counts]
-        samples = in_turns(1 + job.repeats, *measures)
-    costs = {count: taken[1:] for count, taken in zip(counts, samples, strict=True)}
+    samples = in_turns(1 + job.repeats, *(functools.partial(measure, count) for count in groups))
+    costs = {count: taken[1:] for count, taken in zip(groups, samples, strict=True)}
     for count, cost in costs.items():
-        yield Figure(
-            f"Client's CPU time for an op on {count} workers", "µs", cost, f"{batching[count]:.1f} ops a message"
-        )
-    for few, many in itertools.combinations(counts, 2):
-        yield Figure(
-            f"Its growth from {few} to {many} workers", "x", ratios(costs[many], costs[few]), at_most=many / few
-        )
+        title, note = f"Client's CPU time for an op on {kind} of {count}", f"{batching[count]:.1f} ops a message"
+        yield Figure(title, "µs", cost, note, at_most=_MOST_MICROSECONDS.get(count))
+    for few, many in itertools.combinations(groups, 2):
+        title = f"Its growth from {kind} of {few} to one of {many}"
+        yield Figure(title, "x", ratios(costs[many], costs[few]), at_most=many / few)
 
 
 def speed_up(job: Job) -> Iterator[Figure]:
