@@ -46,16 +46,19 @@ def logistic_gradient(xp: Any, rows: int, x: Any, y: Any, w: Any) -> Any:
 
 def cluster_totals(xp: Any, rows: int, x: Any, centres: Any) -> Any:
     """For each centre, the sum of the points that are nearest to it, and in a last column their number."""
-    count, width = centres.shape
-    totals, identity = xp.zeros((count, width + 1), dtype=xp.float64), xp.eye(count, dtype=xp.float64)
+    sums, counts = xp.zeros_like(centres), xp.zeros_like(centres[:, 0])
+    identity = xp.eye(len(centres), dtype=xp.float64)
     scaled, norms = -2 * centres.T, (centres * centres).sum(1)
     for strip in strips(len(x), rows):
         distances = x[strip] @ scaled
         distances += norms
         nearest = distances.argmin(1)
-        totals[:, :-1] += identity[nearest].T @ x[strip]
-        totals[:, -1] += xp.bincount(nearest, minlength=count)
-    return totals
+        if xp.__name__ == "torch":
+            sums.index_add_(0, nearest, x[strip])
+        else:
+            sums += identity.take(nearest, 0).T @ x[strip]
+        counts += xp.bincount(nearest, minlength=len(centres))
+    return xp.column_stack((sums, counts))
 
 
 def triangle(xp: Any, rows: int, x: Any) -> Any:

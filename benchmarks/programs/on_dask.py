@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import operator
 import time
 from collections.abc import Callable
 from functools import partial
@@ -70,26 +71,24 @@ class _Holder:
     def __init__(self, *half: Array) -> None:
         self._half = half
 
-    def apply(self, function: Callable[..., Any], state: Any) -> Any:
-        return function(*self._half, state)
+    def apply(self, function: Callable[..., Any], value: Array) -> Any:
+        return function(*self._half, value)
 
 
-def _loop(
-    steps: int, first: Any, on_half: Callable[..., Any], update: Callable[..., Any], *data: Array
-) -> Callable[[], Any]:
-    """Repeats `state = update(state, on_half(*one_half, state), on_half(*other_half, state))`, on actors."""
-    client = distributed.get_client()
-    placed = zip(sorted(client.nthreads()), *map(_halves, data), strict=True)
-    actors = [client.submit(_Holder, *half, actor=True, workers=[worker]).result() for worker, *half in placed]
+class _Actors:
+    """Arrays whose halves are held by an actor on each worker."""
 
-    def run() -> Any:
-        state = first
-        for _ in range(steps):
-            calls = [actor.apply(on_half, state) for actor in actors]
-            state = update(state, *(call.result() for call in calls))
-        return state
+    def __init__(self, *arrays: Array) -> None:
+        client = distributed.get_client()
+        placed = zip(sorted(client.nthreads()), *map(_halves, arrays), strict=True)
+        self._actors = [client.submit(_Holder, *half, actor=True, workers=[at]).result() for at, *half in placed]
 
-    return run
+    def apply(self, function: Callable[..., Array], value: Array) -> list[Array]:
+        calls = [actor.apply(function, value) for actor in self._actors]
+        return [call.result() for call in calls]
+
+    def __matmul__(self, vector: Array) -> Array:
+        return np.concat(self.apply(operator.matmul, vector))
 
 
 def black_scholes(*arrays: Array) -> Forms:
@@ -121,46 +120,36 @@ def jacobi(grid: Array, steps: int) -> Forms:
     }
 
 
-def _times_direction(half: Array, state: tuple[Array, ...]) -> Any:
-    return half @ state[2]
-
-
 def conjugate_gradients(a: Array, b: Array, steps: int) -> Forms:
     """Actors for the products, and the vectors on the client. Delayed tasks are slower, and array ops far slower."""
-
-    def update(state: tuple[Array, ...], *products: Array) -> tuple[Array, ...]:
-        (x, r, p), q = state, np.concat(products)
-        alpha = (r @ r) / (p @ q)
-        new = r - alpha * q
-        return x + alpha * p, new, new + (new @ new) / (r @ r) * p
-
-    loop = _loop(steps, (np.zeros_like(b), b, b), _times_direction, update, a)
-    return {"an actor on each half": lambda: loop()[0]}
+    return {"actors": partial(programs.conjugate_gradients, np, _Actors(a), b, steps)}
 
 
 def logistic(x: Array, y: Array, steps: int) -> Forms:
     """Actors that take both products of a strip while it is cached. Delayed tasks and array ops are slower."""
+    actors = _Actors(x, y)
 
-    def update(w: Array, *gradients: Array) -> Any:
-        return w - programs.LEARNING_RATE / len(x) * sum(gradients)
+    def in_strips(rows: int) -> Array:
+        w = np.zeros(x.shape[1])
+        for _ in range(steps):
+            w = w - programs.LEARNING_RATE / len(x) * sum(actors.apply(partial(blocks.logistic_gradient, np, rows), w))
+        return w
 
-    def in_strips(rows: int) -> Callable[[], Any]:
-        return _loop(steps, np.zeros(x.shape[1]), partial(blocks.logistic_gradient, np, rows), update, x, y)
-
-    return {f"actors, strips of {rows:,}": in_strips(rows) for rows in (2048, 8192)}
+    return {f"actors, strips of {rows:,}": partial(in_strips, rows) for rows in (2048, 8192)}
 
 
 def k_means(x: Array, centres: Array, steps: int) -> Forms:
     """Actors that label and add up their points in strips. Delayed tasks are a little slower."""
+    actors = _Actors(x)
 
-    def update(_: Array, *parts: Array) -> Any:
-        totals = np.sum(parts, axis=0)
-        return totals[:, :-1] / totals[:, -1:]
+    def in_strips(rows: int) -> Array:
+        found = centres
+        for _ in range(steps):
+            totals = np.add(*actors.apply(partial(blocks.cluster_totals, np, rows), found))
+            found = totals[:, :-1] / totals[:, -1:]
+        return found
 
-    def in_strips(rows: int) -> Callable[[], Any]:
-        return _loop(steps, centres, partial(blocks.cluster_totals, np, rows), update, x)
-
-    return {f"actors, strips of {rows:,}": in_strips(rows) for rows in (1024, 4096)}
+    return {f"actors, strips of {rows:,}": partial(in_strips, rows) for rows in (1024, 4096)}
 
 
 def singular_values(x: Array) -> Forms:

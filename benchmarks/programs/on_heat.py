@@ -108,7 +108,7 @@ def logistic(x: Array, y: Array, steps: int) -> Forms:
 
 
 def k_means(x: Array, centres: Array, steps: int) -> Forms:
-    """Torch on strips of `larray`, and an `Allreduce`. `cluster.KMeans` takes about ten times as long."""
+    """`index_add_` on strips of `larray`, and an `Allreduce`. `cluster.KMeans` takes about ten times as long."""
     points = _split(x)
 
     def in_strips(rows: int) -> Any:
