@@ -41,7 +41,7 @@ def choose(
         if x.axis is not None and (axis := own[x.axis]) is not None and x.shape[x.axis] == result.shape[axis]
     ]
     if leaders:
-        x, layout = max(leaders, key=lambda leader: leader[0].nbytes)
+        x, layout = max(leaders, key=lambda leader: _claim(*leader))
         sizes = layout.sizes or ()
         lopsided = max(sizes) * policy.count > 1.5 * sum(sizes)
         if not lopsided or elements(result) <= 2 * x.size or policy.is_small(result):
@@ -51,6 +51,12 @@ def choose(
     axes = sorted({axis for own in labels for axis in own if axis is not None}) if axes is None else axes
     layout = policy.split(result.shape, axes) if axes else REPLICATED
     return layout if leaders or (axes and sum(layout.sizes or ()) >= least) else None
+
+
+def _claim(x: Value, layout: Any) -> tuple[int, int]:
+    """Of shifted slices, the most even one leads. It is the likeliest to be where their sum is written back to."""
+    excess = max(layout.sizes) * len(layout.sizes) - sum(layout.sizes)
+    return x.nbytes, int(x.written or not (x.small or excess >= len(layout.sizes)))
 
 
 def seen_from(x: Value, labels: Labels, layout: Layout) -> Layout:

@@ -51,6 +51,7 @@ class Value(Handle):
     """A rule's stand-in for a tensor on the mesh. Asking for a size that depends on values issues what is planned."""
 
     resource = False  # it is a variable, and not a value of one
+    written = False  # the op is in place, and its result will replace this
 
     def __init__(self, planner: Planner, number: int, specs: Sequence[TensorSpec], axis: int | None) -> None:
         self.planner, self.number, self.axis = planner, number, axis
@@ -161,6 +162,8 @@ class Planner:
         """`arrange` gives a result the layout of the tensor that it replaces."""
         call = self._call
         inputs = [self._stand_in(handle) for handle in call.inputs]
+        if call.target is not None:
+            inputs[0].written = True
         results = self.apply(call.op, inputs, call.attrs)
         if call.target is not None and results[0].shape == inputs[0].shape:
             results = [arrange(results[0], inputs[0].layout)]

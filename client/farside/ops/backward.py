@@ -13,7 +13,7 @@ from farside.core.dtypes import BOOLEAN, FLOATING, Array, DType
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.blocks import blockwise, by_element, fold, quick_if_small
-from farside.ops.indexing import ROW, _checked_key, check_position, mask_bytes, selected_shape
+from farside.ops.indexing import ROW, check_position, checked_key, mask_bytes, selected_shape
 from farside.ops.linalg import svd_scratch
 from farside.ops.manipulation import reshape_demand
 from farside.ops.shapes import INDEX, broadcast, check_broadcasts_to, elements, product, same_size
@@ -44,7 +44,7 @@ def _rows_bytes(x: Array | TensorSpec, operands: Sequence[Array | TensorSpec], i
 
 
 def _add_at_in_place(x: Array, values: Array, /, *operands: Array, index: tuple[Any, ...]) -> Array:
-    key = _checked_key(x, index, operands)
+    key = checked_key(x, index, operands)
     # Every index is checked before anything is written.
     if not _may_repeat(operands):
         x[key] += values

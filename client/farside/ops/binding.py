@@ -64,6 +64,11 @@ _ONLY_THE_LIST = _references([object()])
 _ONLY_THE_VIEW = _base_references(np.empty(2)[:])
 
 
+def holders(arrays: list[Any]) -> int:
+    """How many references there are to `arrays[0]`, beside that list's."""
+    return sys.getrefcount(arrays[0]) - _ONLY_THE_LIST
+
+
 def _owns(array: Any) -> bool:
     return array.base is None or type(array.base) is Borrowed
 

@@ -159,7 +159,7 @@ def numpy_key(index: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Any, ...
     return tuple(key)
 
 
-def _checked_key(x: Array, index: tuple[Any, ...], operands: Sequence[Array]) -> tuple[Any, ...]:
+def checked_key(x: Array, index: tuple[Any, ...], operands: Sequence[Array]) -> tuple[Any, ...]:
     """As `numpy_key`, but refuses a window that NumPy would cut short, since the rule has promised its length."""
     key = numpy_key(index, operands)
     if operands and any(type(entry) is tuple and entry[0] == WINDOW for entry in index):
@@ -189,12 +189,12 @@ def compact(x: Any) -> Any:
 
 
 def _getitem(x: Array, /, *operands: Array, index: tuple[Any, ...] = ROW) -> Any:
-    return compact(x[_checked_key(x, index, operands)])
+    return compact(x[checked_key(x, index, operands)])
 
 
 def _getitem_demand(x: Array, /, *operands: Array, index: tuple[Any, ...] = ROW) -> int:
     if not any(operand.ndim or _is_mask(operand) for operand in operands):
-        view = x[_checked_key(x, index, operands)]
+        view = x[checked_key(x, index, operands)]
         return int(view.nbytes) if view.base is not None and view.nbytes * _COPY_RATIO <= view.base.nbytes else 0
     selected = max([int(np.count_nonzero(operand)) for operand in operands if _is_mask(operand)], default=0)
     shape = selected_shape(x.shape, index, [TensorSpec(operand.shape, operand.dtype) for operand in operands])
@@ -223,7 +223,7 @@ def _setitem_in_place(x: Array, value: Array, /, *operands: Array, index: tuple[
         value = value[0, ...]
     # NumPy checks every index and the value's shape before it writes. It converts an array as it goes, which
     # cannot fail, but would refuse a single number that does not fit.
-    x[_checked_key(x, index, operands)] = value if value.ndim else value.astype(x.dtype, copy=False)
+    x[checked_key(x, index, operands)] = value if value.ndim else value.astype(x.dtype, copy=False)
     return x
 
 

@@ -186,7 +186,7 @@ def _cumulative_workspace(x: TensorSpec, /, **attrs: Any) -> int:
 
 for _name, _ufunc, _running in (("sum", np.add, np.cumulative_sum), ("prod", np.multiply, np.cumulative_prod)):
     _kernel = _total(_ufunc)
-    define(_name, _total_rule, _kernel, specialize=_unless_float16(_reduction(_ufunc), _kernel))
+    define(_name, _total_rule, _kernel, specialize=_unless_float16(_reduction(_ufunc), _kernel), reduces=True)
     _kernel = _cumulative(_running)
     define(
         f"cumulative_{_name}",
@@ -197,13 +197,13 @@ for _name, _ufunc, _running in (("sum", np.add, np.cumulative_sum), ("prod", np.
     )
 for _name in ("argmax", "argmin"):
     _kernel = _position(getattr(np.ndarray, _name))
-    define(_name, _position_rule, _kernel, specialize=quick_if_small(getattr(np.ndarray, _name), _kernel))
+    define(_name, _position_rule, _kernel, specialize=quick_if_small(getattr(np.ndarray, _name), _kernel), reduces=True)
 for _name, _then in (("var", np.asarray), ("std", np.sqrt)):
     _kernel = _spread(functools.partial(_variance, then=_then))
     _quick = _spread(getattr(np.ndarray, _name))
     define(_name, _spread_rule, _kernel, specialize=quick_if_small(_quick, _kernel), workspace=_spread_workspace)
-define("max", _extreme_rule, _reduction(np.maximum))
-define("min", _extreme_rule, _reduction(np.minimum))
-define("all", _truth_rule, _reduction(np.logical_and, bool))
-define("any", _truth_rule, _reduction(np.logical_or, bool))
+define("max", _extreme_rule, _reduction(np.maximum), reduces=True)
+define("min", _extreme_rule, _reduction(np.minimum), reduces=True)
+define("all", _truth_rule, _reduction(np.logical_and, bool), reduces=True)
+define("any", _truth_rule, _reduction(np.logical_or, bool), reduces=True)
 define("mean", _mean_rule, _mean)

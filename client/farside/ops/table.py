@@ -65,6 +65,8 @@ class Op:
     workspace: Callable[..., int] | None = None
     # Each element of the one output depends only on the inputs' elements at its place, after broadcasting.
     elementwise: bool = False
+    # It reduces the axes `axis` of its one input, and the kernel that it is bound to serves any number of lanes.
+    reduces: bool = False
     # The op runs where its first input lives, whatever the scope says.
     pinned: bool = False
     # Empty for a built-in op. An op with a version comes from a plug-in: a worker must have the same version, and its

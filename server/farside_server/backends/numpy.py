@@ -13,7 +13,7 @@ from farside.ops.table import Op
 
 
 class NumpyBackend:
-    small_ops_are_quick = True
+    small_ops_are_quick = fuses = True
 
     bind = staticmethod(bind)
 

@@ -19,6 +19,8 @@ class Backend(Protocol):
     # Whether an op on a few kilobytes is sure to take only microseconds. If so, the worker may run it on the thread
     # that received it, which reads no other message meanwhile.
     small_ops_are_quick: bool
+    # Whether its values are all ndarrays, and its kernels the op table's, so that ops can be run in blocks.
+    fuses: bool
 
     def bind(
         self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequence[TensorSpec], multiple: bool

@@ -1,4 +1,4 @@
-"""`farside demo`: a ridge regression on a mesh of two workers, checked against NumPy, then an error and the way past it."""
+"""`farside demo`: a ridge regression on a mesh of two workers, checked by NumPy, then an error and the way on."""
 
 from __future__ import annotations
 

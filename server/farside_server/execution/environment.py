@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping, Sized
 from typing import Any
 
 from farside.core.dtypes import Array, DType
@@ -19,6 +19,7 @@ from farside_server.execution.services import Services
 # What a running op has made is covered by its reservation only until it drops it. So a value that it sends must either
 # be counted a second time, which it may do for this share of the limit, or be delivered before the op goes on.
 _SENDING_SHARE = 16
+_PATIENCE = 0.02  # for a peer, which may itself be waiting for one of the ops that are held back here
 
 
 class WorkerEnvironment:
@@ -35,6 +36,8 @@ class WorkerEnvironment:
         self._joins = 0
         self._reserved = 0
         self.waited = 0.0  # seconds spent waiting for peers
+        self.unsettled: Sized = ()  # the earlier ops of the queue that are held back
+        self.settle_them: Callable[[], None] = lambda: None
         self.bind = device.backend.bind
 
     def enter(self, plan: Plan) -> None:
@@ -99,10 +102,20 @@ class WorkerEnvironment:
 
     def preview(self, peer: int, slot: int, nbytes: int | None) -> Any:
         source, began = self._peer(peer).task, time.perf_counter()
+        if self.unsettled and not self._queue.arrives(self.op_id, slot, _PATIENCE):
+            self.waited += _PATIENCE
+            self._catch_up()
+            began = time.perf_counter()
         try:
             return self._queue.receive(self.op_id, slot, source, nbytes)
         finally:
             self.waited += time.perf_counter() - began
+
+    def _catch_up(self) -> None:
+        running = self.op_id, self._plan, self._sent, self._joins, self._reserved
+        self._reserved = 0
+        self.settle_them()
+        self.op_id, self._plan, self._sent, self._joins, self._reserved = running
 
     def receive(self, peer: int, slot: int) -> Any:
         return self.preview(peer, slot, None)

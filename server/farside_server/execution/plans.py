@@ -14,6 +14,8 @@ from farside.core.tensor_spec import TensorSpec
 from farside.core.wire.attrs import decode_attr
 from farside.core.wire.codec import cached_spec, decode_layout
 from farside.core.wire.protocol import WORD, padded
+from farside.graph.fusion.nodes import LARGE_BYTES, may_wait
+from farside.ops.mesh.moves import MOVE
 from farside.ops.state import RECEIVE
 from farside.ops.table import Kernel, Op, infer_outputs, lookup, workspace_bytes
 from farside_protos import worker_pb2 as pb
@@ -49,6 +51,8 @@ class Plan:
     unsized: bool = False  # it may allocate more than that, which is counted afterwards
     demand: Callable[..., int] | None = None
     quick: bool = False  # sure to take only microseconds
+    may_wait: bool = False  # to run with the ops that follow it; see `fuser`
+    brief: bool = False  # it takes little time and memory and changes nothing, so it may run before those that wait
     counted: bool = True
     step_of: str = ""
     runs: int = 0
@@ -117,7 +121,20 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     moved = output_bytes + sum(spec.nbytes or 0 for spec in specs)
     open_ended = op.stateful or op.version or plan.unsized or plan.attrs
     plan.quick = moved <= _QUICK_BYTES and backend.small_ops_are_quick and not open_ended
+    if backend.fuses:
+        plan.may_wait = may_wait(op, specs, plan.attrs, plan.outputs)
+        plan.brief = _is_brief(op, plan, specs, moved)
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
     if plain and small and plan.workspace <= SMALL_BYTES and len(specs) in (1, 2):
         plan.plain_inputs = len(specs)
         plan.first_shape, plan.second_shape = plan.inputs[0].shape, plan.inputs[-1].shape
+
+
+def _is_brief(op: Op, plan: Plan, specs: list[TensorSpec], moved: int) -> bool:
+    if op is MOVE:
+        length = specs[0].shape[plan.attrs["axis"]] or 0
+        rows = sum(stop - start for _, start, stop in plan.attrs["sends"])
+        return max(8 * rows - length, 8 * (plan.outputs[0].nbytes or 0) - (specs[0].nbytes or 0)) <= 0
+    if op.stateful or op.version or plan.inplace or any(spec.nbytes is None for spec in plan.outputs):
+        return False
+    return moved < LARGE_BYTES or (not op.allocates and not any(spec.ndim for spec in specs[1:]))

@@ -172,6 +172,11 @@ class Queue:
             if not self.closed:
                 self._inbox.slot(op_id, slot).target = target
 
+    def arrives(self, op_id: int, slot: int, seconds: float) -> bool:
+        """Wait for a value, but only so long."""
+        with self._changed:
+            return bool(self._changed.wait_for(lambda: (x := self._inbox.find(op_id, slot)) and x.complete, seconds))
+
     def receive(self, op_id: int, slot: int, source: str, first_bytes: int | None = None) -> Any:
         """With `first_bytes`, it waits only for those, and leaves the value to be received."""
         self._awaited = (op_id, slot)

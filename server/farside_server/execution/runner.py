@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 import traceback
@@ -21,6 +22,7 @@ from farside_server.backends.devices import Device
 from farside_server.execution.accounts import Event, Totals
 from farside_server.execution.background import Background
 from farside_server.execution.environment import WorkerEnvironment
+from farside_server.execution.fuser import Fuser
 from farside_server.execution.heap import return_free_memory
 from farside_server.execution.plans import SMALL_BYTES, Plan, compile_plan
 from farside_server.execution.queue import Inherited, Queue, Stopped
@@ -53,6 +55,8 @@ class Runner:
         self._totals = Totals()  # but for the runs of the plans that are still in the table
         self._totals_lock = threading.Lock()
         self._issued = self._receives = 0
+        self._fuser = Fuser(queue, self._environment, self, services)
+        self._environment.unsettled, self._environment.settle_them = self._fuser.held, self._fuser.flush
 
     def totals(self) -> Totals:
         totals = Totals()
@@ -98,6 +102,8 @@ class Runner:
                 try:
                     if not self.queue.closed:
                         self._code.feed(code, more, self._run)
+                    if self._fuser.held and not segments:
+                        self._fuser.linger(segments.__len__)
                 except Exception as error:
                     self._services.reject(error)
                 if self.queue.closed:
@@ -117,7 +123,9 @@ class Runner:
         words = memoryview(code).cast("q")
         position, end = 0, len(words)
         unobserved = self._services.events is None and not self._services.config.log_device_placement
-        execute = self._execute if unobserved else self._observe
+        execute, fuser, held = self._execute if unobserved else self._observe, self._fuser, self._fuser.held
+        if fuser.awaited:  # before its release, which may be in this code
+            fuser.flush()
         while position < end:
             word = words[position]
             if word < 0:
@@ -139,8 +147,9 @@ class Runner:
                 raise InvalidArgumentError(f"op {op_id} is out of order")
             try:
                 if op_id > queue.limit:
+                    fuser.flush()
                     self._discard(op_id)
-                elif (count := plan.plain_inputs) and unobserved:
+                elif (count := plan.plain_inputs) and unobserved and not held:
                     self._credit -= plan.charge
                     if self._credit < 0:
                         self._refill(op_id, plan.charge)
@@ -154,7 +163,7 @@ class Runner:
                     store[op_id] = plan.kernel(first, second) if count == 2 else plan.kernel(first)
                     plan.runs += 1
                     queue.done = op_id
-                else:
+                elif not ((held or plan.may_wait) and self._fuse(plan, op_id, code, words, position)):
                     execute(plan, op_id, self._gather(plan, code, words, position))
                     if plan.peers:
                         queue.retire(op_id)
@@ -163,14 +172,31 @@ class Runner:
                     if plan.charge > SMALL_BYTES:  # it took a while, so the client hears of it now
                         self._services.notify()
             except BaseException as error:
-                self._fail(plan, op_id, error)
+                fuser.flush()
+                self.fail(plan, op_id, error)
             first = second = None
             if op_id >= queue.next_watch:
+                fuser.flush()
                 queue.serve_watchers()
             position += plan.width
         return end, 0
 
+    def _fuse(self, plan: Plan, op_id: int, code: bytes, words: memoryview, position: int) -> bool:
+        """Give an op to the fuser. If that leaves it to be run alone, all before it have settled."""
+        for _ in range(1 + bool(self._fuser.held)):  # It may begin the next group.
+            arrays = self._gather(plan, code, words, position)
+            inputs = [x if own.inline else words[position + own.at] for own, x in zip(plan.inputs, arrays, strict=True)]
+            if not self._services.config.log_device_placement and self._fuser.take(plan, op_id, inputs, arrays):
+                return True
+            arrays.clear()
+            self._fuser.flush()
+            if op_id > self.queue.limit:
+                raise Stopped
+        return False
+
     def _directive(self, code: bytes, words: memoryview, position: int) -> None:
+        if words[position] != protocol.DEFINE:
+            self._fuser.flush()
         if words[position] == protocol.FORGET:
             self._forget(list(self._plans))
             self._signature_bytes = 0
@@ -220,25 +246,27 @@ class Runner:
             env.leave()
         plan.runs += 1
 
+    def execute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
+        (self._execute if self._services.events is None else self._observe)(plan, op_id, arrays)
+
     def _observe(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
         """Execute an op for a client that is profiling, or on a worker that logs placement."""
         if self._services.config.log_device_placement:
             _log.info("%s on %s", plan.name, self.queue.device_name)
-        nbytes = sum(array.nbytes for array, item in zip(arrays, plan.inputs, strict=True) if item.inline)
-        shapes = tuple(
-            [item.shape for item in plan.inputs] or [spec.shape for spec in plan.outputs if not plan.counted]
-        )
-        kind, began = "", time.perf_counter()
+        began = time.perf_counter()
         try:
             self._execute(plan, op_id, arrays)
-            kind = "op"
         except (Exception, Inherited):
-            kind = "failed"
+            self.record(plan, op_id, began, time.perf_counter(), "failed")
             raise
-        finally:
-            if kind and (events := self._services.events) is not None:
-                name = plan.name if plan.step_of in ("", plan.name) else f"{plan.step_of} ({plan.name})"
-                events.append(Event(kind, name, self.queue.id, op_id, began, time.perf_counter(), shapes, nbytes))
+        self.record(plan, op_id, began, time.perf_counter())
+
+    def record(self, plan: Plan, op_id: int, began: float, ended: float, kind: str = "op") -> None:
+        if (events := self._services.events) is not None:
+            nbytes = sum(math.prod(item.shape) * item.dtype.itemsize for item in plan.inputs if item.inline)
+            shapes: Any = [x.shape for x in plan.inputs or (() if plan.counted else plan.outputs)]
+            name = plan.name if plan.step_of in ("", plan.name) else f"{plan.step_of} ({plan.name})"
+            events.append(Event(kind, name, self.queue.id, op_id, began, ended, tuple(shapes), nbytes))
 
     def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
         env = self._environment
@@ -279,9 +307,9 @@ class Runner:
         self._totals.discards += 1
         self.queue.discard(op_id)
 
-    def _fail(self, plan: Plan, op_id: int, error: BaseException) -> None:
+    def fail(self, plan: Plan, op_id: int, error: BaseException) -> None:
         queue = self.queue
-        if isinstance(error, Stopped):
+        if isinstance(error, Stopped) or queue.state.failure is not None:  # An op that was held back has failed first.
             self._discard(op_id)
             return
         failure = pb.Failure()

@@ -17,7 +17,11 @@ from farside.ops.shapes import integer, integers, one_axis, replaced
 from farside.ops.table import define, infer_outputs, lookup
 
 
-def _run(x: Array, axis: int, start: int, stop: int) -> Array:
+class Sliceable:
+    """What `mesh.move` may be given in place of an array. It has `ndim` and `dtype`, and its slices are arrays."""
+
+
+def _run(x: Any, axis: int, start: int, stop: int) -> Any:
     return x[(slice(None),) * (axis % x.ndim) + (slice(start, stop),)]
 
 
@@ -34,7 +38,7 @@ def _move_rule(x: TensorSpec, /, *, axis: Any, sends: Any, shape: Any, join_axis
 
 
 def _move(env: Environment, x: Any, /, *, axis: int, sends: Any, shape: Any, join_axis: int, takes: Any) -> Array:
-    group, x = Group(env), np.asarray(x)
+    group, x = Group(env), x if isinstance(x, Sliceable) else np.asarray(x)
     out = env.empty(shape, x.dtype)
     places = list(zip(takes, split(out, join_axis, [length for _, length in takes]), strict=False))
     coming = [(place, peer, group.expect(peer, place)) for (peer, _), place in places if peer != group.rank]

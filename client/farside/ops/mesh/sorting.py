@@ -13,12 +13,13 @@ import numpy as np
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
+from farside.ops.collectives import ALL_REDUCE
 from farside.ops.environment import Environment
 from farside.ops.group import Group
 from farside.ops.shapes import INDEX, elements, flag, integer, integers
 from farside.ops.table import OPS, define
 
-_SAMPLES = 4096  # about as many are compared in each round, by all members for all cuts together
+_SAMPLES = 1024  # about as many are compared in each round, by all members for all cuts together
 
 
 def _sort_rule(x: TensorSpec, /, *, rank: Any, sizes: Any, offset: Any, descending: Any, stable: Any) -> TensorSpec:
@@ -52,7 +53,7 @@ def _cuts(group: Group, ordered: Array, turns: Array, totals: Array) -> Array:
         sides: Any = np.where(turns[group.rank] < turns, "right", "left").tolist()
         ahead = np.stack([ordered.searchsorted(values, side) for values, side in zip(all_samples, sides, strict=True)])
         ahead[group.rank] = places
-        within = group.all_gather(ahead).sum(0) < totals[:, None]
+        within = ALL_REDUCE.kernel(group.env, ahead.copy())[0] < totals[:, None]
         high = np.minimum(high, ahead.min((0, 2), initial=len(ordered), where=real & ~within))
         ahead[group.rank] += 1
         low = np.maximum(low, ahead.max((0, 2), initial=0, where=real & within))
@@ -87,9 +88,10 @@ def _sort(env: Environment, x: Any, /, *, rank: int, sizes: Any, offset: Any, de
     runs = group.all_gather(np.stack((cuts[:-1], cuts[1:]), 1)[way])
     ordered = _exchanged(group, ordered, runs, order)
     if offset is None:
-        return OPS["sort"].kernel(ordered, stable=stable)[way]  # type: ignore[no-any-return]
+        ordered.sort(stable=True)  # which merges the runs that it finds
+        return ordered[way]
     positions = _exchanged(group, positions, runs, order)
-    return positions[np.argsort(ordered, stable=True)][way]  # which merges the runs that it finds
+    return positions[np.argsort(ordered, stable=True)][way]
 
 
 SORT = define("mesh.sort", _sort_rule, _sort, stateful=True, workspace=_sort_workspace)

@@ -31,6 +31,7 @@ _AWAITED_BYTES = 1 << 20
 
 class TorchBackend:
     small_ops_are_quick = False  # a kernel's first call may load a library, and a GPU may be busy
+    fuses = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

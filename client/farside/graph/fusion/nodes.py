@@ -1,0 +1,122 @@
+"""Ops that have not run yet, as a graph whose leaves are arrays."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from farside.core.dtypes import COMPLEX, INTEGRAL, Array
+from farside.core.tensor_spec import TensorSpec
+from farside.ops.indexing import checked_key
+from farside.ops.mesh.moves import PATCHED
+from farside.ops.shapes import elements
+from farside.ops.table import OPS, Attrs, Kernel, Op
+
+LARGE_BYTES = 1 << 20  # smaller tensors are in the cache anyway
+_WIDEST_ROW = 1 << 16  # elements
+_SETITEM = OPS["setitem"]
+
+
+class Node:
+    """A value. Unless it is computed, it is `kernel` of its inputs, or with no kernel, runs of their rows in a row."""
+
+    nbytes = 0  # for the worker's accounts, in which it may stand for its value
+    seconds = 0.0  # that its kernel has taken, in passes that are timed
+
+    def __init__(self, shape: Any, dtype: Any, inputs: Sequence[Node] = (), kernel: Kernel | None = None) -> None:
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+        self.inputs, self.kernel = inputs, kernel
+        self.value: Any = None
+        self.runs: Sequence[range] = ()
+        # The rows at which it, or something that it is made from, passes from one run to another.
+        self.cuts: frozenset[int] = frozenset().union(*[x.cuts for x in inputs])
+
+    def follows(self, result: Node) -> bool:
+        """Whether each row of the result takes its own row of this input, and not all of it."""
+        return self.ndim >= result.ndim and self.shape[0] == result.shape[0]
+
+
+class Write(Node):
+    """`base` with `base[key]` set to another node. `overwrites` says that its owner has no more use for the base."""
+
+    def __init__(self, base: Node, key: Any, value: Node, overwrites: bool) -> None:
+        super().__init__(base.shape, base.dtype, (base, value))
+        self.key, self.overwrites = key, overwrites
+
+
+def leaf(array: Array) -> Node:
+    node = Node(array.shape, array.dtype)
+    node.value = array
+    return node
+
+
+def may_wait(op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequence[TensorSpec]) -> bool:
+    """Whether an op with this signature could be part of a group. None of those can fail but for lack of memory."""
+    every = [*specs, *outputs]
+    if len(outputs) != 1 or any(x.nbytes is None or x.dtype in COMPLEX for x in every) or not outputs[0].ndim:
+        return False
+    if max(x.nbytes or 0 for x in every) < LARGE_BYTES or not elements(outputs[0]):
+        return False
+    if op is PATCHED:
+        return bool(attrs["axis"] == -specs[attrs["patched"]].ndim)
+    if op.reduces:  # NumPy adds up each lane of the last axis by itself, in the same order wherever it lies.
+        last = specs[0].ndim - 1
+        return (
+            last > 0 and attrs.get("axis") in (-1, last) and attrs.get("dtype") is None and specs[0].dtype.char != "e"
+        )
+    return op is _SETITEM or (
+        op.elementwise and op.allocates and not (op.name == "pow" and outputs[0].dtype in INTEGRAL)
+    )
+
+
+def defer(op: Op, attrs: Attrs, kernel: Kernel, spec: TensorSpec, inputs: Sequence[Node], reuse: bool) -> Node | None:
+    """The node for an op that `may_wait`, or None if with these inputs it has to run now, or would gain nothing."""
+    if not all(_in_row_order(x.value) for x in inputs if x.value is not None):
+        return None
+    if op is PATCHED:
+        *inputs, edges = inputs
+        inputs[attrs["patched"]] = _patched(inputs[attrs["patched"]], edges, range(*attrs["own"]), attrs["before"])
+        op = OPS[attrs["op"]]
+        kernel = op.kernel
+        if op is not _SETITEM and inputs[attrs["patched"]].ndim < spec.ndim:
+            return None
+    if (op is _SETITEM or op.reduces or reuse) and all(x.value is not None for x in inputs):
+        return None
+    if op is _SETITEM:
+        return _write(attrs["index"], reuse, *inputs)
+    node = Node(spec.shape, spec.dtype, inputs, op.kernel if isinstance(op.kernel, np.ufunc) else kernel)
+    if not all(x.value is not None or x.follows(node) for x in inputs) or not _has_blocks(node, *inputs):
+        return None
+    return Write(inputs[0], ..., node, True) if reuse and inputs[0].value is not None else node
+
+
+def _has_blocks(node: Node, *inputs: Node) -> bool:
+    return all(elements(x, range(1, x.ndim)) <= _WIDEST_ROW for x in (node, *inputs) if x.follows(node))  # type: ignore[arg-type]
+
+
+def _in_row_order(array: Array) -> bool:
+    """Or NumPy would lay the result out in another order, and a block of its rows would be all over its memory."""
+    strides = [stride for stride, size in zip(array.strides, array.shape, strict=True) if stride and size > 1]
+    return all(a >= b for a, b in itertools.pairwise([*strides, 0]))
+
+
+def _patched(x: Node, edges: Node, own: range, before: int) -> Node:
+    runs = [range(before), range(x.shape[0])[own.start : own.stop], range(before, edges.shape[0])]
+    node = Node((sum(map(len, runs)), *x.shape[1:]), x.dtype, (edges, x, edges))
+    inside = {cut - runs[1].start + before for cut in x.cuts if cut in runs[1]}
+    node.runs, node.cuts = runs, frozenset({before, before + len(runs[1]), *inside})
+    return node
+
+
+def _write(index: Any, reuse: bool, base: Node, value: Node, *operands: Node) -> Node | None:
+    if base.value is None or any(x.value is None or x.ndim or x.dtype not in INTEGRAL for x in operands):
+        return None
+    try:
+        key = checked_key(base.value, index, [x.value for x in operands])
+        shape = base.value[key].shape
+    except IndexError:  # which the op raises when it runs
+        return None
+    return Write(base, key, value, reuse) if shape == value.shape and _has_blocks(value) else None

@@ -1,0 +1,181 @@
+"""Holding back a queue's large ops, until it is known which of their results are wanted, and then running them as one.
+
+Meanwhile a node stands in the store for each result, so one whose release has come is not there. Views, small ops
+and a mesh's edges run at once, but nothing is settled until all that came before it is. Any other op ends the group. If
+memory is short or a halt has come, the ops that were held run one by one instead, and fail or stop as they would have.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from farside.core.dtypes import Array
+from farside.core.errors import ResourceExhaustedError
+from farside.core.tensor_spec import TensorSpec
+from farside.graph.fusion.nodes import Node, Write, defer, leaf
+from farside.graph.fusion.passes import Rows, compute
+from farside.graph.fusion.writes import assign, may_overwrite
+from farside.ops.mesh.moves import MOVE
+from farside_server.execution.environment import WorkerEnvironment
+from farside_server.execution.plans import Plan
+from farside_server.execution.queue import Queue, Stopped
+from farside_server.execution.services import Services
+
+_MOST_OPS = 256
+_LONGEST_WAIT = 0.002  # for more ops
+_WAIT_PER_BYTE = 2e-11  # about a tenth of the time that an op takes to make it
+_NAP = 0.0002
+
+
+class Steps(Protocol):
+    """The runner's ways with a single op."""
+
+    def execute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None: ...
+
+    def fail(self, plan: Plan, op_id: int, error: BaseException) -> None: ...
+
+    def record(self, plan: Plan, op_id: int, began: float, ended: float) -> None: ...
+
+
+class _Entry(NamedTuple):
+    plan: Plan
+    op_id: int
+    inputs: list[Any]  # a tensor's id, or an array that came in the instruction
+    node: Node | None  # None if it has run
+
+
+class Fuser:
+    def __init__(self, queue: Queue, env: WorkerEnvironment, steps: Steps, services: Services) -> None:
+        self.held: list[_Entry] = []  # always the same list
+        self._queue, self._env, self._steps, self._services = queue, env, steps, services
+        self._leaves: dict[int, Node] = {}  # by id. They are the group's only references to its inputs.
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a fetch or a send wants something that cannot settle before the group has run."""
+        return bool(self.held) and self._queue.next_watch <= self.held[-1].op_id
+
+    def take(self, plan: Plan, op_id: int, inputs: list[Any], arrays: list[Any]) -> bool:
+        """Hold an op back, or run it without ending the group. If neither can be done, the caller has to `flush`."""
+        held = self.held
+        if held and (len(held) >= _MOST_OPS or isinstance(held[-1].node, Write) or op_id <= held[-1].op_id):
+            return False
+        if plan.may_wait and plan.op is not None:
+            nodes = [
+                x if isinstance(x, Node) else self._leaves.get(_id(i)) or leaf(x)
+                for i, x in zip(inputs, arrays, strict=True)
+            ]
+            if node := defer(plan.op, plan.attrs, plan.kernel, plan.outputs[0], nodes, plan.inplace is not None):
+                for tensor, x in zip(map(_id, inputs), nodes, strict=True):
+                    if tensor and x.value is not None:
+                        self._env.hold(self._leaves.setdefault(tensor, x).value)  # it may outlive its release
+                self._queue.store[op_id] = node
+                held.append(_Entry(plan, op_id, inputs, node))
+                return True
+        if plan.op is MOVE and isinstance(arrays[0], Node) and plan.brief and plan.attrs["axis"] == 0:
+            arrays[0] = Rows(arrays[0])
+        if not (held and plan.brief) or any(isinstance(x, Node) for x in arrays):
+            return False
+        self._steps.execute(plan, op_id, arrays)  # which flushes if it has to wait long for a peer
+        if held:
+            held.append(_Entry(plan, op_id, [], None))
+        else:
+            self._queue.retire(op_id)
+        return True
+
+    def linger(self, more: Callable[[], object]) -> None:
+        """There is no more code. Wait a little for the releases and the ops that may follow, or else flush."""
+        nbytes = sum(entry.plan.outputs[0].nbytes or 0 for entry in self.held if entry.node)
+        until = time.perf_counter() + min(_LONGEST_WAIT, nbytes * _WAIT_PER_BYTE)
+        while not (more() or self.awaited) and time.perf_counter() + _NAP < until:
+            time.sleep(_NAP)
+        if not more():
+            self.flush()
+
+    def flush(self) -> None:
+        if not self.held:
+            return
+        entries, leaves, self._leaves = self.held.copy(), self._leaves, {}
+        self.held.clear()
+        try:
+            self._together(entries, leaves)
+        except (Stopped, ResourceExhaustedError, MemoryError):
+            pass  # and go on outside, where the traceback holds no array
+        else:
+            entries.clear()
+        finally:
+            self._env.leave()
+        if entries:
+            self._one_by_one(entries, leaves)
+        self._queue.serve_watchers()
+        self._services.notify()
+
+    def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        self._env.reserve(TensorSpec(shape, dtype).nbytes or 0)
+        return self._env.empty(shape, dtype)
+
+    def _together(self, entries: list[_Entry], leaves: dict[int, Node]) -> None:
+        queue, env, timed, began = self._queue, self._env, self._services.events is not None, time.perf_counter()
+        env.op_id = entries[-1].op_id
+        env.check_cancelled()
+        wanted = {entry.op_id: entry.node for entry in entries if entry.node and entry.op_id in queue.store}
+        by_length: dict[int, list[Node]] = {}
+        for node in wanted.values():
+            if not isinstance(node, Write):
+                by_length.setdefault(node.shape[0], []).append(node)
+        for length, roots in by_length.items():
+            outputs = [self._allocate(root.shape, root.dtype) for root in roots]
+            compute(roots, outputs, range(length), env.check_cancelled, timed)
+            for root, out in zip(roots, outputs, strict=True):
+                root.value = out
+        if isinstance(write := wanted.get(entries[-1].op_id), Write):
+            base, value = write.inputs
+            if may_overwrite(write, leaves.values(), queue.store.get(_id(entries[-1].inputs[0])) is base.value):
+                out = base.value
+            else:
+                out = self._allocate(base.shape, base.dtype)
+                if write.key is not ...:
+                    out[...] = base.value
+            assign(out[write.key], value, self._allocate, timed)
+            write.value = out
+        for op_id, node in wanted.items():
+            queue.store[op_id] = node.value
+            env.hold(node.value)
+        for plan, op_id, _, made in entries:
+            if made is not None:
+                plan.runs += 1
+                seconds = made.seconds + (made.inputs[1].seconds if isinstance(made, Write) and made.key is ... else 0)
+                self._steps.record(plan, op_id, began, began := began + seconds)
+            queue.retire(op_id)
+
+    def _one_by_one(self, entries: list[_Entry], leaves: dict[int, Node]) -> None:
+        queue, store = self._queue, self._queue.store
+        released = {tensor: x.value for tensor, x in leaves.items() if tensor not in store}
+        ops = [(plan, op_id, inputs, node is not None, op_id in store) for plan, op_id, inputs, node in entries]
+        last_use = {_id(x): op_id for _, op_id, inputs, *_ in ops for x in inputs}
+        store.update({op_id: Node((), None) for _, op_id, _, waiting, wanted in ops if waiting and wanted})  # no inputs
+        entries.clear()
+        leaves.clear()
+        for plan, op_id, inputs, waiting, wanted in ops:
+            try:
+                if op_id > queue.limit:
+                    raise Stopped
+                if waiting:
+                    self._steps.execute(
+                        plan, op_id, [x if not _id(x) else released[x] if x in released else store[x] for x in inputs]
+                    )
+                    self._env.hold(store[op_id])
+                    if not wanted:
+                        released[op_id] = store.pop(op_id)
+                queue.retire(op_id)
+            except BaseException as error:
+                for tensor in range(op_id - len(plan.outputs) + 1, op_id + 1):
+                    store.pop(tensor, None)
+                self._steps.fail(plan, op_id, error)
+            released = {tensor: value for tensor, value in released.items() if last_use.get(tensor, 0) > op_id}
+
+
+def _id(operand: Any) -> int:
+    return operand if type(operand) is int else 0
