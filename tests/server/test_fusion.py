@@ -165,6 +165,12 @@ def test_results_that_wait_behind_a_slow_peer_can_be_read_and_cancelled(pair, ga
     eventually(lambda: pair.worker_status(W0).live_bytes < MIB, "the group's inputs to be freed")
 
 
+def test_a_member_with_no_rows_to_write(pair):
+    x = far.shard(far.arange(3.0 * MIB), far.Mesh([W0, W1]), sizes=(2 * MIB, MIB))
+    x[: 2 * MIB] = x[1 : 2 * MIB + 1] * 2
+    assert x[2 * MIB - 1 : 2 * MIB + 1].tolist() == [4 * MIB, 2 * MIB]
+
+
 def test_a_copy_is_sent_though_its_source_is_released_at_once(context):
     x = far.ones(MIB, device=W0)
     copies = [((x + n) * 2).to_device(W1) for n in range(5)]

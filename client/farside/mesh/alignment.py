@@ -41,7 +41,10 @@ def choose(
         if x.axis is not None and (axis := own[x.axis]) is not None and x.shape[x.axis] == result.shape[axis]
     ]
     if leaders:
-        x, layout = max(leaders, key=lambda leader: _claim(*leader))
+        x, layout = max(leaders, key=lambda leader: leader[0].nbytes)
+        if not (x.written or x.small):  # Of shifted slices, an even one is likeliest to be where the result is written.
+            even = policy.even(layout.axis or 0, result.shape[layout.axis or 0])
+            layout = even if any(y.nbytes == x.nbytes and own == even for y, own in leaders) else layout
         sizes = layout.sizes or ()
         lopsided = max(sizes) * policy.count > 1.5 * sum(sizes)
         if not lopsided or elements(result) <= 2 * x.size or policy.is_small(result):
@@ -51,12 +54,6 @@ def choose(
     axes = sorted({axis for own in labels for axis in own if axis is not None}) if axes is None else axes
     layout = policy.split(result.shape, axes) if axes else REPLICATED
     return layout if leaders or (axes and sum(layout.sizes or ()) >= least) else None
-
-
-def _claim(x: Value, layout: Any) -> tuple[int, int]:
-    """Of shifted slices, the most even one leads. It is the likeliest to be where their sum is written back to."""
-    excess = max(layout.sizes) * len(layout.sizes) - sum(layout.sizes)
-    return x.nbytes, int(x.written or not (x.small or excess >= len(layout.sizes)))
 
 
 def seen_from(x: Value, labels: Labels, layout: Layout) -> Layout:

@@ -7,6 +7,7 @@ memory is short or a halt has come, the ops that were held run one by one instea
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -16,12 +17,14 @@ from farside.core.errors import ResourceExhaustedError
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.fusion.nodes import Node, Write, defer, leaf
 from farside.graph.fusion.passes import Rows, compute
-from farside.graph.fusion.writes import assign, may_overwrite
+from farside.graph.fusion.writes import may_overwrite, prepare
 from farside.ops.mesh.moves import MOVE
 from farside_server.execution.environment import WorkerEnvironment
 from farside_server.execution.plans import Plan
 from farside_server.execution.queue import Queue, Stopped
 from farside_server.execution.services import Services
+
+_log = logging.getLogger("farside.worker")
 
 _MOST_OPS = 256
 _LONGEST_WAIT = 0.002  # for more ops
@@ -101,13 +104,14 @@ class Fuser:
         self.held.clear()
         try:
             self._together(entries, leaves)
-        except (Stopped, ResourceExhaustedError, MemoryError):
-            pass  # and go on outside, where the traceback holds no array
+        except (Stopped, Exception) as error:
+            if not isinstance(error, Stopped | ResourceExhaustedError | MemoryError):
+                _log.exception("a group of ops failed, and they are run one by one instead")
         else:
             entries.clear()
         finally:
             self._env.leave()
-        if entries:
+        if entries:  # out here, where no traceback holds an array
             self._one_by_one(entries, leaves)
         self._queue.serve_watchers()
         self._services.notify()
@@ -117,6 +121,7 @@ class Fuser:
         return self._env.empty(shape, dtype)
 
     def _together(self, entries: list[_Entry], leaves: dict[int, Node]) -> None:
+        """If this raises, it has changed nothing."""
         queue, env, timed, began = self._queue, self._env, self._services.events is not None, time.perf_counter()
         env.op_id = entries[-1].op_id
         env.check_cancelled()
@@ -130,21 +135,23 @@ class Fuser:
             compute(roots, outputs, range(length), env.check_cancelled, timed)
             for root, out in zip(roots, outputs, strict=True):
                 root.value = out
+        failure = None
         if isinstance(write := wanted.get(entries[-1].op_id), Write):
-            base, value = write.inputs
-            if may_overwrite(write, leaves.values(), queue.store.get(_id(entries[-1].inputs[0])) is base.value):
-                out = base.value
-            else:
-                out = self._allocate(base.shape, base.dtype)
-                if write.key is not ...:
-                    out[...] = base.value
-            assign(out[write.key], value, self._allocate, timed)
-            write.value = out
-        for op_id, node in wanted.items():
-            queue.store[op_id] = node.value
-            env.hold(node.value)
+            stored = queue.store.get(_id(entries[-1].inputs[0])) is write.inputs[0].value
+            finish = prepare(write, may_overwrite(write, leaves.values(), stored), self._allocate, timed)
+            try:
+                finish()
+            except Exception as error:  # The base may be half written, so nothing can be run again.
+                failure = error
         for plan, op_id, _, made in entries:
+            if failure is not None and made is write:
+                queue.store.pop(op_id, None)
+                self._steps.fail(plan, op_id, failure)
+                break
             if made is not None:
+                if op_id in wanted:
+                    queue.store[op_id] = made.value
+                    env.hold(made.value)
                 plan.runs += 1
                 seconds = made.seconds + (made.inputs[1].seconds if isinstance(made, Write) and made.key is ... else 0)
                 self._steps.record(plan, op_id, began, began := began + seconds)

@@ -31,6 +31,7 @@ _LARGE_BYTES = MIB
 _LOOK_SHARE = 16
 _LOOK_SECONDS = 0.1
 _CONTESTS = 3
+_NAPS = 8
 _RECALL_SHARE = 16  # of the limit is asked of clients at least, so that small copies do not cost a round trip each
 _EXTRA_ROUNDS = 1000  # an op waits for this many later sends at most, or a busy sender could keep it for ever
 
@@ -156,7 +157,7 @@ class MemoryBudget:
         An op gives `check`, and waits for sends as long as they take. An arriving tensor gives `patience`, which says
         whether to go on waiting and has to say no in the end, or two workers could wait for each other for ever.
         """
-        outflow, contests = self.outflow, 0
+        outflow, contests, naps = self.outflow, 0, 0
         seen = outflow.rounds
         last_round = seen + len(outflow) + _EXTRA_ROUNDS
         while shortage := self._take(nbytes):
@@ -168,6 +169,8 @@ class MemoryBudget:
                 raise self._refusal(nbytes, shortage)
             elif check is not None and leaving and seen < last_round:
                 seen = outflow.next_round(seen, check)
+            elif shortage.nbytes <= self._promised and (naps := naps + 1) <= _NAPS:
+                time.sleep(0.005)  # An op that has just stored its result is counted twice until it gets to `settle`.
             elif not self._recall_copies(max(shortage.nbytes, self.limit // _RECALL_SHARE), check):
                 if patience is not None and self._take_while(patience, nbytes):
                     return

@@ -122,7 +122,7 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     open_ended = op.stateful or op.version or plan.unsized or plan.attrs
     plan.quick = moved <= _QUICK_BYTES and backend.small_ops_are_quick and not open_ended
     if backend.fuses:
-        plan.may_wait = may_wait(op, specs, plan.attrs, plan.outputs)
+        plan.may_wait = may_wait(op, specs, plan.attrs, plan.outputs) and not plan.quick  # the reader holds none back
         plan.brief = _is_brief(op, plan, specs, moved)
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
     if plain and small and plan.workspace <= SMALL_BYTES and len(specs) in (1, 2):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,7 +95,7 @@ def defer(op: Op, attrs: Attrs, kernel: Kernel, spec: TensorSpec, inputs: Sequen
 
 
 def _has_blocks(node: Node, *inputs: Node) -> bool:
-    return all(elements(x, range(1, x.ndim)) <= _WIDEST_ROW for x in (node, *inputs) if x.follows(node))  # type: ignore[arg-type]
+    return all(math.prod(x.shape[1:]) <= _WIDEST_ROW for x in (node, *inputs) if x.follows(node))
 
 
 def _in_row_order(array: Array) -> bool:
@@ -119,4 +120,6 @@ def _write(index: Any, reuse: bool, base: Node, value: Node, *operands: Node) ->
         shape = base.value[key].shape
     except IndexError:  # which the op raises when it runs
         return None
-    return Write(base, key, value, reuse) if shape == value.shape and _has_blocks(value) else None
+    return (
+        Write(base, key, value, reuse) if shape == value.shape and math.prod(shape) > 1 and _has_blocks(value) else None
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,26 +23,32 @@ def may_overwrite(write: Write, leaves: Iterable[Node], owners: int) -> bool:
     return write.overwrites and alone and is_exclusive([base.value], 1 + len(views) + owners)
 
 
-def assign(target: Array, value: Node, allocate: Callable[[Any, Any], Array], timed: bool) -> None:
-    """`target[...] = value`, as if all of it were computed first. `allocate` is called only before the first write."""
+def prepare(write: Write, in_place: bool, allocate: Callable[[Any, Any], Array], timed: bool) -> Callable[[], None]:
+    """Do all that leaves the base as it is, and give the rest, which writes as if the value were computed first."""
+    base, value = write.inputs
+    out = base.value if in_place else allocate(base.shape, base.dtype)
+    if not in_place and write.key is not ...:
+        out[...] = base.value
+    target = out[write.key]
     everything = regions([value], range(len(target)))
     longest = max(everything, key=len)
     main, place = Pass([value], longest, timed), target[longest.start : longest.stop]
     lag = _lag(main, place)
-    early = {
-        rows: allocate((len(rows), *value.shape[1:]), value.dtype)
-        for rows in everything
-        if rows != longest or lag is None
-    }
-    for rows, array in early.items():
+    early = [rows for rows in everything if rows != longest or lag is None]
+    arrays = [allocate((len(rows), *value.shape[1:]), value.dtype) for rows in early]
+    for rows, array in zip(early, arrays, strict=True):
         compute([value], [array], rows, timed=timed)
-    if lag == 0 and value.dtype == target.dtype:
-        for _ in main.run([rows_of(place)]):
-            pass
-    elif lag is not None:
-        _one_block_behind(main, place, value)
-    for rows, array in early.items():
-        target[rows.start : rows.stop] = array
+
+    def finish() -> None:
+        if lag == 0 and value.dtype == target.dtype:
+            deque(main.run([rows_of(place)]), 0)
+        elif lag is not None:
+            _one_block_behind(main, place, value)
+        for rows, array in zip(early, arrays, strict=True):
+            target[rows.start : rows.stop] = array
+        write.value = out
+
+    return finish
 
 
 def _lag(main: Pass, place: Array) -> int | None:

@@ -116,7 +116,7 @@ def _learn(epoch: Epoch, key: tuple[Any, ...], operands: tuple[Any, ...]) -> Non
     if not all(isinstance(part, str) or part in (bool, int, float) for part in key[1:]):
         return
     inputs = to_handles(op, operands, keep=False)
-    kinds: Any = tuple([x._h.spec.dtype if isinstance(x, Operand) else type(x) for x in operands])
+    kinds: Any = tuple([type(x) if h.literal else h.spec.dtype for x, h in zip(operands, inputs, strict=True)])
     layout = "<qq"
     for position, handle in enumerate(inputs):
         if not handle.literal:
