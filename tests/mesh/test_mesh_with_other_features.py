@@ -186,7 +186,7 @@ def test_an_interrupted_write_is_whole_or_not_at_all(context, warm):
         x = far.zeros(16, device=mesh)
         write(x), write(x)
         if not warm:
-            mesh._plans.clear()
+            mesh._plans.clear(), mesh._repeats._known.clear()
         point = at_boundary(boundary, interrupt)
         with pytest.raises(KeyboardInterrupt), point:
             write(x)

@@ -146,7 +146,7 @@ def test_the_parallel_device_uses_only_public_names_but_for_its_fast_path():
     module = inspect.getmodule(far.ParallelDevice)
     tree = ast.parse(inspect.getsource(module))
     imported = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module.startswith("farside")]
-    for name in [alias.name for node in imported for alias in node.names if alias.name != "Repeats"]:
+    for name in [alias.name for node in imported for alias in node.names]:
         assert getattr(module, name) is getattr(far.errors if name.endswith("Error") else far, name)
     attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    assert {name for name in attributes if name.startswith("_")} == {"__init__", "_repeats"}
+    assert {name for name in attributes if name.startswith("_")} == {"__init__", "_passes_ops_on"}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from farside.array_api.keys import on_axis
-from farside.mesh.layout import REPLICATED, Layout
+from farside.mesh.layout import REPLICATED, Layout, Policy
 from farside.mesh.moves import resplit
 from farside.mesh.planner import Task, Value
 from farside.ops.blocks import Labels, trailing
@@ -41,10 +41,7 @@ def choose(
         if x.axis is not None and (axis := own[x.axis]) is not None and x.shape[x.axis] == result.shape[axis]
     ]
     if leaders:
-        x, layout = max(leaders, key=lambda leader: leader[0].nbytes)
-        if not (x.written or x.small):  # Of shifted slices, an even one is likeliest to be where the result is written.
-            even = policy.even(layout.axis or 0, result.shape[layout.axis or 0])
-            layout = even if any(y.nbytes == x.nbytes and own == even for y, own in leaders) else layout
+        x, layout = _leader(task.policy, leaders)
         sizes = layout.sizes or ()
         lopsided = max(sizes) * policy.count > 1.5 * sum(sizes)
         if not lopsided or elements(result) <= 2 * x.size or policy.is_small(result):
@@ -54,6 +51,15 @@ def choose(
     axes = sorted({axis for own in labels for axis in own if axis is not None}) if axes is None else axes
     layout = policy.split(result.shape, axes) if axes else REPLICATED
     return layout if leaders or (axes and sum(layout.sizes or ()) >= least) else None
+
+
+def _leader(policy: Policy, inputs: list[tuple[Value, Any]]) -> tuple[Value, Layout]:
+    """The first of the largest. But of slices that are a little shifted, an even one is likeliest to be written to."""
+    x, layout = max(inputs, key=lambda pair: pair[0].nbytes)
+    even: Any = policy.even(layout.axis, sum(layout.sizes))
+    near = 32 * max(abs(a - b) for a, b in zip(layout.sizes, even.sizes, strict=True)) <= even.sizes[0]
+    rivals = [y for y, own in inputs if own == even and y.nbytes == x.nbytes and near and not x.written]
+    return (rivals[0], even) if rivals else (x, layout)
 
 
 def seen_from(x: Value, labels: Labels, layout: Layout) -> Layout:

@@ -29,6 +29,7 @@ from farside.runtime import (
     Device,
     Handle,
     RemoteDevice,
+    Repeats,
     VirtualDevice,
     check_copy,
     check_in_place,
@@ -58,6 +59,7 @@ class Dispatcher(VirtualDevice):
         self._members, self._gather = devices, gather
         self._policy = Policy(len(devices))
         self._plans: dict[Hashable, _Known] = {}
+        self._repeats = Repeats(lambda variables, members: [variables] * len(members))
         self._warned: set[str] = set()
 
     def _member_devices(self) -> Sequence[Device]:
@@ -80,7 +82,7 @@ class Dispatcher(VirtualDevice):
         key: list[Any] = [call.op, attrs_key(call.attrs) if call.attrs else (), call.target is None]
         for x in call.inputs:
             if type(x) is MeshHandle and x.device is self:
-                key.append(x.form.key)
+                key.append(x.key)
             elif (x.literal or not isinstance(x.device, VirtualDevice)) and self._policy.is_small(x.spec):
                 key.append((x.literal or x.device, x.spec._key))  # each member fetches it as it would any input
             else:
@@ -94,7 +96,12 @@ class Dispatcher(VirtualDevice):
             known, reusable = self._plan(call, signature)
             if not reusable and known.plan is not None:
                 return known.plan.issue(call, known.constants)
-        return self._gathered(call) if known.plan is None else known.plan.issue(call, known.constants.copy())
+        if known.plan is None:
+            return self._gathered(call)
+        outputs = known.plan.issue(call, known.constants.copy())
+        if known.plan.only is not None and self._plans.get(signature) is known:
+            self._repeats.learn(self, call, known.plan.only, outputs)
+        return outputs
 
     def _plan(self, call: Call, signature: Hashable) -> tuple[_Known, bool]:
         if (theirs := context_of_inputs(call.inputs)) not in (None, self._members[0].context):

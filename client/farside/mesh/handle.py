@@ -20,15 +20,12 @@ T = TypeVar("T")
 
 
 class MeshHandle(Row):
-    __slots__ = ("form",)
+    __slots__ = ()
+
+    form: Form
 
     def __init__(self, device: VirtualDevice, form: Form, parts: tuple[Handle, ...] = ()) -> None:
-        self.device = device  # as `Row` does, but for a call, which would be a thirtieth of an op's cost
-        self.form = form
-        self.spec = form.spec
-        self.parts = parts
-        self.copies = self.epochs = None
-        self.identity = object()
+        super().__init__(device, form.spec, form.key, form, parts)
 
     @property
     def layout(self) -> Layout:
@@ -46,6 +43,7 @@ class MeshHandle(Row):
             for part in self.parts:
                 part.spec = spec
         self.form = form_of([part.known_spec() for part in self.parts], axis)
+        self.key = self.form.key
         self.spec = self.form.spec  # last, since other threads take it as the sign that the rest is known
 
     def replicas(self, near: Device | None = None) -> list[Handle]:

@@ -63,7 +63,7 @@ class Form(NamedTuple):
 
     spec: TensorSpec
     layout: Layout
-    key: str
+    key: str | None
 
 
 def form_of(specs: Sequence[TensorSpec], axis: int | None) -> Form:
@@ -73,4 +73,4 @@ def form_of(specs: Sequence[TensorSpec], axis: int | None) -> Form:
         sizes: Any = tuple([part.shape[axis] for part in specs])
         spec = TensorSpec(replaced(spec.shape, axis, None if None in sizes else sum(sizes)), spec.dtype)
         layout = Layout(axis, sizes)
-    return Form(spec, layout, f"{spec._key}{layout}")
+    return Form(spec, layout, None if spec.nbytes is None else f"{spec._key}{layout}")

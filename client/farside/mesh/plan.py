@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from farside.mesh.handle import MeshHandle
 from farside.mesh.layout import Form
@@ -43,32 +43,23 @@ class Plan:
             spare = step.op.inplace is not None and step.inputs[0] in dying
             overwrites = spare and last and step.inputs[0] == 0 and step.outputs == self._outputs
             self._steps.insert(0, (joint, step, dying, spare and step.inputs[0] in made, overwrites))
-        # Most plans are one op on the call's own inputs, which needs no table of values.
-        self._direct = [(step.inputs, step.outputs) for _, step, *_ in self._steps] == [
-            (list(range(len(call.inputs))), self._outputs)
-        ] and final
+        shapes = [(step.inputs, step.outputs) for _, step, *_ in self._steps]
+        # Most plans are one op on the call's own inputs.
+        self.only: Joint | None = (
+            self._steps[0][0] if shapes == [(list(range(len(call.inputs))), self._outputs)] else None
+        )
 
     def issue(self, call: Call, values: dict[int, Handle]) -> tuple[Handle, ...]:
         """`values` has the constants, or what earlier plans for this call have left. Those that die are taken out."""
-        if self._direct:
-            return self._issue_step(call, call.inputs, *self._steps[0])
+        scope, first = SCOPE.get(), cast("Any", call.inputs[:1])
         values.update(enumerate(call.inputs))
-        for entry in self._steps:
-            _, step, dying, *_ = entry
-            values.update(
-                zip(step.outputs, self._issue_step(call, [values[n] for n in step.inputs], *entry), strict=True)
-            )
+        for joint, step, dying, reuse, overwrites in self._steps:
+            rows = [MeshHandle(self._mesh, form) for form in step.forms]
+            target = call.target if overwrites and call.reuse and first[0].alone() else None
+            writes = () if rows else [call.writes] * len(joint.devices)
+            joint.issue([values[n] for n in step.inputs], rows, scope, writes, reuse or target is not None, target)
+            values.update(zip(step.outputs, rows, strict=True))
+            rows.clear()
             for number in dying:
                 del values[number]
         return tuple([values[number] for number in self._outputs])
-
-    def _issue_step(
-        self, call: Call, inputs: Any, joint: Joint, step: Step, dying: list[int], reuse: bool, overwrites: bool
-    ) -> tuple[Handle, ...]:
-        rows: tuple[MeshHandle, ...] = ()
-        for form in step.forms:
-            rows += (MeshHandle(self._mesh, form),)
-        target = call.target if overwrites and call.reuse and inputs[0].alone() else None
-        writes = () if rows else [call.writes] * len(joint.devices)
-        joint.issue(inputs, rows, SCOPE.get(), writes, reuse or target is not None, target)
-        return rows

@@ -17,15 +17,15 @@ from farside.core.device_spec import DeviceSpec
 from farside.core.errors import DTypeError, FarsideError, InvalidArgumentError
 from farside.ops.collectives import PACK, UNPACK, UNREPLICATE, check_equal_shapes
 from farside.ops.table import OPS, infer_outputs
-from farside.parallel.operation import Operation
+from farside.parallel.operation import Operation, replicas
 from farside.parallel.parts import PartsHandle, take_apart
-from farside.parallel.repeats import Repeats
 from farside.runtime import (
     Call,
     Device,
     DeviceLike,
     Handle,
     RemoteDevice,
+    Repeats,
     VirtualDevice,
     apply,
     as_spec,
@@ -62,8 +62,6 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
     Pass `devices` only if every tensor has one part on each of them, and `execute` runs each op once on all of them.
     That enables `pack`, `unpack` and collectives, and gives each part its own random stream.
     """
-
-    _repeats: Repeats | None = None  # only where `execute` is known to do nothing but pass each op on
 
     def __init__(self, name: DeviceSpec | str, *, devices: Iterable[DeviceLike] | None = None) -> None:
         _check_methods(self)
@@ -111,6 +109,10 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
             t = asarray(t, device=self)
         return take_apart(t, self.devices)
 
+    def _passes_ops_on(self) -> None:
+        """Say that `execute` does nothing else, so that it need not be asked about an op twice."""
+        self._repeats = Repeats(replicas)
+
     def _check_has_devices(self, method: str) -> None:
         if not self.devices:
             raise InvalidArgumentError(f"{method} needs to know where the parts are; give {self} its devices=")
@@ -156,10 +158,11 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         return isinstance(handle, PartsHandle) and handle.device is self
 
     def _run(self, call: Call) -> tuple[Handle, ...]:
+        repeats: Repeats | None = self._repeats
+        if repeats and (repeated := repeats.issue(self, call, scopes.SCOPE.get(), surely=True)) is not None:
+            return repeated
         first = call.inputs[0] if call.reuse and self._lockstep else None
         op = Operation(call, isinstance(first, PartsHandle) and first.alone())
-        if self._repeats is not None and (repeated := self._repeats.issue(self, call, op._reuse)) is not None:
-            return repeated
         results = self.execute(op, [[wrap(part) for part in self._parts(handle)] for handle in call.inputs])
         if not isinstance(results, list | tuple):
             raise DTypeError(f"execute must return a list with the parts of each output, not {type(results).__name__}")
@@ -167,8 +170,8 @@ class CustomDevice(VirtualDevice, DeviceProtocol):
         if call.target is not None:
             for before, after in zip(self._parts(call.inputs[0]), outputs[0].parts, strict=False):
                 check_in_place(Call(call.op, (before,), {}), (after.spec,))
-        if self._repeats is not None and op._joint is not None:
-            self._repeats.learn(self, call, op._joint, outputs)
+        if repeats and op._joint:
+            repeats.learn(self, call, op._joint(), outputs)
         return outputs
 
     def _parts(self, handle: Handle) -> tuple[Handle, ...]:

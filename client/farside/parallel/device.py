@@ -13,7 +13,6 @@ from farside.array_api.by_name import execute
 from farside.array_api.tensor import Tensor
 from farside.core.errors import AxisError, DTypeError, InvalidArgumentError
 from farside.parallel.custom import CustomDevice
-from farside.parallel.repeats import Repeats
 
 if TYPE_CHECKING:
     from farside.array_api.tensor import TensorLike
@@ -34,7 +33,7 @@ class ParallelDevice(CustomDevice):
             raise DTypeError("a parallel device takes a list of devices or of their names, not None")
         super().__init__(f"/device:PARALLEL:{next(_NUMBERS)}", devices=devices)
         if type(self).execute is ParallelDevice.execute and type(self).copy_on is ParallelDevice.copy_on:
-            self._repeats = Repeats()
+            self._passes_ops_on()
 
     def __repr__(self) -> str:
         return f"ParallelDevice({[str(device) for device in self.devices]})"

@@ -51,9 +51,9 @@ class Replica:
 _REPLICAS: weakref.WeakValueDictionary[tuple[int, Device], Replica] = weakref.WeakValueDictionary()
 
 
-def replicas(variables: tuple[Any, ...], device: Device, among: int) -> tuple[Any, ...]:
-    """What an update of these variables writes to, on one of so many devices."""
-    return variables if among == 1 else tuple([_replica(variable, device) for variable in variables])
+def replicas(variables: tuple[Any, ...], devices: Sequence[Device]) -> list[tuple[Any, ...]]:
+    """What an update of these variables writes to on each of some devices."""
+    return [tuple([_replica(v, device) for v in variables]) for device in devices] if len(devices) > 1 else [variables]
 
 
 def _replica(variable: Any, device: Device) -> Replica:
@@ -98,8 +98,8 @@ class Operation:
                 op=call.op.name,
             )
         merged, traffic = {**call.attrs, **attrs} if attrs else call.attrs, call.traffic
+        members = [resolve_device(wanted) for wanted in devices]
         if call.op in COLLECTIVES or merged.get("linked"):  # a traced program that holds one says so
-            members = [resolve_device(wanted) for wanted in devices]
             direct = len({device for device in members if isinstance(device, RemoteDevice)}) == len(members)
             if call.op in COLLECTIVES:
                 merged = {**merged, **_from_all_shapes(self.name, merged, [[x.shape for x in row] for row in inputs])}
@@ -115,11 +115,8 @@ class Operation:
         rows = zip(*[[part._handle() for part in parts] for parts in inputs], strict=True) if inputs else None
         calls: list[Call] = []
         together: dict[RemoteDevice, int] = {}
-        for position, wanted in enumerate(devices):
-            device = resolve_device(wanted)
-            part = Call(call.op, () if rows is None else next(rows), merged, device, traffic=traffic)
-            if call.writes:
-                part.writes = replicas(call.writes, device, len(devices))
+        for position, (device, writes) in enumerate(zip(members, replicas(call.writes, members), strict=True)):
+            part = Call(call.op, () if rows is None else next(rows), merged, device, writes, traffic=traffic)
             for handle in part.inputs:
                 if handle.spec.nbytes is None:
                     handle.known_spec()

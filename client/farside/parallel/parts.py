@@ -17,16 +17,21 @@ class PartsHandle(Row):
     __slots__ = ()
 
     def __init__(self, device: VirtualDevice, parts: Sequence[Handle]) -> None:
-        super().__init__(device, common_spec(*[part.spec for part in parts]), tuple(parts))
+        super().__init__(device, common_spec(*[part.spec for part in parts]), _key(parts), None, tuple(parts))
 
     def known_spec(self, timeout: float | None = None) -> TensorSpec:
         """Dimensions in which the parts differ stay None."""
-        if self.spec.nbytes is None:
+        if self.key is None:
             self.spec = common_spec(*[part.known_spec(timeout) for part in self.parts])
+            self.key = _key(self.parts)
         return self.spec
 
     def read(self, timeout: float | None = None) -> Array:
         return self.device._take_off(self).read(timeout)
+
+
+def _key(parts: Sequence[Handle]) -> str | None:
+    return None if any(part.spec.nbytes is None for part in parts) else "".join([part.spec._key for part in parts])
 
 
 def take_apart(tensor: Tensor, devices: Sequence[Device]) -> list[Tensor]:

@@ -21,14 +21,15 @@ from farside.runtime.dispatch.placement import (
     place,
     place_traced,
 )
+from farside.runtime.dispatch.repeats import Repeats
 from farside.runtime.dispatch.together import run_together
 from farside.runtime.execution.queue import Definition
 from farside.runtime.execution.remote_handle import RemoteHandle
+from farside.runtime.execution.row import Row, wait_for
 from farside.runtime.execution.services import LogArchive
 from farside.runtime.handles import ABSENT, DebugInfo, Handle, LocalHandle, Operand, identity_of
 from farside.runtime.interceptors import HOSTED, Interceptor, VirtualDevice
 from farside.runtime.operands import UnsupportedOperand, to_handles
-from farside.runtime.rows import Row, wait_for
 from farside.runtime.scopes import SCOPE, Scope, device, placement_policy, within
 from farside.runtime.workers.device import RemoteDevice
 from farside.runtime.workers.insight import ask_insight, tell_insight
@@ -58,6 +59,7 @@ __all__ = [
     "RemoteDevice",
     "RemoteHandle",
     "RemoteWorker",
+    "Repeats",
     "Role",
     "Row",
     "Scope",

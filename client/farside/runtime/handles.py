@@ -28,6 +28,7 @@ class Handle:
     # They die with this handle. The client's copy is a handle under LOCAL, and a worker's is a `Kept` under its queue.
     copies: dict[Any, Any] | None
     epoch: Any = None  # a `RemoteHandle` has one, and the fast path takes no other kind of handle
+    epochs: Any = None  # and a `Row` may have one for each part
     # A Python scalar or NumPy array given as an operand. It has no say in placement, and no policy applies to it.
     literal = False
     # The memory is the caller's too, so the value can change: it is never cached, and nothing else may view it.

@@ -68,6 +68,7 @@ class VirtualDevice(Device, Interceptor):
     # True if every member is a worker's device and each op runs once on all of them. A traced program can then be
     # given to this device as one op.
     _lockstep = False
+    _repeats: Any = None  # its `Repeats`, if the fast path may issue an op again without asking it
 
     def _home_of(self, call: Call) -> Device:
         """Where an op that it has been handed is to run, which may be elsewhere if only an input is here."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
@@ -23,14 +24,14 @@ from farside.runtime.execution.epoch import Epoch
 from farside.runtime.execution.executor_state import MAX_BYTES_IN_FLIGHT
 from farside.runtime.execution.queue import Definition
 from farside.runtime.execution.remote_handle import RemoteHandle
-from farside.runtime.execution.sequencer import Sequencer
+from farside.runtime.execution.row import Row
 from farside.runtime.handles import Handle, Operand
-from farside.runtime.rows import Row
 from farside.runtime.scopes import Scope
 from farside.runtime.workers.device import RemoteDevice
 
 _MAX_TEMPLATES = 4096
 _JOIN = b"".join
+_exhaust = deque[Any](maxlen=0).extend
 
 
 class _Template(NamedTuple):
@@ -39,7 +40,8 @@ class _Template(NamedTuple):
     epochs: tuple[Epoch, ...]
     definitions: list[Definition]
     opcodes: list[bytes]
-    outputs: list[list[Any]]  # for each output: the epoch, its `append` and the spec
+    specs: list[tuple[Any, ...]]  # for each output, rather
+    appends: list[Callable[[Any], None]]
     extends: list[Callable[[Any], None]]  # of all the logs, and then of all the code
     load: int
 
@@ -79,13 +81,10 @@ class Joint:
         With `reuse` they may overwrite the first input. If that is the value of `target`, this is bound to the output
         in the same step, so that an interrupt cannot leave it half written.
         """
+        if self.again(inputs, outputs, scope, writes, reuse, target):
+            return
         executor = executor_for(self._context, scope)
         sequencer = executor.sequencer
-        if self._again(sequencer, inputs, outputs, writes, reuse, target):
-            for worker in self._workers:
-                if worker.idle:
-                    worker.wake()
-            return
         if target is not None and not executor.asynchronous:  # an op that fails must leave it as it was
             reuse, target = False, None
 
@@ -109,39 +108,40 @@ class Joint:
         run_together(calls, scope, linked=self._linked, also=also)
 
     def _template(self, epochs: list[Epoch], definitions: list[Definition]) -> _Template:
-        columns = zip(*[definition.outputs for definition in definitions], strict=True)
         return _Template(
             tuple(epochs),
             definitions,
             [pack_word(definition.opcode) for definition in definitions],
-            [[(epoch, epoch.append, spec) for epoch, spec in zip(epochs, specs, strict=True)] for specs in columns],
+            list(zip(*[definition.outputs for definition in definitions], strict=True)),
+            [epoch.append for epoch in epochs],
             [*[epoch.log.extend for epoch in epochs], *[epoch.append for epoch in epochs]],
             share_of_load(self._traffic, copy_window(*self._workers)) if self._linked else 0,
         )
 
-    def _again(
+    def again(
         self,
-        sequencer: Sequencer,
         inputs: Sequence[Any],
         outputs: Sequence[Row],
+        scope: Scope,
         writes: Sequence[tuple[Any, ...]],
         reuse: bool,
         target: Operand | None,
     ) -> bool:
-        """`together._issue_together` with the checks taken out, and its loops over the devices left to C."""
+        """`issue` with the checks taken out and its loops over the devices left to C, or False if that cannot be."""
+        sequencer = executor_for(self._context, scope).sequencer
         joints = sequencer.joints
         if (template := joints.get((self, reuse))) is None:
             return False
-        epochs, definitions, opcodes, columns, extends, load = template
-        words = []
+        epochs, definitions, opcodes, specs, appends, extends, load = template
+        words: tuple[Any, ...] = ()
         for x in inputs:
-            if x.literal:
-                words.append(repeat(x.array.tobytes().ljust(padded(x.spec.nbytes), b"\0")))
-            elif x.parts and x.epochs == epochs:
-                words.append(x.words)
+            if x.epochs == epochs:
+                words += (x.words,)
+            elif x.literal:
+                words += (repeat(x.array.tobytes().ljust(padded(x.spec.nbytes), b"\0")),)
             else:
                 return False
-        frame = user_frame()
+        frame = user_frame(sys._getframe(2))
         with sequencer.lock:  # its loops are in functions; see `waiting`
             op_id = sequencer.last_id + (len(outputs) or 1)
             if op_id >= sequencer.admitted or sequencer.joints is not joints:
@@ -149,33 +149,27 @@ class Joint:
             if load and sequencer.load + load > MAX_BYTES_IN_FLIGHT:
                 return False
             sequencer.last_id = op_id
-            _fill(outputs, op_id, epochs, columns)
-            arguments: Any = chain(
-                zip(repeat(op_id), definitions, repeat(frame.f_code), repeat(frame.f_lasti)),
-                map(_JOIN, zip(opcodes, repeat(pack_word(op_id)), *words)),
-            )
-            everything: Any = map(invoke, extends, arguments)
+            _fill(outputs, op_id, epochs, specs, appends)
+            entries = zip(repeat(op_id), definitions, repeat(frame.f_code), repeat(frame.f_lasti))
+            instructions = map(_JOIN, zip(opcodes, repeat(pack_word(op_id)), *words))
+            everything: Any = map(invoke, extends, chain(entries, instructions))
             if load or writes or target is not None:
                 everything = chain(everything, _extras(epochs, op_id, load, writes, target, outputs))
                 sequencer.load += load
-            deque(everything, 0)  # one C call, which no signal handler can split
+            _exhaust(everything)  # one C call, which no signal handler can split
+        for worker in self._workers:
+            if worker.idle:
+                worker.wake()
         return True
 
 
-def _fill(rows: Sequence[Row], op_id: int, epochs: tuple[Epoch, ...], columns: list[list[Any]]) -> None:
-    tensor = op_id - len(rows)
-    for row, column in zip(rows, columns):  # noqa: B905 (faster)
-        tensor += 1
-        release, parts = pack_word(-tensor), []
-        for epoch, append, spec in column:
-            handle = RemoteHandle()
-            handle.spec = spec
-            handle.copies = None
-            handle.id = tensor
-            handle.epoch = epoch
-            handle.__del__ = MethodType(append, release)
-            parts.append(handle)
-        row.parts, row.words, row.epochs = tuple(parts), repeat(pack_word(tensor)), epochs
+def _fill(rows: Sequence[Row], op_id: int, epochs: tuple[Epoch, ...], specs: list[Any], appends: list[Any]) -> None:
+    n = -len(rows)
+    for row in rows:
+        row.specs = specs[n]
+        n += 1
+        row.id, row.epochs, row.words = op_id + n, epochs, repeat(pack_word(op_id + n))
+        row.__del__ = MethodType(_exhaust, map(invoke, appends, repeat(pack_word(-op_id - n))))
 
 
 def _extras(
@@ -205,4 +199,4 @@ def _is_at_hand(x: Handle, epochs: tuple[Epoch, ...]) -> bool:
         return x.literal and (x.spec.nbytes or 0) <= MAX_LITERAL_BYTES
     if x.epochs != epochs:
         _look_at(x)
-    return x.epochs == epochs
+    return bool(x.epochs == epochs)
