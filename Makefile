@@ -21,9 +21,10 @@ demo: $(VENV)/.installed ## Compute on two local workers, fail an op and recover
 	@$(BIN)/python -m farside_server demo
 
 test: $(VENV)/.installed-test ## Run the tests in two processes; pass options with ARGS="-k name", or ARGS=-n0 for one
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not thorough" $(ARGS)
 
-test-integration: $(INTEGRATION_VENV)/.installed ## As root, test with real sshd, Slurm, Ray and more; see .ci/install-programs
+test-integration: $(INTEGRATION_VENV)/.installed $(VENV)/.installed-test ## As root, test with real sshd, Slurm, Ray and more; see .ci/install-programs
+	$(if $(ARGS),,$(BIN)/python -m pytest -n 2 -m thorough)
 	tests/integration/sealed $(INTEGRATION_VENV)/bin/python -m pytest --timeout 180 --other-transports \
 		tests/integration tests/runtime/faults $(ARGS)
 

@@ -87,9 +87,10 @@ def test_rules_give_the_same_on_a_worker_and_run_nothing_elsewhere(context):
         assert_equal(gradients, expected, 1e-9)
 
 
-def test_rules_give_the_same_on_a_mesh(context):
+@pytest.mark.parametrize("first", [0, *[pytest.param(n, marks=pytest.mark.thorough) for n in (1, 2, 3)]])
+def test_rules_give_the_same_on_a_mesh(context, first):
     mesh, rng = splitting_mesh(3), np.random.default_rng(0)
-    for name, (function, inputs) in CASES.items():
+    for name, (function, inputs) in list(CASES.items())[first::4]:
         gradient = gradient_of(as_number(function))
         expected = [g.numpy() for g in gradient(*map(far.asarray, inputs))]
         try:

@@ -30,7 +30,7 @@ def held_up(mesh, gate):
     return mesh.join(parts)
 
 
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.parametrize("fault", ["kill", pytest.param("freeze", marks=pytest.mark.thorough)])
 def test_a_worker_is_lost_in_the_middle_of_an_op(fleet, tmp_path, fault):
     first, second, third = fleet.workers(3)
     context, mesh = fleet.connect(first, second, third, heartbeat_timeout=1.5), far.Mesh()

@@ -18,6 +18,7 @@ def test_the_default_mesh_has_the_first_cpu_of_each_worker(context):
     assert sorted(map(str, mesh.devices)) == sorted(str(d) for d in context.devices() if str(d).endswith("CPU:0"))
     with far.device(str(mesh)):
         assert far.ones(3).device is mesh
+        assert mesh in far.__array_namespace_info__().devices()
 
 
 def test_bad_meshes_are_refused(context):

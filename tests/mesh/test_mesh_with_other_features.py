@@ -170,7 +170,7 @@ def test_an_op_is_planned_once(mesh, monkeypatch):
     np.testing.assert_allclose(u.numpy(), expected)
 
 
-@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("warm", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_an_interrupted_write_is_whole_or_not_at_all(context, warm):
     def write(x):
         x[1:] += x[:-1] * 0 + 1

@@ -48,9 +48,12 @@ def check_shards(tensor, expected, mesh):
 
 @pytest.mark.parametrize("small_bytes", [0, 400])
 @pytest.mark.parametrize("count", [1, 2, 3, 5])
-def test_random_programs_agree_with_numpy(context, count, small_bytes):
+@pytest.mark.parametrize(
+    "seeds", [range(5), pytest.param(range(5, 30), marks=pytest.mark.thorough)], ids=["few", "many"]
+)
+def test_random_programs_agree_with_numpy(context, count, small_bytes, seeds):
     mesh = far.Mesh(MEMBERS[:count], gather="refuse")
     mesh._policy = mesh._policy._replace(small_bytes=small_bytes)
     mesh._gathered = lambda call: pytest.fail(f"{call.op.name} gathered")
-    for number in range(5 if count == 1 else 14):
+    for number in seeds:
         run_program(mesh, [count, small_bytes, number])

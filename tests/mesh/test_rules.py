@@ -104,12 +104,12 @@ def test_a_sort_is_stable_and_balanced_though_most_values_are_equal(mesh, descen
             assert result.numpy().tobytes() == function(local, descending=descending).numpy().tobytes()
 
 
-@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+@pytest.mark.parametrize("dtype", ["float64", pytest.param("complex64", marks=pytest.mark.thorough)])
 def test_tall_and_wide_matrices_factorise_as_on_one_device(mesh, dtype):
     rng = np.random.default_rng(0)
-    tall = (rng.normal(size=(70_000, 16)) * np.arange(1, 17) * (1 + 2j if "complex" in dtype else 1)).astype(dtype)
+    tall = (rng.normal(size=(30_000, 16)) * np.arange(1, 17) * (1 + 2j if "complex" in dtype else 1)).astype(dtype)
     tolerance = 1e3 * np.finfo(dtype).eps
-    for matrix, axis, sizes in [(tall, 0, (5, 0, 69_995)), (tall, 1, None), (tall.T, 1, None)]:
+    for matrix, axis, sizes in [(tall, 0, (5, 0, 29_995)), (tall, 1, None), (tall.T, 1, None)]:
         x = far.shard(matrix, axis=axis, sizes=sizes)
         for name, options in [("qr", {}), ("svd", {"full_matrices": False}), ("svdvals", {}), ("pinv", {})]:
             if name != "qr" or matrix is tall:

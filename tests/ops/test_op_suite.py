@@ -46,7 +46,10 @@ def check(run, example, reordered=False):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("names", GROUPS, ids=lambda names: f"{names[0]}..{names[-1]}")
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode",
+    [pytest.param(mode, marks=[pytest.mark.thorough] * (mode[-5:] in ("_of_1", "_of_2", "_of_5"))) for mode in MODES],
+)
 def test_results_equal_numpys(mode, names, request):
     enter, count = MODES[mode]
     with enter(request) as run:

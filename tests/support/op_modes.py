@@ -99,8 +99,8 @@ MODES = {
     "traced": (traced, 5),
     "graph_from_bytes": (graph_from_bytes, 3),
     "parallel": (parallel, 3),
-    "mesh_of_1": (_on_a_mesh(1), 2),
-    "mesh_of_2": (_on_a_mesh(2), 3),
-    "mesh_of_3": (_on_a_mesh(3), 6),
-    "mesh_of_5": (_on_a_mesh(5), 2),
+    "mesh_of_1": (_on_a_mesh(1), 4),
+    "mesh_of_2": (_on_a_mesh(2), 12),
+    "mesh_of_3": (_on_a_mesh(3), 4),
+    "mesh_of_5": (_on_a_mesh(5), 12),
 }

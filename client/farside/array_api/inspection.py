@@ -20,7 +20,7 @@ class Info:
         return default_device()
 
     def devices(self) -> list[Device]:
-        return list(all_devices())
+        return list(dict.fromkeys([*all_devices(), default_device()]))  # which may be a mesh
 
     def default_dtypes(self, *, device: DeviceLike | None = None) -> dict[str, DType]:
         dtypes = self.dtypes(device=device)

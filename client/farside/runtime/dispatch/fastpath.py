@@ -60,8 +60,8 @@ def express(call: Call, scope: Scope) -> tuple[Handle, ...] | None:
     for handle in call.inputs:
         if handle.epoch is None:
             if handle.epochs is not None:  # a row, whose device takes the op unless it is placed elsewhere
-                device: Any = handle.device
-                repeats = device._repeats if (call.device or scope.device or device) is device else None
+                chosen: Any = call.device or scope.device or handle.device
+                repeats = handle.device._repeats if chosen is handle.device else None
                 return repeats and repeats.issue(handle.device, call, scope)
             if not handle.literal or handle.spec.nbytes > MAX_LITERAL_BYTES:
                 return None
