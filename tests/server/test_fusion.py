@@ -41,7 +41,11 @@ def random_statement(d, shape):
         x[target][...] = x[a] * 0.5 - x[target][reach]
 
     def backwards(xp, x):
-        x[target][::-1] = x[target] * 0.5 + 1
+        x[target][::-1] = xp.exp(xp.sin(x[a]))
+
+    def stretched(xp, x):
+        narrow = xp.astype(xp.broadcast_to(x[a][1], shape), xp.float32)
+        x[target] = x[b] + xp.sum(narrow, axis=-1, keepdims=True) / 512
 
     def lanes(xp, x):
         if len(shape) > 1:
@@ -54,7 +58,7 @@ def random_statement(d, shape):
         x[b][third] = view + before[first] * 0.25
 
     statements = chain, kept, in_place, shifted, shifted, shifted_in_place, from_its_own_row, backwards, while_viewed
-    return d.pick(*statements, lanes)
+    return d.pick(*statements, lanes, stretched)
 
 
 @pytest.mark.parametrize("place", ["worker", "mesh"])
@@ -123,6 +127,17 @@ def test_a_lack_of_memory_fails_the_op_that_would_have_failed(limited):
     assert far.clear_error().discarded == {W0: 4}
     assert [far.debug_info(y).state for y in (bad, view, small)] == ["failed", "discarded", "discarded"]
     assert [float(y[-1]) for y in good] == [1, 2, 3, 4]
+
+
+def test_a_later_copy_does_not_take_the_memory_of_the_ops_before_it(limited):
+    x, go = limited
+    crosswise = far.ones((1024, 2048)).T
+    doubled, flat = x * 2, crosswise.reshape(-1)
+    go()
+    with pytest.raises(ResourceExhaustedError) as caught:
+        flat.wait()
+    far.clear_error()
+    assert (caught.value.op, float(doubled[0])) == ("reshape", 2)
 
 
 def test_ops_that_fit_only_one_by_one_run_one_by_one(limited):

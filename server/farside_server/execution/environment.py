@@ -127,6 +127,11 @@ class WorkerEnvironment:
         self._budget.reserve(nbytes, self._services.session_id, self.check_cancelled)
         self._reserved += nbytes
 
+    def reserve_if_free(self, nbytes: int) -> bool:
+        if free := self._budget.reserve_if_free(nbytes):
+            self._reserved += nbytes
+        return free
+
     def hold(self, value: Array) -> None:
         self._budget.hold(value)
 

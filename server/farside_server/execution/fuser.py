@@ -13,9 +13,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from farside.core.dtypes import Array
-from farside.core.errors import ResourceExhaustedError
 from farside.core.tensor_spec import TensorSpec
-from farside.graph.fusion.nodes import Node, Write, defer, leaf
+from farside.graph.fusion.nodes import LARGE_BYTES, Node, Write, defer, leaf
 from farside.graph.fusion.passes import Rows, compute
 from farside.graph.fusion.writes import may_overwrite, prepare
 from farside.ops.mesh.moves import MOVE
@@ -79,7 +78,7 @@ class Fuser:
                 return True
         if plan.op is MOVE and isinstance(arrays[0], Node) and plan.brief and plan.attrs["axis"] == 0:
             arrays[0] = Rows(arrays[0])
-        if not (held and plan.brief) or any(isinstance(x, Node) for x in arrays):
+        if not (held and plan.brief) or any(isinstance(x, Node) for x in arrays) or not self._is_cheap(plan, arrays):
             return False
         self._steps.execute(plan, op_id, arrays)  # which flushes if it has to wait long for a peer
         if held:
@@ -87,6 +86,14 @@ class Fuser:
         else:
             self._queue.retire(op_id)
         return True
+
+    def _is_cheap(self, plan: Plan, arrays: list[Any]) -> bool:
+        """Whether a brief op has room beside the group's inputs, and would take little from its results."""
+        try:
+            copied = plan.demand(*arrays, **plan.attrs) if plan.demand else 0
+            return copied < LARGE_BYTES and self._env.reserve_if_free(plan.charge + copied)
+        finally:
+            self._env.leave()
 
     def linger(self, more: Callable[[], object]) -> None:
         """There is no more code. Wait a little for the releases and the ops that may follow, or else flush."""
@@ -105,7 +112,7 @@ class Fuser:
         try:
             self._together(entries, leaves)
         except (Stopped, Exception) as error:
-            if not isinstance(error, Stopped | ResourceExhaustedError | MemoryError):
+            if not isinstance(error, Stopped | MemoryError):
                 _log.exception("a group of ops failed, and they are run one by one instead")
         else:
             entries.clear()
@@ -117,7 +124,8 @@ class Fuser:
         self._services.notify()
 
     def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        self._env.reserve(TensorSpec(shape, dtype).nbytes or 0)
+        if not self._env.reserve_if_free(TensorSpec(shape, dtype).nbytes or 0):
+            raise MemoryError  # One by one the ops may fit, with no other client made to give way.
         return self._env.empty(shape, dtype)
 
     def _together(self, entries: list[_Entry], leaves: dict[int, Node]) -> None:

@@ -180,6 +180,10 @@ class MemoryBudget:
                         raise self._refusal(nbytes, shortage)
                     return
 
+    def reserve_if_free(self, nbytes: int) -> bool:
+        """As `reserve`, but it makes no room and waits for none."""
+        return self._take(nbytes) is None
+
     def _take_while(self, patience: Callable[[], bool], nbytes: int) -> bool:
         pause = 0.001
         while patience():

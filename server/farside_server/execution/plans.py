@@ -134,7 +134,7 @@ def _is_brief(op: Op, plan: Plan, specs: list[TensorSpec], moved: int) -> bool:
     if op is MOVE:
         length = specs[0].shape[plan.attrs["axis"]] or 0
         rows = sum(stop - start for _, start, stop in plan.attrs["sends"])
-        return max(8 * rows - length, 8 * (plan.outputs[0].nbytes or 0) - (specs[0].nbytes or 0)) <= 0
+        return 8 * rows <= length and (plan.outputs[0].nbytes or 0) <= max(LARGE_BYTES, (specs[0].nbytes or 0) // 64)
     if op.stateful or op.version or plan.inplace or any(spec.nbytes is None for spec in plan.outputs):
         return False
     return moved < LARGE_BYTES or (not op.allocates and not any(spec.ndim for spec in specs[1:]))

@@ -75,7 +75,11 @@ def may_wait(op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequenc
 
 def defer(op: Op, attrs: Attrs, kernel: Kernel, spec: TensorSpec, inputs: Sequence[Node], reuse: bool) -> Node | None:
     """The node for an op that `may_wait`, or None if with these inputs it has to run now, or would gain nothing."""
-    if not all(_in_row_order(x.value) for x in inputs if x.value is not None):
+    if not all(
+        _in_row_order(x.value, not isinstance(op.kernel, np.ufunc) and op.name != "where")
+        for x in inputs
+        if x.value is not None
+    ):
         return None
     if op is PATCHED:
         *inputs, edges = inputs
@@ -98,9 +102,10 @@ def _has_blocks(node: Node, *inputs: Node) -> bool:
     return all(math.prod(x.shape[1:]) <= _WIDEST_ROW for x in (node, *inputs) if x.follows(node))
 
 
-def _in_row_order(array: Array) -> bool:
-    """Or NumPy would lay the result out in another order, and a block of its rows would be all over its memory."""
-    strides = [stride for stride, size in zip(array.strides, array.shape, strict=True) if stride and size > 1]
+def _in_row_order(array: Array, strictly: bool) -> bool:
+    """Or NumPy would lay the result out in another order. For a copy it goes `strictly` by broadcast axes too."""
+    pairs = zip(array.strides, array.shape, strict=True)
+    strides = [stride for stride, size in pairs if (stride or strictly) and size > 1]
     return all(a >= b for a, b in itertools.pairwise([*strides, 0]))
 
 

@@ -40,7 +40,8 @@ def prepare(write: Write, in_place: bool, allocate: Callable[[Any, Any], Array],
         compute([value], [array], rows, timed=timed)
 
     def finish() -> None:
-        if lag == 0 and value.dtype == target.dtype:
+        # Into a reversed array NumPy computes some functions in another way, which rounds differently.
+        if lag == 0 and value.dtype == target.dtype and min(target.strides) > 0:
             deque(main.run([rows_of(place)]), 0)
         elif lag is not None:
             _one_block_behind(main, place, value)
