@@ -104,6 +104,11 @@ def test_a_member_that_is_out_of_memory_is_named(fleet):
     assert float(x.sum()) == 2_000_000
 
 
+def put(x):
+    x[far.arange(x.size, device=x.device)] = 1
+    return x
+
+
 SHARD = 8_000_000
 # The most that docs/mesh.md allows for each, with the input and the result, in shards.
 ROOM = {
@@ -115,12 +120,19 @@ ROOM = {
     "reshape": (4.5, lambda x: x.T.reshape(-1)),
     "sort": (4.5, WORK["sort"]),
     "take": (4.5, lambda x: x[far.arange(2000, device=x.device) % 3]),
+    "take of elements": (4.5, lambda x: x.reshape(-1)[far.arange(x.size, device=x.device)]),
+    "tile": (3.5, lambda x: far.tile(x.reshape(-1), (2,))),
+    "argsort": (8.5, lambda x: far.argsort(x.reshape(-1))),
+    "put": (8.5, lambda x: put(x.reshape(-1))),
+    "unique": (14.5, lambda x: far.unique_all(x).inverse_indices),
     "qr": (4.5, lambda x: far.linalg.qr(x.reshape(-1, 20)).Q),
     "matmul": (5.5, WORK["matmul"]),
 }
 
 
-@pytest.mark.parametrize("room", sorted({room for room, _ in ROOM.values()}))
+@pytest.mark.parametrize(
+    "room", [pytest.param(room, marks=[pytest.mark.thorough] * (room > 6)) for room in sorted(dict(ROOM.values()))]
+)
 def test_ops_need_a_few_shards_of_room(fleet, room):
     """On four workers, so that with the lower limits none could hold the array."""
     fleet.connect(*fleet.workers(4, "--memory-limit", int(room * SHARD)))

@@ -91,6 +91,43 @@ def test_reductions_do_not_depend_on_the_shards(mesh):
     assert float(far.ones(300_000, dtype="float16").mean()) == 1
 
 
+def test_a_zero_keeps_a_product_from_overflowing(mesh):
+    values = np.arange(100_000.0) - 3
+    for x in (far.asarray(values), far.shard(values, sizes=(0, 9, 99_991))):
+        assert float(far.prod(x)) == float(far.prod(x.reshape(2, -1))) == 0
+        np.testing.assert_array_equal(far.cumulative_prod(x).numpy(), np.cumprod(values))
+
+
+def test_what_grows_from_a_lopsided_slice_is_split_evenly(mesh):
+    head = far.ones(90_000)[:300]
+    grown = [
+        far.repeat(head, 1200),
+        far.tile(head, (1200, 1)),
+        head[:, None][:, np.zeros(1200, int)],
+        head[:, None] * head,
+    ]
+    for x in (*grown, far.repeat(far.asarray([1.0, 2]), far.asarray([89_995, 5]))):
+        assert len(set(far.layout(x).sizes)) == 1
+    assert float(x.sum()) == 90_005
+
+
+def test_float16_is_sorted_at_any_length(mesh):
+    values = (np.random.default_rng(0).normal(size=600_001).round(1) + 1).astype("float16")
+    for device in (mesh, W0):
+        with far.device(device):
+            np.testing.assert_array_equal(far.sort(far.asarray(values)).numpy(), np.sort(values, stable=True))
+            assert far.unique_counts(far.asarray(values)).values.size == len(np.unique(values.astype(float)))
+
+
+def test_a_few_tall_matrices_are_not_gathered_and_nor_is_a_gradient(mesh):
+    x = far.random.default_rng(0).random((1, 70_000, 16))
+    np.testing.assert_allclose(far.linalg.svdvals(x).numpy(), np.linalg.svdvals(x.numpy()), strict=True)
+    with far.GradientTape() as tape:
+        tape.watch(x)
+        inverse = far.linalg.pinv(x)
+    assert np.isfinite(float(tape.gradient(inverse, x).sum()))
+
+
 @pytest.mark.parametrize("descending", [False, True])
 def test_a_sort_is_stable_and_balanced_though_most_values_are_equal(mesh, descending):
     rng = np.random.default_rng(0)

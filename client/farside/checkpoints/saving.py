@@ -85,10 +85,12 @@ def _handles(tensors: Mapping[str, Any]) -> dict[str, Handle]:
             if error.op is not None:
                 raise
             raise DTypeError(f"cannot save {name!r}: {error.message}") from None
+        if handle.layout is not None and handle.layout.axis is None:  # replicated on a mesh
+            handle = min(handle.parts, key=lambda part: part.debug_info().state == "lost")
         if not isinstance(handle, LocalHandle | RemoteHandle):
             raise InvalidArgumentError(
                 f"cannot save {name!r}, which has no one value on a real device; "
-                "unpack a parallel tensor, take the shards of one on a mesh, and call save outside a traced function"
+                "unpack a parallel tensor, take the shards of a split one, and call save outside a traced function"
             )
         handles[name] = handle
     return handles

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from farside.array_api.keys import on_axis
-from farside.mesh.layout import REPLICATED, Layout, Policy
+from farside.mesh.layout import REPLICATED, Layout, Policy, is_lopsided
 from farside.mesh.moves import resplit
 from farside.mesh.planner import Task, Value
 from farside.ops.blocks import Labels, trailing
@@ -42,9 +42,7 @@ def choose(
     ]
     if leaders:
         x, layout = _leader(task.policy, leaders)
-        sizes = layout.sizes or ()
-        lopsided = max(sizes) * policy.count > 1.5 * sum(sizes)
-        if not lopsided or elements(result) <= 2 * x.size or policy.is_small(result):
+        if not is_lopsided(layout) or elements(result) <= 2 * x.size or policy.is_small(result):
             return layout
     if policy.is_small(result) and all(x.small for x in inputs):
         return REPLICATED

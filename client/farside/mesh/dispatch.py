@@ -108,9 +108,9 @@ class Dispatcher(VirtualDevice):
             raise mixed_contexts(theirs, self._members[0].context)
         if call.target is not None:
             check_in_place(call, infer_outputs(call.op, [x.spec for x in call.inputs], call.attrs)[0])
-        planner = Planner(self, self._policy, call)
+        planner = Planner(self, self._policy, call, resplit)
         try:
-            known = _Known(planner.plan(resplit), planner.values)
+            known = _Known(planner.plan(), planner.values)
         except Gathers:
             known = _Known(None, {})
         if planner.reusable:

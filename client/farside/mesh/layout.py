@@ -29,6 +29,10 @@ class Layout:
 REPLICATED = Layout(None, None)
 
 
+def is_lopsided(layout: Layout) -> bool:
+    return bool(layout.sizes and max(layout.sizes) * len(layout.sizes) > 1.5 * sum(layout.sizes))
+
+
 def runs_of(sizes: Iterable[int] | None) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes or (), initial=0))))
 

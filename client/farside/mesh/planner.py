@@ -12,7 +12,7 @@ import numpy as np
 from farside.core.dtypes import DType
 from farside.core.tensor_spec import TensorSpec
 from farside.mesh.handle import MeshHandle
-from farside.mesh.layout import Layout, Policy, form_of, runs_of
+from farside.mesh.layout import Layout, Policy, form_of, is_lopsided, runs_of
 from farside.mesh.plan import Plan, Step
 from farside.ops.shapes import elements
 from farside.ops.state import TO_DEVICE
@@ -148,25 +148,26 @@ class Task(NamedTuple):
 
 
 class Planner:
-    def __init__(self, mesh: VirtualDevice, policy: Policy, call: Call) -> None:
+    def __init__(
+        self, mesh: VirtualDevice, policy: Policy, call: Call, resplit: Callable[[Value, Layout], Value]
+    ) -> None:
         self.policy = policy
         self.values: dict[int, Handle] = {}  # the constants, and what has been issued already
         self.reads: set[int] = set()  # the inputs on whose elements the plan depends
         self.reusable = True
-        self._mesh, self._call = mesh, call
+        self._mesh, self._call, self._resplit = mesh, call, resplit
         self._numbers = itertools.count()
         self._alive: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()
         self._steps: list[Step] = []
 
-    def plan(self, arrange: Callable[[Value, Layout], Value]) -> Plan:
-        """`arrange` gives a result the layout of the tensor that it replaces."""
+    def plan(self) -> Plan:
         call = self._call
         inputs = [self._stand_in(handle) for handle in call.inputs]
         if call.target is not None:
             inputs[0].written = True
         results = self.apply(call.op, inputs, call.attrs)
         if call.target is not None and results[0].shape == inputs[0].shape:
-            results = [arrange(results[0], inputs[0].layout)]
+            results = [self._resplit(results[0], inputs[0].layout)]
         fresh, outputs = {number for step in self._steps for number in step.outputs}, []
         for x in results:  # each is a tensor of its own, and there is always a last step
             outputs.append((x if x.number in fresh else self.local(TO_DEVICE, [x], {}, x.axis)).number)
@@ -193,6 +194,13 @@ class Planner:
             inputs = [x if x.axis is None or x.size else self._nothing(x.spec) for x in inputs]
         task = Task(self, op, attrs, results)
         asked = op.name in _ALWAYS or (op.name in _GROWING and self._outgrow(results, inputs))
+        if (
+            op.name in _GROWING
+            and not op.stateful
+            and self._outgrow(results, inputs, 2)
+            and results[0].nbytes is not None
+        ):
+            inputs = [self._resplit(x, self.policy.default(x.spec)) if is_lopsided(x.layout) else x for x in inputs]
         if not asked and all(x.axis is None for x in inputs):
             return task.local(inputs, None)
         if op.name not in RULES:
@@ -200,8 +208,8 @@ class Planner:
         made = RULES[op.name](task, *inputs, **attrs)
         return [made] if isinstance(made, Value) else list(made)
 
-    def _outgrow(self, results: Sequence[TensorSpec], inputs: Sequence[Value]) -> bool:
-        most = max([x.size for x in inputs], default=0)
+    def _outgrow(self, results: Sequence[TensorSpec], inputs: Sequence[Value], times: int = 1) -> bool:
+        most = times * max([x.size for x in inputs], default=0)
         return any(r.nbytes is None or not (self.policy.is_small(r) or elements(r) <= most) for r in results)
 
     def _nothing(self, spec: TensorSpec) -> Value:

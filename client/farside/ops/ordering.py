@@ -32,15 +32,20 @@ def _no_negative_zero(x: Array) -> bool:
 def _sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     # The stable sort is several times slower, and shows only in the order of signed zeros.
     stable = bool(stable) and x.dtype in FLOATING and (x.dtype in COMPLEX or not every(_no_negative_zero, x))
-    sort = _sort_stably if stable else np.sort
+    sort = _sort_stably if stable else _sort_quickly
     return np.flip(sort(np.flip(x, axis), axis), axis) if descending else sort(x, axis)
+
+
+def _sort_quickly(x: Array, axis: int | None) -> Array:
+    """With AVX-512, NumPy 2.4's own quick sort leaves some of a long float16 lane out of order."""
+    return np.sort(x, axis, stable=x.dtype == np.float16)
 
 
 def _sort_stably(x: Array, axis: int) -> Array:
     if x.dtype in COMPLEX or x.size > x.shape[axis]:
         return np.sort(x, axis, stable=True)
     # Merging would take half as much memory again. It is enough to put the zeros back in their order.
-    result = np.sort(x, axis)
+    result = _sort_quickly(x, axis)
     source, lane = x.reshape(-1), result.reshape(-1)
     position = lane.searchsorted(x.dtype.type(0))
     for block in np.array_split(source, 1 + x.size // blocks.ELEMENTS):
@@ -54,7 +59,7 @@ def _sort_workspace(x: TensorSpec, /, *, axis: int = -1, descending: bool = Fals
     """One lane among several may have to be made contiguous, and a stable sort merges by way of half a lane."""
     lane = elements(x, [axis])
     several = lane < elements(x)
-    merges = stable and (x.dtype in COMPLEX or (x.dtype in REAL_FLOATING and several))
+    merges = x.dtype == np.float16 or (stable and (x.dtype in COMPLEX or (x.dtype in REAL_FLOATING and several)))
     return (lane * several + lane // 2 * merges) * x.dtype.itemsize
 
 
@@ -118,7 +123,7 @@ def _unique_values_rule(x: TensorSpec, /) -> TensorSpec:
 
 def _runs(x: Array) -> tuple[Array, Array]:
     """The elements in order, and which of them differ from the one before."""
-    ordered, first = np.sort(x, None), np.ones(x.size, bool)
+    ordered, first = _sort_quickly(x, None), np.ones(x.size, bool)
     np.not_equal(ordered[1:], ordered[:-1], first[1:])
     return ordered, first
 

@@ -62,8 +62,13 @@ def _solve_gradient(op: RecordedOp, g: Tensor) -> Any:
 @builtin("linalg.pinv", inputs=True, outputs=True, complex=Complex.REFUSED)
 def _pinv(op: RecordedOp, g: Tensor) -> Any:
     a, (p,) = op.inputs[0], op.outputs
-    left, right = tn(g, nt(p, p)), nt(tn(p, p), g)
-    gradient = -tn(p, nt(g, p)) + left - a @ (p @ left) + right - right @ p @ a
+    rows, columns = op.specs[0].shape[-2:]
+    if wide := rows is not None and columns is not None and rows < columns:
+        a, p, g = a.mT, p.mT, g.mT
+    # In this order, no square of the long side is ever made.
+    left, right = tn(g, nt(p, p)), tn(p, nt(p, g))
+    gradient = -tn(p, nt(g, p)) + left - a @ (p @ left) + right - right @ (p @ a)
+    gradient = gradient.mT if wide else gradient
     return gradient, *[op.zeros(1) if needed else None for needed in op.needs[1:]]
 
 

@@ -42,7 +42,7 @@ def _one(task: Task, x: Value, /, *, n: Any = None, axis: int = -1, norm: Any = 
     if name in TO_REAL:  # The half that is given counts twice, but for the terms that are their own mirror images.
         x = sliced(x, -1, 0, length // 2 + 1)
         twice = _along(x, x.planner.create("arange", start=x.shape[-1])) * 2 % length
-        x = twice.op("where", x * 2, x)
+        x = twice.op("where", x * 2, x.op("real"))
     x = _transform(_padded(x.op("conj") if inverse else x, length))
     x = x.op("real") if name in TO_REAL else sliced(x, -1, 0, length // 2 + 1) if name in FROM_REAL else x
     x = x.op("conj") if inverse and x.dtype in COMPLEX else x

@@ -21,11 +21,9 @@ from farside.ops.blocks import trailing, widened
 from farside.ops.indexing import ELLIPSIS, OPERAND, ROW
 from farside.ops.mesh.moves import PATCHED
 from farside.ops.mesh.positions import PUT, PUT_OWN, TAKE
-from farside.ops.shapes import one_axis, replaced
+from farside.ops.shapes import INDEX, one_axis, replaced
 from farside.ops.table import OPS, Attrs, Op
 from farside.ops.variables import READ, UPDATE
-
-_AT_ONCE_BYTES = 1 << 20  # a selection this small may all be asked of one member at the same time
 
 
 @rule("getitem gather", grows=True)
@@ -69,7 +67,10 @@ def _take(task: Task, x: Value, index: Index) -> Value:
     if x.axis is None:
         axis = None if layout.axis is None else index.destination + layout.axis
         return planner.local(task.op, [x, *index.operands(positions=arrays)], {"index": index.template}, axis)
-    attrs = {**index.for_positions(x), "at_once": (selected.nbytes or 0) <= _AT_ONCE_BYTES}
+    # In one round a member is asked for about a shard at most, with the positions, even if all ask the same one.
+    asked = (selected.nbytes or 0) + math.prod(index.gathered) * len(arrays) * INDEX.itemsize
+    room = max(4 * task.policy.small_bytes, x.nbytes // len(x.specs), (selected.nbytes or 0) // len(x.specs), 1)
+    attrs = {**index.for_positions(x), "rounds": 1 + asked // room}
     (rows,) = planner.step(TAKE, [x, *arrays], attrs, layout.axis, 0)
     return moved(rows, range(len(index.gathered)), index.destination)
 

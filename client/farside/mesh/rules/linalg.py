@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -53,15 +54,25 @@ def _factorise(task: Task, x: Value, /, *tolerance: Value, mode: str = "reduced"
 
     LAPACK's reflections do not see a rotation of those rows, so even the signs come out as they would on one device.
     """
-    if made := _by_matrix(task, x, *tolerance):
-        return made
-    planner, name = task.planner, task.op.name.removeprefix("linalg.")
-    wide = x.ndim == 2 and name != "qr" and x.shape[0] < x.shape[1]
+    planner, name, count = task.planner, task.op.name.removeprefix("linalg."), math.prod(x.shape[:-2])
+    wide = name != "qr" and x.shape[-2] < x.shape[-1]
     rows, columns = x.shape[-2:][:: -1 if wide else 1]
     square = mode == "complete" or (name == "svd" and full_matrices)
     short = (len(x.specs) + 1) * columns
-    if x.ndim > 2 or square or rows < columns or (2 * short > rows and x.nbytes > 4 * task.policy.small_bytes + 4096):
+    tall = not square and rows >= columns and (2 * short <= rows or x.nbytes <= 4 * task.policy.small_bytes + 4096)
+    if (x.small or not tall or count >= len(x.specs)) and (made := _by_matrix(task, x, *tolerance)):
+        return made
+    if not tall:
         raise Gathers
+    if x.ndim > 2:  # too few to go round
+        stacks = [
+            x.reshape(count, *x.shape[-2:]),
+            *[y.op("broadcast_to", shape=x.shape[:-2]).reshape(count) for y in tolerance],
+        ]
+        each = [planner.apply(task.op, [y.op("getitem", n) for y in stacks], task.attrs) for n in range(count)]
+        return [
+            y.op("stack", *others).reshape(*spec.shape) for spec, y, *others in zip(task.results, *each, strict=True)
+        ]
     x = x.op("permute_dims", axes=(1, 0)) if wide else x
     x = x if x.axis == 0 else resplit(x, task.policy.even(0, rows))
     with_q, below = name in ("qr", "svd", "pinv"), range(columns, rows)

@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
+from farside.core.tensor_spec import TensorSpec
 from farside.mesh.alignment import by_labels, lanes
 from farside.mesh.layout import LONG, Layout, overlap, runs_of
 from farside.mesh.moves import fetch, replicate, resplit
@@ -129,48 +132,47 @@ def _shift(task: Task, x: Value, /, *, axes: Any = None) -> Any:
     return x.op("roll", shift=tuple([sign * (x.shape[axis] // 2) for axis in axes]), axis=axes) if axes else x
 
 
-def _picked(x: Value, layout: Any, positions: Value) -> Value:
-    """The rows of `x` at positions that have a layout's sizes, along its axis."""
-    if x.axis not in (None, layout.axis):
-        x = resplit(x, x.planner.policy.even(layout.axis, x.shape[layout.axis]))
-    return x.op("take", positions, axis=layout.axis)
-
-
 @rule("tile", grows=True)
 def _tile(task: Task, x: Value, /, *, repetitions: Any) -> Any:
-    (result,), counts = task.results, integers(repetitions, "each repetition")
+    (result,), counts, policy = task.results, integers(repetitions, "each repetition"), task.policy
     x = x.op("expand_dims", axis=tuple(range(result.ndim - x.ndim))) if result.ndim > x.ndim else x
     counts = (1,) * (x.ndim - len(counts)) + counts
     if x.axis is None or counts[x.axis] != 1:
-        layout = task.policy.default(result)
-        if layout.axis is None or counts[layout.axis] == 1:
+        layout = policy.default(result)
+        if (axis := layout.axis) is None or counts[axis] == 1:
             x = resplit(x, layout)
-        else:
-            x = _picked(x, layout, counting(x.planner, layout) % x.shape[layout.axis])
-            counts = replaced(counts, layout.axis, 1)  # type: ignore[assignment]
-    return x.planner.local("tile", [x], {"repetitions": counts}, x.axis)
+        else:  # Each member gets its own stretch of the copies along that axis.
+            length = x.shape[axis]
+            if counts[axis] > LONG * policy.count:
+                x = replicate(x).op("take", counting(x.planner, layout) % length, axis=axis)
+            else:
+                copies = runs_of([length] * counts[axis])
+                wanted = [[overlap(run, copy, copy.start) for copy in copies] for run in runs_of(layout.sizes)]
+                x = fetch(x if x.axis == axis else resplit(x, policy.even(axis, length)), axis, wanted)
+            counts = (*counts[:axis], 1, *counts[axis + 1 :])
+    return x if set(counts) == {1} else x.planner.local("tile", [x], {"repetitions": counts}, x.axis)
 
 
 @rule("repeat", grows=True)
 def _repeat(task: Task, x: Value, counts: Value | None = None, /, *, repeats: Any = None, axis: Any = None) -> Any:
     if axis is None:
         return x.reshape(x.size).op("repeat", *([] if counts is None else [counts]), repeats=repeats, axis=0)
-    axis = one_axis(axis, x.ndim)
+    planner, axis = task.planner, one_axis(axis, x.ndim)
     if counts is None:
         layout = task.policy.default(task.results[0]) if x.axis is None else x.layout
         if x.axis is None and layout.axis == axis:
-            return _picked(x, layout, counting(x.planner, layout) // repeats)
+            return x.op("take", counting(planner, layout) // repeats, axis=axis)
         return task.local([resplit(x, layout)], layout.axis)
-    several = counts.shape == (x.shape[axis],)
-    if x.axis is None and x.size:
-        x = resplit(
-            x,
-            Layout(axis, counts.layout.sizes)
-            if several and counts.axis == 0
-            else task.policy.even(axis, x.shape[axis]),
-        )
-    counts = resplit(counts, Layout(0, x.layout.sizes)) if several and x.axis == axis else replicate(counts)
-    return task.local([x, counts], x.axis)
+    if x.axis is not None:
+        along = x.axis == axis and counts.shape == (x.shape[axis],)
+        return task.local([x, resplit(counts, Layout(0, x.layout.sizes)) if along else replicate(counts)], x.axis)
+    # A few rows may make any number, so the layout has to wait for that.
+    counts = replicate(counts).astype(np.int64).op("broadcast_to", shape=(x.shape[axis],))
+    length = planner.item(counts.op("sum")) if x.size and planner.item(counts.op("min")) >= 0 else 0
+    if task.policy.is_small(TensorSpec(replaced(x.shape, axis, length), x.dtype)):
+        return task.local([x, replicate(counts)], None)
+    positions = counting(planner, task.policy.even(0, length))
+    return x.op("take", counts.op("cumulative_sum").op("searchsorted", positions, side="right"), axis=axis)
 
 
 @rule("edges")

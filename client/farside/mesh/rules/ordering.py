@@ -54,11 +54,12 @@ def _unique(task: Task, x: Value, /) -> Any:
     ordered = flat.op("sort") if order is None else flat.op("take", order)
     changes = sliced(ordered, 0, 1, None).op("not_equal", sliced(ordered, 0, 0, -1))
     first = planner.constant(np.ones(1, bool)).op("concat", changes)
-    results = [ordered.op("gather", first)]
-    if order is not None:
-        results += [order.op("gather", first)] if name == "all" else []
+    results = []
+    if order is not None:  # first, while the least else is held
         ranks = first.op("cumulative_sum") - 1
         results.append(order.op("full_like", 0).op("setitem", ranks, order, index=ROW).reshape(*x.shape))
+        del ranks
+    results[:0] = [y.op("gather", first) for y in (ordered, order)[: 1 + (name == "all")] if y is not None]
     if name in ("counts", "all"):
         starts = first.op("nonzero").op("concat", np.array([flat.size]))
         results.append(sliced(starts, 0, 1, None) - sliced(starts, 0, 0, -1))

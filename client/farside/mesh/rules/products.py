@@ -10,7 +10,7 @@ import numpy as np
 
 from farside.array_api.keys import on_axis
 from farside.mesh.alignment import follow, seen_from
-from farside.mesh.layout import LONG, Layout
+from farside.mesh.layout import LONG, Layout, is_lopsided
 from farside.mesh.moves import cut, fetch, replicate, settle, total
 from farside.mesh.planner import Task, Value, rule
 from farside.ops.blocks import trailing
@@ -62,7 +62,7 @@ def contract(task: Task, inputs: Sequence[Value], labels: Sequence[list[int]]) -
                 moved += x.nbytes / (1 if wanted.axis is None else policy.count)
         kept = any(x.axis is not None and seen_from(x, own, layout) == x.layout for x, own in pairs)
         grows = result.nbytes > 2 * max(x.nbytes for x in inputs)
-        idle = max(layout.sizes) * policy.count > 1.5 * length and (grows or not kept)
+        idle = is_lopsided(layout) and (grows or not kept)
         return moved == math.inf, idle, moved, -min(length, LONG * policy.count)
 
     lengths = {label: size for x, own in pairs for label, size in zip(own, x.shape, strict=True)}

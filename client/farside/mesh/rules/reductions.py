@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX
-from farside.mesh.moves import combine, fetch, one_each, replicate, settle, total
+from farside.core.dtypes import COMPLEX, EXACT
+from farside.mesh.alignment import moved
+from farside.mesh.moves import combine, cut, fetch, one_each, replicate, settle, total
 from farside.mesh.planner import Rule, Task, Value, rule
 from farside.ops.blocks import widened
 from farside.ops.mesh.partials import DEVIATION
@@ -56,10 +57,29 @@ def _sum(task: Task, x: Value, axes: Any, keepdims: bool, **_: Any) -> Value:
     return _total(x, axes, keepdims, task.results[0].dtype)
 
 
+def _products_in_turn(x: Value) -> list[Value]:
+    """The product so far, after each member's rows. A shard's own may overflow though an earlier one holds a zero."""
+    planner, split, count = x.planner, x.axis or 0, len(x.specs)
+    products: list[Value] = []
+    for member, run in enumerate(x.runs):
+        if run:
+            factors = [
+                cut(y, split, [range(length * (n == member)) for n in range(count)], split)
+                for y, length in [*[(y, 1) for y in products[-1:]], (x, len(run))]
+            ]
+            partials = _partials("prod", planner.local("concat", factors, {"axis": split}, split), split)
+            products.append(fetch(partials, split, [[range(member, member + 1)]] * count, whole=True))
+    return products
+
+
 @reduction("prod")
 def _prod(task: Task, x: Value, axes: Any, keepdims: bool, **_: Any) -> Value:
-    dtype = widened(task.results[0].dtype)
-    return combine(_partials("prod", x, axes, dtype=dtype), "prod", axes, keepdims, dtype=dtype)
+    (result,), dtype = task.results, widened(task.results[0].dtype)
+    if dtype in EXACT:
+        return combine(_partials("prod", x, axes, dtype=dtype), "prod", axes, keepdims, dtype=dtype)
+    x = moved(x.astype(dtype), sorted(axes), 0)
+    x = x.reshape(elements(x.spec, range(len(axes))), *x.shape[len(axes) :])
+    return (_products_in_turn(x)[-1] if x.axis == 0 else x.op("prod", axis=0)).reshape(*result.shape)
 
 
 @reduction("max min all any")
@@ -116,6 +136,8 @@ def _cumulative(task: Task, x: Value, /, *, axis: Any = None, include_initial: A
     if axis != x.axis:
         return task.local([x], x.axis)
     name, dtype, count = task.op.name.removeprefix("cumulative_"), widened(task.results[0].dtype), len(x.specs)
+    if name == "prod" and dtype not in EXACT:
+        return _running_product(task, x.astype(dtype), bool(include_initial)).astype(task.results[0].dtype)
     totals = replicate(_partials(name, x, axis, dtype=dtype))
     before = planner.local(task.op, [totals], {"axis": axis, "dtype": dtype, "include_initial": True}, None)
     before = fetch(before, axis, [[range(n, n + 1)] for n in range(count)])
@@ -123,6 +145,17 @@ def _cumulative(task: Task, x: Value, /, *, axis: Any = None, include_initial: A
         [x], axis, dtype=[dtype] * count, include_initial=[bool(include_initial), *[False] * (count - 1)]
     )
     return planner.local("add" if name == "sum" else "multiply", [own, before], {}, axis).astype(task.results[0].dtype)
+
+
+def _running_product(task: Task, x: Value, initial: bool) -> Value:
+    """Each member goes on from the product of all the rows before its own."""
+    planner, split = x.planner, x.axis or 0
+    ahead = [sum(map(bool, x.runs[:n])) * bool(run) for n, run in enumerate(x.runs)]
+    products = planner.local("concat", _products_in_turn(x), {"axis": split}, None)
+    before = fetch(products, split, [[range(max(0, n - 1), n)] for n in ahead])
+    each = [{"axis": split, "include_initial": initial and not n} for n in range(len(ahead))]
+    own = planner.local(task.op, [planner.local("concat", [before, x], {"axis": split}, split)], each, split)
+    return cut(own, split, [range(min(n, 1), len(run)) for n, run in zip(ahead, own.runs, strict=True)], split)
 
 
 @rule("backward.sum_rows")

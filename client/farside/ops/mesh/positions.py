@@ -15,6 +15,7 @@ import numpy as np
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
+from farside.ops.collectives import shares
 from farside.ops.environment import Environment
 from farside.ops.group import Group
 from farside.ops.indexing import OPERAND, check_position, numpy_key, selected_shape
@@ -25,6 +26,7 @@ from farside.ops.shapes import (
     check_integral,
     choice,
     elements,
+    integer,
     integers,
     many_axes,
     reduced,
@@ -47,10 +49,11 @@ def _put_rule(x: TensorSpec, values: TensorSpec, /, *arrays: TensorSpec, how: An
     return x
 
 
-def _workspace(x: TensorSpec, /, *arrays: TensorSpec, **attrs: Any) -> int:
+def _workspace(x: TensorSpec, /, *arrays: TensorSpec, rounds: Any = 1, **attrs: Any) -> int:
     """The positions twice, their owners and their order; and the rows as they leave and as they come."""
     count = elements(TensorSpec(broadcast(*[array.shape for array in arrays]), INDEX))
-    return count * (2 * len(arrays) + 2) * INDEX.itemsize + (_take_rule(x, *arrays, **attrs).nbytes or 0)
+    needed = count * (2 * len(arrays) + 2) * INDEX.itemsize + (_take_rule(x, *arrays, **attrs).nbytes or 0)
+    return needed // max(1, integer(rounds, "rounds"))
 
 
 class _Positions:
@@ -82,20 +85,23 @@ class _Positions:
             inplace(self.view, rows, *table, index=(OPERAND,) * len(table))
 
 
-def _take(env: Environment, x: Any, /, *arrays: Any, index: Any, axes: Any, bounds: Any, at_once: bool) -> Array:
-    """Unless `at_once`, each serves one peer at a time, since all may want the rows of one."""
-    group, positions = Group(env), _Positions(x, arrays, index, axes, bounds)
-    out, shares = env.empty(positions.selected, positions.view.dtype), positions.by_owner(group.size)
-    rows = out.reshape(len(positions.owners), *positions.view.shape[len(axes) :])
-    for peers in [group.others] if at_once else [[peer] for peer in group.others]:
-        for peer in peers:
-            group.send(peer, positions.table[:, shares[peer]])
-        for peer in peers:
-            asker = (2 * group.rank - peer) % group.size
-            group.send(asker, positions.view[tuple(group.receive(asker))])
-        for peer in peers:
-            rows[shares[peer]] = group.receive(peer)
-    rows[shares[group.rank]] = positions.view[tuple(positions.table[:, shares[group.rank]])]
+def _take(env: Environment, x: Any, /, *arrays: Any, index: Any, axes: Any, bounds: Any, rounds: int) -> Array:
+    """They ask for a share of their positions in each round, since all may want the rows of one."""
+    group, x, arrays = Group(env), np.asarray(x), np.broadcast_arrays(*map(np.asarray, arrays))
+    spec: Any = _take_rule(*[TensorSpec(y.shape, y.dtype) for y in (x, *arrays)], index=index, axes=axes, bounds=bounds)
+    out = env.empty(spec.shape, spec.dtype)
+    flat = [array.reshape(-1) if array.ndim < 2 or array.flags.c_contiguous else array.flat for array in arrays]
+    for run in shares(arrays[0].size, rounds):
+        env.check_cancelled()
+        positions = _Positions(x, [array[run] for array in flat], index, axes, bounds)
+        rows, owned = out.reshape(arrays[0].size, *spec.shape[arrays[0].ndim :])[run], positions.by_owner(group.size)
+        for peer in group.others:
+            group.send(peer, positions.table[:, owned[peer]])
+        for peer in reversed(group.others):
+            group.send(peer, positions.view[tuple(group.receive(peer))])
+        rows[owned[group.rank]] = positions.view[tuple(positions.table[:, owned[group.rank]])]
+        for peer in group.others:
+            rows[owned[peer]] = group.receive(peer)
     return out
 
 
@@ -103,16 +109,16 @@ def _put(env: Environment, x: Any, values: Any, /, *arrays: Any, how: str, index
     """Each member has its own positions and values. They are written in the order of the members."""
     group, out = Group(env), np.array(x)
     positions = _Positions(out, arrays, index, axes, bounds)
-    rows, shares = positions.rows_of(np.asarray(values)), positions.by_owner(group.size)
-    counts = group.all_gather(np.array([len(share) for share in shares]))
+    rows, owned = positions.rows_of(np.asarray(values)), positions.by_owner(group.size)
+    counts = group.all_gather(np.array([len(share) for share in owned]))
     # If one would be sent far more than any has now, they send in turn.
     at_once = counts.sum(0).max() <= 2 * counts.sum(1).max()
     for turn in range(group.size):
         for peer in group.others if turn == (0 if at_once else group.rank) else ():
-            group.send(peer, positions.table[:, shares[peer]])
-            group.send(peer, rows[shares[peer]])
+            group.send(peer, positions.table[:, owned[peer]])
+            group.send(peer, rows[owned[peer]])
         if turn == group.rank:
-            positions.write(how, positions.table[:, shares[turn]], rows[shares[turn]])
+            positions.write(how, positions.table[:, owned[turn]], rows[owned[turn]])
         else:
             positions.write(how, group.receive(turn), group.receive(turn))
         if not at_once:
