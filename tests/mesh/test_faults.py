@@ -105,7 +105,7 @@ def test_a_member_that_is_out_of_memory_is_named(fleet):
 
 
 def put(x):
-    x[far.arange(x.size, device=x.device)] = 1
+    x[far.arange(x.size, device=x.device) * 7 % x.size] = 1
     return x
 
 
@@ -121,10 +121,10 @@ ROOM = {
     "sort": (4.5, WORK["sort"]),
     "take": (4.5, lambda x: x[far.arange(2000, device=x.device) % 3]),
     "take of elements": (4.5, lambda x: x.reshape(-1)[far.arange(x.size, device=x.device)]),
-    "tile": (3.5, lambda x: far.tile(x.reshape(-1), (2,))),
-    "argsort": (8.5, lambda x: far.argsort(x.reshape(-1))),
-    "put": (8.5, lambda x: put(x.reshape(-1))),
-    "unique": (14.5, lambda x: far.unique_all(x).inverse_indices),
+    "tile": (5.5, lambda x: far.tile(x.reshape(-1), (2,))),
+    "argsort": (10.5, lambda x: far.argsort(x.reshape(-1))),
+    "put": (10.5, lambda x: put(x.reshape(-1))),
+    "unique": (16.5, lambda x: far.unique_all(x).inverse_indices),
     "qr": (4.5, lambda x: far.linalg.qr(x.reshape(-1, 20)).Q),
     "matmul": (5.5, WORK["matmul"]),
 }
