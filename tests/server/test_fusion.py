@@ -82,6 +82,27 @@ def test_random_programs_give_numpys_bits_however_their_ops_arrive(pair, gate, p
             assert tensor.numpy().tobytes() == array.tobytes(), seed
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_thin_products_give_the_same_bits_in_a_group_and_alone(pair, gate, dtype):
+    def program(device):
+        with far.device(device):
+            x, w, centres = (far.asarray(array.astype(dtype)) for array in arrays)
+            if device == W0:
+                held(far.zeros(()))
+            gradient = x.T @ (1 / (1 + far.exp(-(x @ w))) - x[:, 0])
+            moments = x.T @ ((x @ centres) * 2)
+            x[:, :9] = far.sin(x @ centres)
+            return gradient, moments, far.argmin(1 - x @ centres, axis=1), x @ (gradient * 2), x
+
+    rng, held = np.random.default_rng(0), gate()
+    arrays = [rng.normal(size=shape) for shape in ((70_001, 24), 24, (24, 9))]
+    fused, alone = program(W0), program("/job:localhost")
+    held.open()
+    for first, second in zip(fused, alone, strict=True):
+        assert first.numpy().tobytes() == second.numpy().tobytes()
+    np.testing.assert_allclose(fused[1].numpy(), arrays[0].T @ arrays[0] @ arrays[2] * 2, rtol=1e-3, atol=1)
+
+
 @pytest.fixture
 def limited(fleet, gate):
     """A worker with room for five tensors like the one given, which is held at a gate until the test opens that."""

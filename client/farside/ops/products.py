@@ -2,6 +2,9 @@
 
 NumPy converts a whole operand that has another dtype than the result, and copies one whose layout BLAS cannot read.
 Large ones like that are multiplied in blocks.
+
+A long and thin matrix is multiplied a fixed number of rows at a time. So a worker can do the same while those rows are
+in the cache for other ops, and get the same bits.
 """
 
 from __future__ import annotations
@@ -20,6 +23,9 @@ from farside.ops.blocks import Labels, blockwise, quick_if_small, trailing, wide
 from farside.ops.linalg import matrices
 from farside.ops.shapes import broadcast, elements, integer, integers, many_axes, one_axis, reduced, replaced, same_size
 from farside.ops.table import Kernel, Op, Rule, define
+
+PANEL_ROWS = 1 << 13
+THIN = 64  # columns at most
 
 
 def _matmul_rule(x1: TensorSpec, x2: TensorSpec, /) -> TensorSpec:
@@ -66,15 +72,36 @@ def _in_blocks(kernel: Kernel, inputs: Sequence[tuple[Array, Labels]], result: T
     return blockwise(lambda x1, x2: kernel(x1.astype(dtype), x2.astype(dtype)), inputs, result)
 
 
-def _suits_blas(x: Array) -> bool:
+def suits_blas(x: Array) -> bool:
     """Whether each matrix has rows, or columns, that are contiguous and follow one another."""
     if x.ndim == 1 or 1 in x.shape[-2:]:
         return all(stride > 0 for stride, size in zip(x.strides[-2:], x.shape[-2:], strict=True) if size > 1)
     return any(y.strides[-1] == y.itemsize and y.strides[-2] >= y.shape[-1] * y.itemsize for y in (x, x.mT))
 
 
+def long_axis(x1: Array | TensorSpec, x2: Array | TensorSpec) -> int | None:
+    """The axis along which `x1 @ x2` takes `x1` in panels, if it does."""
+    if x1.ndim != 2 or x2.ndim > 2 or x1.dtype != x2.dtype or x1.dtype.char not in "fd" or blocks.fits(x1, x2):
+        return None
+    rows, inner, columns = elements(x1, [0]), elements(x1, [1]), elements(x2, range(1, x2.ndim))
+    return None if not 0 < columns <= THIN or not 0 < min(rows, inner) <= THIN else int(inner > rows)
+
+
+def _by_panels(x1: Array, x2: Array, axis: int) -> Array:
+    out = np.zeros((len(x1), *x2.shape[1:]), x1.dtype) if axis else np.empty((len(x1), *x2.shape[1:]), x1.dtype)
+    for start in range(0, x1.shape[axis], PANEL_ROWS):
+        panel = slice(start, start + PANEL_ROWS)
+        if axis:
+            out += x1[:, panel] @ x2[panel]
+        else:
+            np.matmul(x1[panel], x2, out[panel])
+    return out
+
+
 def _matmul(x1: Array, x2: Array, /) -> Any:
-    if blocks.fits(x1, x2) or (x1.dtype == x2.dtype and _suits_blas(x1) and _suits_blas(x2)):
+    if (axis := long_axis(x1, x2)) is not None and suits_blas(x1) and suits_blas(x2):
+        return _by_panels(x1, x2, axis)
+    if blocks.fits(x1, x2) or (x1.dtype == x2.dtype and suits_blas(x1) and suits_blas(x2)):
         return np.matmul(x1, x2)
     result = _matmul_rule(*_specs(x1, x2))
     stack, inner = max(x1.ndim, x2.ndim, 2) - 2, result.ndim

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from farside.core.dtypes import Array
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.fusion.nodes import LARGE_BYTES, Node, Write, defer, leaf
-from farside.graph.fusion.passes import Rows, compute
+from farside.graph.fusion.passes import Rows, evaluate
 from farside.graph.fusion.writes import may_overwrite, prepare
 from farside.ops.mesh.moves import MOVE
 from farside_server.execution.environment import WorkerEnvironment
@@ -76,7 +76,13 @@ class Fuser:
                 self._queue.store[op_id] = node
                 held.append(_Entry(plan, op_id, inputs, node))
                 return True
-        if plan.op is MOVE and isinstance(arrays[0], Node) and plan.brief and plan.attrs["axis"] == 0:
+        if (
+            plan.op is MOVE
+            and isinstance(arrays[0], Node)
+            and not arrays[0].paneled
+            and plan.brief
+            and plan.attrs["axis"] == 0
+        ):
             arrays[0] = Rows(arrays[0])
         if not (held and plan.brief) or any(isinstance(x, Node) for x in arrays) or not self._is_cheap(plan, arrays):
             return False
@@ -134,15 +140,12 @@ class Fuser:
         env.op_id = entries[-1].op_id
         env.check_cancelled()
         wanted = {entry.op_id: entry.node for entry in entries if entry.node and entry.op_id in queue.store}
-        by_length: dict[int, list[Node]] = {}
-        for node in wanted.values():
-            if not isinstance(node, Write):
-                by_length.setdefault(node.shape[0], []).append(node)
-        for length, roots in by_length.items():
-            outputs = [self._allocate(root.shape, root.dtype) for root in roots]
-            compute(roots, outputs, range(length), env.check_cancelled, timed)
-            for root, out in zip(roots, outputs, strict=True):
-                root.value = out
+        evaluate(
+            [node for node in wanted.values() if not isinstance(node, Write)],
+            self._allocate,
+            env.check_cancelled,
+            timed,
+        )
         failure = None
         if isinstance(write := wanted.get(entries[-1].op_id), Write):
             stored = queue.store.get(_id(entries[-1].inputs[0])) is write.inputs[0].value
@@ -161,7 +164,7 @@ class Fuser:
                     queue.store[op_id] = made.value
                     env.hold(made.value)
                 plan.runs += 1
-                seconds = made.seconds + (made.inputs[1].seconds if isinstance(made, Write) and made.key is ... else 0)
+                seconds, made.rows.seconds = made.rows.seconds, 0.0
                 self._steps.record(plan, op_id, began, began := began + seconds)
             queue.retire(op_id)
 

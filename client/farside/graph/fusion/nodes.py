@@ -13,12 +13,13 @@ from farside.core.dtypes import COMPLEX, INTEGRAL, Array
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.indexing import checked_key
 from farside.ops.mesh.moves import PATCHED
+from farside.ops.products import THIN, long_axis, suits_blas
 from farside.ops.shapes import elements
 from farside.ops.table import OPS, Attrs, Kernel, Op
 
 LARGE_BYTES = 1 << 20  # smaller tensors are in the cache anyway
 _WIDEST_ROW = 1 << 16  # elements
-_SETITEM = OPS["setitem"]
+_SETITEM, _MATMUL = OPS["setitem"], OPS["matmul"]
 
 
 class Node:
@@ -34,6 +35,14 @@ class Node:
         self.runs: Sequence[range] = ()
         # The rows at which it, or something that it is made from, passes from one run to another.
         self.cuts: frozenset[int] = frozenset().union(*[x.cuts for x in inputs])
+        self.paneled: bool = any(
+            x.paneled for x in inputs
+        )  # It comes from a product, so its blocks must be the panels.
+
+    @property
+    def rows(self) -> Node:
+        """The node whose rows are computed for it."""
+        return self
 
     def follows(self, result: Node) -> bool:
         """Whether each row of the result takes its own row of this input, and not all of it."""
@@ -46,6 +55,24 @@ class Write(Node):
     def __init__(self, base: Node, key: Any, value: Node, overwrites: bool) -> None:
         super().__init__(base.shape, base.dtype, (base, value))
         self.key, self.overwrites = key, overwrites
+
+    @property
+    def rows(self) -> Node:
+        return self.inputs[1]
+
+
+class Total(Node):
+    """`left.T @ right`, to which each block of their rows adds its share."""
+
+    def __init__(self, spec: TensorSpec, left: Node, right: Node) -> None:
+        super().__init__(spec.shape, spec.dtype)
+        out = self.sum = np.zeros(self.shape, self.dtype)
+        self._shares = Node(left.shape[:1], spec.dtype, (left, right), lambda a, b: np.add(out, a.T @ b, out))
+        self.paneled = self._shares.paneled = True
+
+    @property
+    def rows(self) -> Node:
+        return self._shares
 
 
 def leaf(array: Array) -> Node:
@@ -61,6 +88,8 @@ def may_wait(op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequenc
         return False
     if max(x.nbytes or 0 for x in every) < LARGE_BYTES or not elements(outputs[0]):
         return False
+    if op is _MATMUL:
+        return long_axis(*specs) is not None
     if op is PATCHED:
         return bool(attrs["axis"] == -specs[attrs["patched"]].ndim)
     if op.reduces:  # NumPy adds up each lane of the last axis by itself, in the same order wherever it lies.
@@ -75,6 +104,27 @@ def may_wait(op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequenc
 
 def defer(op: Op, attrs: Attrs, kernel: Kernel, spec: TensorSpec, inputs: Sequence[Node], reuse: bool) -> Node | None:
     """The node for an op that `may_wait`, or None if with these inputs it has to run now, or would gain nothing."""
+    node = _product(spec, *inputs) if op is _MATMUL else _by_element(op, attrs, kernel, spec, inputs, reuse)
+    if node is None or any(isinstance(x, Total) for x in inputs):
+        return None
+    rows = node.rows
+    wide = any(math.prod(x.shape[1:]) > THIN for x in (rows, *rows.inputs) if x.follows(rows))
+    return None if rows.paneled and (rows.cuts or wide) else node
+
+
+def _product(spec: TensorSpec, left: Node, right: Node) -> Node | None:
+    if not all(suits_blas(x.value) for x in (left, right) if x.value is not None):
+        return None
+    if left.shape[1] > left.shape[0]:
+        return Total(spec, leaf(left.value.T), right) if left.value is not None and right.value is None else None
+    node = Node(spec.shape, spec.dtype, (left, right), np.matmul)
+    node.paneled = True
+    return None if right.value is None else node
+
+
+def _by_element(
+    op: Op, attrs: Attrs, kernel: Kernel, spec: TensorSpec, inputs: Sequence[Node], reuse: bool
+) -> Node | None:
     if not all(
         _in_row_order(x.value, not isinstance(op.kernel, np.ufunc) and op.name != "where")
         for x in inputs

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from farside.core.dtypes import Array
-from farside.graph.fusion.nodes import Node
+from farside.graph.fusion.nodes import Node, Total
 from farside.ops.mesh.moves import Sliceable
+from farside.ops.products import PANEL_ROWS
 from farside.ops.table import Kernel
 
 BLOCK_ELEMENTS = 1 << 15  # A few blocks fit the second-level cache, and each takes far longer than calling its kernel.
@@ -35,7 +36,7 @@ class Pass:
         self.sliced: dict[int, Array] = {}  # by slot: the arrays of which each block takes its own rows
         self.roots = [self._slot(root, rows.start) for root in roots]
         widest = max(math.prod(node.shape[1:]) for node, first in self._slots if first is not None)
-        self.block = max(1, BLOCK_ELEMENTS // max(1, widest))
+        self.block = PANEL_ROWS if any(root.paneled for root in roots) else max(1, BLOCK_ELEMENTS // max(1, widest))
 
     @property
     def whole(self) -> dict[int, Array]:
@@ -72,7 +73,7 @@ class Pass:
             for dead in {slot for slot in inputs if last_use[slot] == n and slot in buffers}:
                 spare.setdefault((buffers[dead].shape[1:], buffers[dead].dtype), []).append(buffers[dead])
             kernel: Any = node.kernel
-            if not isinstance(kernel, np.ufunc):
+            if not isinstance(kernel, np.ufunc) or kernel.signature:
                 kernel = _into(kernel) if slot in given else _fresh(kernel)
             elif slot not in given:
                 pool = spare.get((node.shape[1:], node.dtype))
@@ -85,7 +86,7 @@ class Pass:
 
     def run(self, outputs: Sequence[Callable[[int, int], Array]]) -> Iterator[tuple[int, int]]:
         """Compute each root's rows into what its output gives for a start and a stop. Gives those after each block."""
-        given = dict(zip(self.roots, outputs, strict=True))
+        given = dict(zip(self.roots, outputs, strict=False))  # Any further roots are run for what their kernels do.
         (steps, buffers), values = self._compile(given), self._values.copy()
         for start in range(0, self._count, self.block):
             stop = min(start + self.block, self._count)
@@ -142,6 +143,21 @@ def compute(
         places = [rows_of(out[region.start - rows.start :]) for out in outputs]
         for _ in Pass(roots, region, timed).run(places):
             check_cancelled()
+
+
+def evaluate(
+    nodes: Sequence[Node], allocate: Callable[[Any, Any], Array], check_cancelled: Callable[[], None], timed: bool
+) -> None:
+    """Give some nodes their values, in one pass for all that have the same rows."""
+    passes: dict[Any, list[Node]] = {}
+    for node in nodes:
+        passes.setdefault((node.rows.shape[0], node.paneled), []).append(node)
+    for (length, _), members in passes.items():
+        totals, others = ([x for x in members if isinstance(x, Total) is is_total] for is_total in (True, False))
+        outputs = [allocate(x.shape, x.dtype) for x in others]
+        compute([x.rows for x in (*others, *totals)], outputs, range(length), check_cancelled, timed)
+        for node, out in zip((*others, *totals), (*outputs, *[x.sum for x in totals]), strict=True):  # type: ignore[attr-defined]
+            node.value = out
 
 
 class Rows(Sliceable):
