@@ -30,7 +30,7 @@ class Step:
     device: str
     inputs: list
     value: np.ndarray
-    tensor: far.Tensor = field(repr=False)
+    tensor: far.Tensor | None = field(repr=False)  # None if the call met its executor's error
     injected: str | None = None
     causes: set = field(default_factory=set)  # empty if it ran; else the failures that it may blame
 
@@ -41,7 +41,7 @@ def difference(a, b):
 
 
 def issue(rng, executors, devices, pool, label):
-    """One random op, or None if it was refused at the call."""
+    """One random op, or None if it was refused and left its executor as it was."""
     number, device = rng.randrange(len(executors)), rng.choice(devices)
     a, b = rng.choice(pool), rng.choice(pool)
     kinds = ["add", "add", "scale", "negate", "write", "fail", "add", "traced", "view"]
@@ -66,8 +66,9 @@ def issue(rng, executors, devices, pool, label):
             else:
                 tensor, value, injected = fail(a.tensor, label), a.value, label
     except errors.OutOfRangeError:
-        bad_input = any(far.debug_info(step.tensor).state in ("failed", "discarded") for step in inputs)
-        assert bad_input or executors[number].error is not None
+        if executors[number].error is not None:
+            return Step(number, device, inputs, a.value, None)
+        assert any(far.debug_info(step.tensor).state in ("failed", "discarded") for step in inputs)
         return None
     return Step(number, device, inputs, value, tensor, injected)
 
@@ -78,8 +79,11 @@ def check(steps, reports):
     in_play = {step.injected for step in steps if step.injected}
     discarded = [Counter() for _ in reports]
     for step in steps:
-        state = far.debug_info(step.tensor).state
         inherited = set().union(*(source.causes for source in step.inputs))
+        if step.tensor is None:  # The error may be its own: the copy of a bad input can fail before the call ends.
+            first.setdefault(step.executor, inherited)
+            continue
+        state = far.debug_info(step.tensor).state
         if step.executor not in first:
             expected = {"failed"} if inherited or step.injected else {"ready"}
         elif (step.executor, step.device) in halted:
@@ -119,7 +123,7 @@ def run_program(context, rng):
         for index in range(rng.randint(5, 40)):
             if step := issue(rng, executors, devices, pool, f"failure {round_number}.{index}"):
                 steps.append(step)
-                pool.append(step)
+                pool += [] if step.tensor is None else [step]
             if rng.random() < 0.1:
                 context.check_alive(rng.choice(devices))  # varies how the ops fall into batches
         check(steps, [executor.clear_error() for executor in executors])
