@@ -170,6 +170,52 @@ def test_an_op_is_planned_once(mesh, monkeypatch):
     np.testing.assert_allclose(u.numpy(), expected)
 
 
+def test_a_repeated_operator_takes_the_fast_path(mesh, monkeypatch):
+    def step(x, n):
+        return n - abs(x * 0.5 + x)
+
+    x = far.asarray(DATA)
+    step(x, 1), step(x, 2)
+    monkeypatch.setattr("farside.runtime.dispatch.repeats.Repeats.issue", None)
+    y = step(x, 3)
+    monkeypatch.undo()
+    assert described(y) == described(x)
+    np.testing.assert_array_equal(y.numpy(), step(DATA, 3))
+
+
+def test_a_repeated_operator_notices_what_has_changed(mesh):
+    def warm(x):
+        return [x * 2 for _ in range(3)][-1]
+
+    small = far.ones(100_000, dtype=far.int8)
+    warm(small)
+    with pytest.raises(OverflowError):
+        small * 300
+    x, uneven = far.asarray(DATA), far.shard(DATA, sizes=(1000, 0, 4000))
+    other = far.asarray(DATA, device=far.Mesh(MEMBERS[2::-1]))
+    warm(x)
+    assert described(warm(uneven)) == described(uneven)
+    with far.device(other.device):
+        assert warm(other).device is other.device
+    with far.device(W1):
+        assert str((small * 2).device) == W1
+    warm(x)
+    with far.GradientTape() as tape:
+        tape.watch(x)
+        y = warm(x)
+    assert far.unique_values(tape.gradient(y, x)).tolist() == [2]
+    np.testing.assert_array_equal(in_thread(lambda: warm(x).numpy()).result(), DATA * 2)
+    warm(small)
+    failed = warm(small**-small)
+    with pytest.raises(InvalidArgumentError, match="negative"):
+        far.wait()
+    far.clear_error()
+    with pytest.raises(far.errors.FarsideError, match="negative"):
+        (failed * 2).numpy()
+    far.clear_error()
+    assert far.unique_values(warm(small)).tolist() == [2]
+
+
 @pytest.mark.parametrize("warm", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_an_interrupted_write_is_whole_or_not_at_all(context, warm):
     def write(x):

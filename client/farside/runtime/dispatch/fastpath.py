@@ -4,15 +4,19 @@ The slow path opens it for a scope and a thread by issuing an op there. Whatever
 it again. So each function here is `instructions.append` with the checks taken out and the rest inlined.
 
 `express` serves any op. `unary` and `binary` serve operators and elementwise functions, and skip the making of a `Call`
-too. They repeat each other on purpose: a whole op costs about as much as ten Python calls. Whatever is out of the
-ordinary goes by the slow path, which alone raises errors.
+too, as `on_rows` does for them on several devices. They repeat each other on purpose: a whole op costs about as much as
+ten Python calls. Whatever is out of the ordinary goes by the slow path, which alone raises errors.
 """
 
 from __future__ import annotations
 
 import struct
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import attrgetter, methodcaller
+from operator import call as invoke
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -34,6 +38,9 @@ T = TypeVar("T", bound=Operand)
 # Instructions within these bounds are held in check by the bound on ops alone.
 _MAX_INPUTS = 32
 MAX_LITERAL_BYTES = 16
+
+exhaust = deque[Any](maxlen=0).extend
+_IDLE, _WAKE = attrgetter("idle"), methodcaller("wake")
 
 # How a Python scalar is packed into one word. A value that does not fit makes `struct` raise, and goes the slow way.
 _WORD_FORMATS = {
@@ -112,6 +119,20 @@ def express(call: Call, scope: Scope) -> tuple[Handle, ...] | None:
     return outputs
 
 
+def packer(op: Op, operands: Sequence[Any], inputs: Sequence[Handle]) -> Callable[..., bytes] | None:
+    """What packs an op's instruction from ids and Python scalars, if others of the same types are packed alike."""
+    kinds: Any = tuple([type(x) if h.literal else h.spec.dtype for x, h in zip(operands, inputs, strict=True)])
+    formats = []
+    for position, handle in enumerate(inputs):
+        if not handle.literal:
+            formats.append("q")
+        elif type(operands[position]) in (bool, int, float) and handle.spec.dtype == scalar_dtype(op, position, kinds):
+            formats.append(_WORD_FORMATS.get(NAMES[handle.spec.dtype], ""))
+        else:
+            return None
+    return struct.Struct("<qq" + "".join(formats)).pack if all(formats) else None
+
+
 def _learn(epoch: Epoch, key: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
     """Add the template for an op that has just gone by the slow path."""
     op = key[0]
@@ -120,21 +141,14 @@ def _learn(epoch: Epoch, key: tuple[Any, ...], operands: tuple[Any, ...]) -> Non
     if not all(isinstance(part, str) or part in (bool, int, float) for part in key[1:]):
         return
     inputs = to_handles(op, operands, keep=False)
-    kinds: Any = tuple([type(x) if h.literal else h.spec.dtype for x, h in zip(operands, inputs, strict=True)])
-    layout = "<qq"
-    for position, handle in enumerate(inputs):
-        if not handle.literal:
-            if handle.spec._key != key[1 + position]:  # its shape was not known when the key was made
-                return
-            layout += "q"
-        elif handle.spec.dtype == scalar_dtype(op, position, kinds) and NAMES[handle.spec.dtype] in _WORD_FORMATS:
-            layout += _WORD_FORMATS[NAMES[handle.spec.dtype]]
-        else:
-            return
+    if any(not x.literal and x.spec._key != part for x, part in zip(inputs, key[1:], strict=True)):
+        return  # its shape was not known when the key was made
+    if (pack := packer(op, operands, inputs)) is None:
+        return
     with epoch.sequencer.lock:
         if epoch.scope is not None:
             definition = definition_for(epoch, Call(op, inputs, {}), inputs)
-            epoch.templates[key] = (definition.opcode, struct.Struct(layout).pack, definition.outputs[0], definition)
+            epoch.templates[key] = (definition.opcode, pack, definition.outputs[0], definition)
 
 
 def fast_paths(
@@ -150,10 +164,68 @@ def fast_paths(
             _learn(epoch, key, operands)
         return result
 
+    def on_rows(op: Op, a: Any, b: Any) -> T:
+        """The same for tensors that have a part on each of several devices. `b` is `cls` if the op has one input."""
+        x: Any
+        y: Any
+        key: Any
+        words: Any
+        operands = (a,) if b is cls else (a, b)
+        if type(a) is cls and (epochs := (x := a._h).epochs) is not None:
+            if type(b) is not cls:
+                key, words = (op, x.device._repeats, x.key, type(b)), (x.ids,) if b is cls else (x.ids, repeat(b))
+            elif (y := b._h).epochs == epochs and y.device is x.device:
+                key, words = (op, x.device._repeats, x.key, y.key), (x.ids, y.ids)
+            else:
+                return slow(op, operands)
+        elif type(b) is cls and type(a) is not cls and (epochs := (x := b._h).epochs) is not None:
+            key, words = (op, x.device._repeats, type(a), x.key), (repeat(a), x.ids)
+        else:
+            return slow(op, operands)
+        result, sequencer = new(cls), epochs[0].sequencer
+        known = (joints := sequencer.joints).get(key)
+        if known is not None and known[0] is get_scope().token and known[1] is THREAD.token:
+            _, _, pack, template, kind, spec, name, form = known
+            theirs, definitions, _, opcodes, specs, appends, extends, _, workers = template
+            frame = get_frame(3)
+            if frame.f_code is not epochs[0].caller:
+                frame = user_frame(frame)
+                epochs[0].caller = frame.f_code
+            with sequencer.lock:
+                op_id = sequencer.last_id + 1
+                if op_id < sequencer.admitted and sequencer.joints is joints and theirs == epochs:
+                    ids = repeat(op_id)
+                    items: Any = [*zip(ids, definitions, repeat(frame.f_code), repeat(frame.f_lasti))]
+                    try:
+                        items += map(pack, opcodes, ids, *words)
+                    except (struct.error, OverflowError):
+                        pass
+                    else:
+                        sequencer.last_id = op_id
+                        row = result._h = new(kind)
+                        row.__del__ = MethodType(exhaust, map(invoke, appends, repeat(pack_word(-op_id))))
+                        row.device = x.device
+                        row.spec = spec
+                        row.key = name
+                        row.form = form
+                        row.copies = None
+                        row.identity = object()
+                        row.specs = specs[0]
+                        row.epochs = epochs
+                        row.id = op_id
+                        row.ids = ids
+                        exhaust(map(invoke, extends, items))  # one C call, which no signal handler can split
+                        exhaust(map(_WAKE, filter(_IDLE, workers)))
+                        return result
+        result._h = apply(op, operands, {})[0]
+        if key[1] is not None:
+            key[1].teach(x.device, key, operands, get_scope())
+        return result
+
     def unary(op: Op, a: Any) -> T:
         x: Any
         if type(a) is not cls or (epoch := (x := a._h).epoch) is None:
-            return slow(op, (a,))
+            return on_rows(op, a, cls)
         if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
             return slow(op, (a,))
         key = (op, x.spec._key)
@@ -200,7 +272,7 @@ def fast_paths(
         elif type(b) is cls and type(a) is not cls and (epoch := (y := b._h).epoch) is not None:
             key, first, second = (op, type(a), y.spec._key), a, y.id
         else:
-            return slow(op, (a, b))
+            return on_rows(op, a, b)
         if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
             return slow(op, (a, b))
         frame = get_frame(2)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from operator import call as invoke
@@ -12,13 +11,13 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 from farside.core.call_site import user_frame
-from farside.core.wire.protocol import pack_word, padded
+from farside.core.wire.protocol import pack_word
 from farside.ops.table import Attrs, Op
 from farside.runtime.call import Call, Role
 from farside.runtime.context.executor import executor_for
 from farside.runtime.context.state import context_of
 from farside.runtime.dispatch.copies import copy_window, share_of_load
-from farside.runtime.dispatch.fastpath import MAX_LITERAL_BYTES
+from farside.runtime.dispatch.fastpath import MAX_LITERAL_BYTES, exhaust
 from farside.runtime.dispatch.together import run_together
 from farside.runtime.execution.epoch import Epoch
 from farside.runtime.execution.executor_state import MAX_BYTES_IN_FLIGHT
@@ -28,22 +27,23 @@ from farside.runtime.execution.row import Row
 from farside.runtime.handles import Handle, Operand
 from farside.runtime.scopes import Scope
 from farside.runtime.workers.device import RemoteDevice
+from farside.runtime.workers.worker import RemoteWorker
 
 _MAX_TEMPLATES = 4096
-_JOIN = b"".join
-_exhaust = deque[Any](maxlen=0).extend
 
 
-class _Template(NamedTuple):
+class Template(NamedTuple):
     """A joint's signatures in one executor. Each list has an item for each device."""
 
     epochs: tuple[Epoch, ...]
     definitions: list[Definition]
-    opcodes: list[bytes]
+    packs: list[Callable[..., bytes]]
+    opcodes: list[int]
     specs: list[tuple[Any, ...]]  # for each output, rather
     appends: list[Callable[[Any], None]]
     extends: list[Callable[[Any], None]]  # of all the logs, and then of all the code
     load: int
+    workers: list[RemoteWorker]
 
 
 class Joint:
@@ -107,16 +107,23 @@ class Joint:
             calls.append((call, device))
         run_together(calls, scope, linked=self._linked, also=also)
 
-    def _template(self, epochs: list[Epoch], definitions: list[Definition]) -> _Template:
-        return _Template(
+    def _template(self, epochs: list[Epoch], definitions: list[Definition]) -> Template:
+        return Template(
             tuple(epochs),
             definitions,
-            [pack_word(definition.opcode) for definition in definitions],
+            [definition.pack for definition in definitions],
+            [definition.opcode for definition in definitions],
             list(zip(*[definition.outputs for definition in definitions], strict=True)),
             [epoch.append for epoch in epochs],
             [*[epoch.log.extend for epoch in epochs], *[epoch.append for epoch in epochs]],
             share_of_load(self._traffic, copy_window(*self._workers)) if self._linked else 0,
+            self._workers,
         )
+
+    def template_in(self, scope: Scope) -> tuple[dict[Any, Any], Template | None]:
+        """The templates of the executor in force, and that for this op with no reuse of an input."""
+        joints = executor_for(self._context, scope).sequencer.joints
+        return joints, joints.get((self, False))
 
     def again(
         self,
@@ -132,13 +139,13 @@ class Joint:
         joints = sequencer.joints
         if (template := joints.get((self, reuse))) is None:
             return False
-        epochs, definitions, opcodes, specs, appends, extends, load = template
+        epochs, definitions, packs, opcodes, specs, appends, extends, load, workers = template
         words: tuple[Any, ...] = ()
         for x in inputs:
             if x.epochs == epochs:
-                words += (x.words,)
+                words += (x.ids,)
             elif x.literal:
-                words += (repeat(x.array.tobytes().ljust(padded(x.spec.nbytes), b"\0")),)
+                words += (repeat(x.array.tobytes()),)
             else:
                 return False
         frame = user_frame(sys._getframe(2))
@@ -151,13 +158,13 @@ class Joint:
             sequencer.last_id = op_id
             _fill(outputs, op_id, epochs, specs, appends)
             entries = zip(repeat(op_id), definitions, repeat(frame.f_code), repeat(frame.f_lasti))
-            instructions = map(_JOIN, zip(opcodes, repeat(pack_word(op_id)), *words))
+            instructions = map(invoke, packs, opcodes, repeat(op_id), *words)
             everything: Any = map(invoke, extends, chain(entries, instructions))
             if load or writes or target is not None:
                 everything = chain(everything, _extras(epochs, op_id, load, writes, target, outputs))
                 sequencer.load += load
-            _exhaust(everything)  # one C call, which no signal handler can split
-        for worker in self._workers:
+            exhaust(everything)  # one C call, which no signal handler can split
+        for worker in workers:
             if worker.idle:
                 worker.wake()
         return True
@@ -168,8 +175,8 @@ def _fill(rows: Sequence[Row], op_id: int, epochs: tuple[Epoch, ...], specs: lis
     for row in rows:
         row.specs = specs[n]
         n += 1
-        row.id, row.epochs, row.words = op_id + n, epochs, repeat(pack_word(op_id + n))
-        row.__del__ = MethodType(_exhaust, map(invoke, appends, repeat(pack_word(-op_id - n))))
+        row.id, row.epochs, row.ids = op_id + n, epochs, repeat(op_id + n)
+        row.__del__ = MethodType(exhaust, map(invoke, appends, repeat(pack_word(-op_id - n))))
 
 
 def _extras(
@@ -189,7 +196,7 @@ def _extras(
 def _look_at(row: Row) -> None:
     parts: Any = row.parts
     if all(isinstance(part, RemoteHandle) for part in parts):
-        row.words = [pack_word(part.id) for part in parts]
+        row.ids = [part.id for part in parts]
         row.epochs = tuple([part.epoch for part in parts])
 
 

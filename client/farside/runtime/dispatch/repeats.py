@@ -8,10 +8,12 @@ from typing import Any
 from farside.core.wire.attrs import attrs_key
 from farside.runtime.call import Call
 from farside.runtime.devices import Device
+from farside.runtime.dispatch.fastpath import packer
 from farside.runtime.dispatch.joint import Joint
 from farside.runtime.execution.row import Row
 from farside.runtime.handles import Handle
-from farside.runtime.scopes import Scope
+from farside.runtime.operands import to_handles
+from farside.runtime.scopes import THREAD, Scope
 
 _MOST = 2048
 
@@ -51,6 +53,21 @@ class Repeats:
         elif not joint.again(inputs, rows, scope, writes, target is not None, target):
             return None
         return rows
+
+    def teach(self, device: Device, key: tuple[Any, ...], operands: Sequence[Any], scope: Scope) -> None:
+        """Open the fast path to an operator that has just been issued, if that was as one step that moved nothing."""
+        op, _, *kinds = key[: 2 + len(operands)]
+        if scope.interceptors or scope.device not in (None, device):
+            return
+        if not all(isinstance(kind, str) or kind in (bool, int, float) for kind in kinds):
+            return
+        inputs: Any = to_handles(op, operands, keep=False)
+        known = self._known.get(_key(device, Call(op, inputs, {})))
+        if known is None or any(not x.literal and x.key != kind for x, kind in zip(inputs, kinds, strict=True)):
+            return
+        (joints, template), pack = known[0].template_in(scope), packer(op, operands, inputs)
+        if template is not None and not template.load and pack is not None:
+            joints[key] = scope.token, THREAD.token, pack, template, *known[1][0]
 
 
 def _key(device: Device, call: Call) -> Hashable:

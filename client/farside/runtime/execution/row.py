@@ -23,15 +23,15 @@ _ALONE = max(map(sys.getrefcount, (object(),)))  # measured, because it differs 
 class Row(Handle):
     """Most rows die before anything looks at a part. So the fast path makes no parts, and the row releases them all."""
 
-    __slots__ = ("__del__", "_parts", "device", "epochs", "form", "id", "identity", "key", "specs", "words")
+    __slots__ = ("__del__", "_parts", "device", "epochs", "form", "id", "identity", "ids", "key", "specs")
 
     __del__: Callable[[], object]  # a C callable; see `RemoteHandle`
     device: VirtualDevice
     key: str | None  # equal for two rows of one device only if an op treats them alike; None while sizes are open
     form: Any  # for the device's own use
-    # For `Joint`, so that it need not look at each part: their epochs when it last did, and their ids as words.
+    # For `Joint`, so that it need not look at each part: their epochs when it last did, and their ids.
     epochs: Any
-    words: Iterable[bytes]
+    ids: Iterable[int]
     # Until the parts are made: the id that they all have, and their specs.
     id: int
     specs: Sequence[TensorSpec] | None
