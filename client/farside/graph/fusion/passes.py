@@ -17,6 +17,7 @@ from farside.ops.products import PANEL_ROWS
 from farside.ops.table import Kernel
 
 BLOCK_ELEMENTS = 1 << 15  # A few blocks fit the second-level cache, and each takes far longer than calling its kernel.
+_LONG_ROW = 1 << 10
 
 
 def regions(nodes: Sequence[Node], rows: range) -> list[range]:
@@ -88,6 +89,20 @@ class Pass:
         """Compute each root's rows into what its output gives for a start and a stop. Gives those after each block."""
         given = dict(zip(self.roots, outputs, strict=False))  # Any further roots are run for what their kernels do.
         (steps, buffers), values = self._compile(given), self._values.copy()
+        with np.errstate():  # which restores the size of NumPy's buffers
+            if self._has_long_rows():
+                np.setbufsize(_LONG_ROW)
+            yield from self._blocks(steps, buffers, values, given)
+
+    def _has_long_rows(self) -> bool:
+        """NumPy copies rows that are shorter than its buffers into them, which for these costs more than it saves."""
+        arrays = [x for x in (*self.sliced.values(), *self.whole.values()) if x.ndim]
+        plain = all(isinstance(node.kernel, np.ufunc) for node, _, _ in self._steps)
+        return plain and all(x.shape[-1] >= _LONG_ROW and x.strides[-1] == x.itemsize for x in arrays)
+
+    def _blocks(
+        self, steps: list[Any], buffers: dict[int, Array], values: list[Any], given: Mapping[int, Any]
+    ) -> Iterator[tuple[int, int]]:
         for start in range(0, self._count, self.block):
             stop = min(start + self.block, self._count)
             if not start or stop - start < self.block:
