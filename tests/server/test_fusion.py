@@ -84,10 +84,11 @@ def test_random_programs_give_numpys_bits_however_their_ops_arrive(pair, gate, p
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_thin_products_give_the_same_bits_in_a_group_and_alone(pair, gate, dtype):
-    def program(device):
-        with far.device(device):
+    def program(together):
+        """Both run on one worker, since the bits that BLAS gives depend on how many threads it has."""
+        with far.device(W0), far.Executor(asynchronous=together):
             x, w, centres = (far.asarray(array.astype(dtype)) for array in arrays)
-            if device == W0:
+            if together:
                 held(far.zeros(()))
             gradient = x.T @ (1 / (1 + far.exp(-(x @ w))) - x[:, 0])
             moments = x.T @ ((x @ centres) * 2)
@@ -96,7 +97,7 @@ def test_thin_products_give_the_same_bits_in_a_group_and_alone(pair, gate, dtype
 
     rng, held = np.random.default_rng(0), gate()
     arrays = [rng.normal(size=shape) for shape in ((70_001, 24), 24, (24, 9))]
-    fused, alone = program(W0), program("/job:localhost")
+    alone, fused = program(False), program(True)
     held.open()
     for first, second in zip(fused, alone, strict=True):
         assert first.numpy().tobytes() == second.numpy().tobytes()
