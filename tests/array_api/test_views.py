@@ -236,6 +236,7 @@ def test_a_view_is_readable_in_the_error_state(context):
 
 
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.thorough
 def test_a_write_goes_through_any_number_of_chained_views(anywhere, traced):
     def last_of_the_positive(x):
         view = positive = x[x > 0]

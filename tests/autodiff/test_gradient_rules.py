@@ -102,6 +102,7 @@ def test_rules_give_the_same_on_a_mesh(context, first):
             raise
 
 
+@pytest.mark.thorough
 def test_rules_give_the_same_in_a_function_and_through_one():
     for name, (function, inputs) in CASES.items():
         number, tensors = as_number(function), list(map(far.asarray, inputs))

@@ -72,6 +72,7 @@ def site(_site, monkeypatch):
     [((W0,), (None,)), ((W0,), (W1, W2)), ((W0, W1), (W1, W2))],
     ids=["a file under the client's", "a file under parts", "parts under parts"],
 )
+@pytest.mark.thorough
 def test_a_worker_frozen_at_any_step_of_a_save_that_timed_out(site, late, later, monkeypatch):
     ahead = [0]
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0], perf_counter=time.perf_counter)

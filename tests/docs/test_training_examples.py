@@ -23,12 +23,14 @@ def figure(label, output):
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.thorough
 def test_digits_are_learnt_as_in_a_local_run():
     output = run(ROOT / "examples" / "train_digits.py")
     assert figure("accuracy", output) > 95 and figure("losses", output) < 1e-9
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.thorough
 def test_two_clients_train_one_model_and_lose_no_update():
     output = run(ROOT / "examples" / "async_training.py")
     assert figure("applied", output) == 500 and figure("accuracy", output) > 90

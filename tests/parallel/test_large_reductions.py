@@ -9,6 +9,7 @@ import farside as far
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.thorough
 def test_large_reductions_are_exact_though_their_transfers_are_cut(fleet, monkeypatch, transport):
     choose_transport(monkeypatch, transport)
     fleet.transport = transport

@@ -101,6 +101,7 @@ def test_a_failure_inside_a_collective(fleet):
     assert lists(far.all_reduce(x[:2])) == [[2, 2]] * 2
 
 
+@pytest.mark.thorough
 def test_a_worker_dies_or_freezes_while_the_others_wait_for_it(fleet, tmp_path):
     workers = fleet.workers(3)
     context, device = fleet.connect(*workers), far.ParallelDevice([W0, W1, W2])

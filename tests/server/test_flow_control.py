@@ -150,6 +150,7 @@ def masked(total):
 
 @pytest.mark.parametrize("slow", ["receiver", "link"])
 @pytest.mark.parametrize("program", [in_a_loop, unrolled, masked])
+@pytest.mark.thorough
 def test_a_traced_function_does_not_run_ahead(setting, gate, program, slow):
     held = gate()
     if slow == "link":

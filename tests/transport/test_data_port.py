@@ -244,6 +244,7 @@ def test_small_tensors_between_workers_take_the_data_port(fleet):
 
 
 @pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.thorough
 def test_a_connection_that_loses_only_what_the_client_sends_is_replaced(fleet, certified, secure):
     flags, tls = certified if secure else ([], None)
     link = fleet.link(fleet.worker(*flags))

@@ -78,6 +78,7 @@ def test_a_cut_transfer_resumes_in_a_new_ring(fleet, monkeypatch, broken):
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize("direction", ["upload", "download"])
+@pytest.mark.thorough
 def test_a_transfer_ends_when_the_worker_is_lost_and_leaves_nothing(fleet, monkeypatch, direction, fault):
     names = set(os.listdir("/dev/shm"))
     worker = fleet.worker()

@@ -150,6 +150,7 @@ print(far.ones(200_000, device="/task:0").to_device("/task:1").numpy().sum())
 
 
 @pytest.mark.timeout(240)  # about 500 threads, which share the cores with whatever else runs
+@pytest.mark.thorough
 def test_32_clients_copy_both_ways_while_health_checks_answer(fleet):
     """They go on until the checks are answered, so it is their order that is tested, and not the machine's speed."""
     workers = fleet.workers(2)

@@ -98,6 +98,7 @@ PATHS = {
 @pytest.mark.parametrize(
     ("path", "asynchronous"), [*[(path, True) for path in PATHS], ("first op", False), ("view", False)]
 )
+@pytest.mark.thorough
 def test_an_interrupt_anywhere_in_a_first_call_loses_nothing(context, monkeypatch, path, asynchronous):
     monkeypatch.setattr(protocol, "MAX_INLINE_UPLOAD_BYTES", 1000)
     prepare, expected = PATHS[path]
