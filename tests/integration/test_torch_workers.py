@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from mesh.test_random_programs import run_program
 from ops.test_op_suite import GROUPS, check
+from support.meshes import splitting
 from support.op_cases import CASES
-from support.op_modes import _eagerly_on
+from support.op_modes import _eagerly_on, _laid_out_on
 
 import farside as far
 from farside import errors
@@ -61,18 +63,25 @@ def check_up_to_signs(run, example, invariants):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("names", GROUPS, ids=lambda names: f"{names[0]}..{names[-1]}")
-def test_the_op_suite(devices, names):
-    run = _eagerly_on(devices[0])
+@pytest.mark.parametrize("on_a_mesh", [False, True], ids=["alone", "mesh"])
+def test_the_op_suite(devices, names, on_a_mesh):
+    run = _laid_out_on(splitting(far.Mesh(devices))) if on_a_mesh else _eagerly_on(devices[0])
     for name in names:
-        for example in CASES[name].examples(40):
+        for example in CASES[name].examples(12 if on_a_mesh else 40):
             try:
                 if name in INVARIANTS and example.expected is not None:
                     check_up_to_signs(run, example, INVARIANTS[name])
                 else:
-                    check(run, example)
+                    check(run, example, reordered=on_a_mesh)
             except BaseException as error:
                 error.add_note(f"in {name}{[(x.dtype.name, x.shape) for x in example.inputs]} {example.keywords}")
                 raise
+
+
+def test_random_programs_on_a_mesh(devices):
+    mesh = splitting(far.Mesh(devices, gather="refuse"))
+    for seed in range(30):
+        run_program(mesh, [seed])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint32"])

@@ -59,19 +59,23 @@ def parallel(request):
     yield run
 
 
+def _laid_out_on(mesh):
+    rng = np.random.default_rng(len(mesh.devices))
+
+    def run(function, inputs):
+        with mesh:
+            results = function(*[laid_out_at_random(x, mesh, rng) for x in inputs])
+        assert all(result.device is mesh for result in results)
+        return results
+
+    return run
+
+
 def _on_a_mesh(count):
     @contextlib.contextmanager
     def mode(request):
         request.getfixturevalue("context")
-        mesh, rng = splitting_mesh(count), np.random.default_rng(count)
-
-        def run(function, inputs):
-            with mesh:
-                results = function(*[laid_out_at_random(x, mesh, rng) for x in inputs])
-            assert all(result.device is mesh for result in results)
-            return results
-
-        yield run
+        yield _laid_out_on(splitting_mesh(count))
 
     return mode
 
