@@ -119,6 +119,17 @@ def express(call: Call, scope: Scope) -> tuple[Handle, ...] | None:
     return outputs
 
 
+def inputs_as_keyed(
+    op: Op, operands: Sequence[Any], keys: Sequence[Any], key_of: Callable[[Any], object]
+) -> tuple[Handle, ...] | None:
+    """The handles of an op's operands, if each is a Python scalar or a tensor that still has the key it had."""
+    if not all(isinstance(key, str) or key in (bool, int, float) for key in keys):
+        return None
+    inputs = to_handles(op, operands, keep=False)
+    # A key differs if the tensor's shape was not known when it was made.
+    return inputs if all(x.literal or key_of(x) == key for x, key in zip(inputs, keys, strict=True)) else None
+
+
 def packer(op: Op, operands: Sequence[Any], inputs: Sequence[Handle]) -> Callable[..., bytes] | None:
     """What packs an op's instruction from ids and Python scalars, if others of the same types are packed alike."""
     kinds: Any = tuple([type(x) if h.literal else h.spec.dtype for x, h in zip(operands, inputs, strict=True)])
@@ -138,12 +149,8 @@ def _learn(epoch: Epoch, key: tuple[Any, ...], operands: tuple[Any, ...]) -> Non
     op = key[0]
     if epoch.scope is not SCOPE.get().token or key in epoch.templates or op.stateful:
         return
-    if not all(isinstance(part, str) or part in (bool, int, float) for part in key[1:]):
-        return
-    inputs = to_handles(op, operands, keep=False)
-    if any(not x.literal and x.spec._key != part for x, part in zip(inputs, key[1:], strict=True)):
-        return  # its shape was not known when the key was made
-    if (pack := packer(op, operands, inputs)) is None:
+    inputs = inputs_as_keyed(op, operands, key[1:], lambda x: x.spec._key)
+    if inputs is None or (pack := packer(op, operands, inputs)) is None:
         return
     with epoch.sequencer.lock:
         if epoch.scope is not None:

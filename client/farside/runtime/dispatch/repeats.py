@@ -8,11 +8,10 @@ from typing import Any
 from farside.core.wire.attrs import attrs_key
 from farside.runtime.call import Call
 from farside.runtime.devices import Device
-from farside.runtime.dispatch.fastpath import packer
+from farside.runtime.dispatch.fastpath import inputs_as_keyed, packer
 from farside.runtime.dispatch.joint import Joint
 from farside.runtime.execution.row import Row
 from farside.runtime.handles import Handle
-from farside.runtime.operands import to_handles
 from farside.runtime.scopes import THREAD, Scope
 
 _MOST = 2048
@@ -59,11 +58,8 @@ class Repeats:
         op, _, *kinds = key[: 2 + len(operands)]
         if scope.interceptors or scope.device not in (None, device):
             return
-        if not all(isinstance(kind, str) or kind in (bool, int, float) for kind in kinds):
-            return
-        inputs: Any = to_handles(op, operands, keep=False)
-        known = self._known.get(_key(device, Call(op, inputs, {})))
-        if known is None or any(not x.literal and x.key != kind for x, kind in zip(inputs, kinds, strict=True)):
+        inputs = inputs_as_keyed(op, operands, kinds, lambda x: x.device is device and x.key)
+        if inputs is None or (known := self._known.get(_key(device, Call(op, inputs, {})))) is None:
             return
         (joints, template), pack = known[0].template_in(scope), packer(op, operands, inputs)
         if template is not None and not template.load and pack is not None:
