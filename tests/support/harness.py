@@ -364,9 +364,9 @@ class Proxy:
             self._listener.shutdown(socket.SHUT_RDWR)
         self._threads[0].join()
         self._listener.close()
+        self.cut()  # first, or what was held back could still arrive
         self.flowing.set()
         self.release()
-        self.cut()
         for thread in self._threads:
             thread.join()
         for end in self._sockets:
