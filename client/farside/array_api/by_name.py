@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from farside.array_api.tensor import Tensor, TensorLike, plain_attrs, wrap
+from farside.array_api.tensor import Tensor, TensorLike, kind_of, plain_attrs, wrap
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.table import Attrs, Op, infer_outputs, lookup
@@ -16,7 +16,7 @@ def execute(op_name: str, /, *inputs: TensorLike, device: DeviceLike | None = No
     """Run an op, such as `execute("sum", x, axis=0)`. It gives a tensor, or a tuple if the op has several outputs."""
     op = lookup(op_name)
     try:
-        outputs = tuple(map(wrap, apply(op, inputs, plain_attrs(attrs), device)))
+        outputs = tuple([wrap(handle, kind_of(inputs)) for handle in apply(op, inputs, plain_attrs(attrs), device)])
     except DTypeError:
         _check_signature(op, inputs, attrs)
         raise

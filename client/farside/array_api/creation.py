@@ -23,7 +23,7 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None,
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Tensor):
         return _from_tensor(obj, obj.dtype if dtype is None else dtype, device, copy)
-    if copy is not False and (member := _first_tensor(obj)) is not None:
+    if copy is not False and (member := first_tensor(obj)) is not None:
         device = device_near(member._handle(), device)
         return call("stack", *[asarray(item, dtype=dtype, device=device) for item in obj], device=device)
     return wrap(from_array(_host_array(obj, dtype, copy), device, share=copy is False))
@@ -35,13 +35,13 @@ def _from_tensor(x: Tensor, dtype: DType, device: DeviceLike | None, copy: bool 
     return astype(x, dtype, copy=bool(copy), device=device)
 
 
-def _first_tensor(obj: Any) -> Tensor | None:
+def first_tensor(obj: Any) -> Tensor | None:
     """A tensor among nested lists, which NumPy would download."""
     if not isinstance(obj, list | tuple):
         return obj if isinstance(obj, Tensor) else None
     if not any(issubclass(kind, list | tuple | Tensor) for kind in set(map(type, obj))):
         return None
-    return next((found for found in map(_first_tensor, obj) if found is not None), None)
+    return next((found for found in map(first_tensor, obj) if found is not None), None)
 
 
 def _host_array(obj: Any, dtype: DType | None, copy: bool | None) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from farside.array_api.keys import as_integers
-from farside.array_api.tensor import Tensor, TensorLike, call, plain, wrap
+from farside.array_api.tensor import Tensor, TensorLike, call, kind_of, plain, wrap
 from farside.array_api.variable import Variable
 
 
@@ -19,5 +19,5 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) ->
 def _taken(name: str, x: TensorLike, indices: TensorLike, axis: int | None) -> Tensor:
     indices = as_integers(indices)
     if isinstance(x, Variable):
-        return wrap(x._selected(name, (indices,), {"axis": plain(axis)}))
+        return wrap(x._selected(name, (indices,), {"axis": plain(axis)}), kind_of([indices]))
     return call(name, x, indices, axis=axis)

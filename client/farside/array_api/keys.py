@@ -12,11 +12,13 @@ from farside.core.dtypes import BOOLEAN, EXACT
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape
 from farside.ops.indexing import ELLIPSIS, OPERAND, ROW, WINDOW, check_position
+from farside.ops.table import OPS, Attrs, Op
 from farside.runtime import Operand
 
 # A basic index in normal form: a position or a range for every axis, and None for each new one.
 Selection: TypeAlias = tuple[int | range | None, ...]
 
+_GETITEM = OPS["getitem"]
 _WHOLE = (None, None, None)
 _LARGEST = 2**63 - 1
 
@@ -31,6 +33,14 @@ class Key(NamedTuple):
     # None unless the key is basic and every dimension is known.
     selection: Selection | None
 
+    @property
+    def op(self) -> Op:
+        return _GETITEM
+
+    @property
+    def attrs(self) -> Attrs:
+        return {"index": self.template}
+
 
 @functools.lru_cache(maxsize=256)
 def _whole_rows(shape: tuple[int, ...]) -> Selection:
@@ -40,6 +50,10 @@ def _whole_rows(shape: tuple[int, ...]) -> Selection:
 def row(position: int, shape: tuple[Any, ...]) -> Key:
     """The key for a valid position on the first axis of a tensor that is known to have elements."""
     return Key(ROW, (position,), True, len(shape) > 1, (position % shape[0], *_whole_rows(shape)))
+
+
+def whole(shape: Shape) -> Key:
+    return Key((), (), True, True, None if None in shape else tuple([range(size or 0) for size in shape]))
 
 
 def parse(key: Any, shape: Shape) -> Key:
@@ -58,7 +72,7 @@ def parse(key: Any, shape: Shape) -> Key:
     template: list[Any] = []
     operands: list[Any] = []
     selection: list[int | range | None] = []
-    basic, known, axis = True, None not in shape, 0
+    basic, known, axis, scalars = True, None not in shape, 0, 0
     for item, width in zip(items, widths, strict=True):
         if type(item) is int:
             size = shape[axis]
@@ -82,12 +96,14 @@ def parse(key: Any, shape: Shape) -> Key:
                 _add_range(positions, size, template, operands)
                 selection.append(positions)
         else:
-            basic = False
+            # A scalar of `farside.numpy` indexes as an integer does, although the client does not know its value.
+            scalar = not isinstance(item, np.ndarray) and item._is_scalar and item.dtype not in BOOLEAN
+            basic, known, scalars = basic and scalar, False, scalars + scalar
             template.append(OPERAND)
             operands.append(item)
         axis += width
     selection += [range(size or 0) for size in shape[axis:]]
-    view = basic and bool(spare or dots or len(items) > sum([type(item) is int for item in items]))
+    view = basic and bool(spare or dots or len(items) > scalars + sum([type(item) is int for item in items]))
     if basic and known:
         return Key(tuple(template), tuple(operands), True, view and range(0) not in selection, tuple(selection))
     return Key(tuple(template), tuple(operands), basic, view, None)

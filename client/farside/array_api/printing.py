@@ -30,7 +30,7 @@ def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
         handle = tensor._handle()
         if handle.trace is not None:  # It has no edges to fetch, and says why.
             return np.array2string(handle.read(), separator=separator, prefix=prefix)
-        edges = peek(OPS["edges"], handle, {"count": options["edgeitems"]})
+        edges = peek(handle, [(OPS["edges"], {"count": options["edgeitems"]})])
         return np.array2string(edges, separator=separator, prefix=prefix, threshold=0)
     except Exception as error:
         return f"<{type(error).__name__}: {error}>"

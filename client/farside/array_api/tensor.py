@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from farside.array_api import keys, printing
+from farside.array_api.downloads import read_implicitly
+from farside.array_api.iteration import rows_of
 from farside.array_api.storage import Storage
 from farside.core.dtypes import INTEGRAL, ORDERED, SUPPORTED, Array, Category, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
@@ -24,6 +27,7 @@ Axes: TypeAlias = int | tuple[int, ...]
 
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 _DLPACK_CPU = (1, 0)
+_TO_STAY = "to compute on the device, wrap the tensor with farside.numpy.asarray and use farside.numpy's functions"
 
 _ABS = OPS["abs"]
 _ADD = OPS["add"]
@@ -58,7 +62,7 @@ class Tensor(Storage):
     elements, such as `numpy()`, `float()` or `print`, waits for them.
     """
 
-    __array_ufunc__ = None  # NumPy's operators then defer to ours.
+    __array_priority__ = 40  # Above that of masked arrays and matrices, whose operators then defer to ours.
 
     def __init__(self) -> None:
         raise DTypeError("make a tensor with farside.asarray or another creation function")
@@ -103,7 +107,12 @@ class Tensor(Storage):
         """The same elements on `device`. Between workers they travel directly."""
         if stream is not None:
             raise InvalidArgumentError(f"devices have no streams to choose from; pass None, not {stream!r}")
-        return wrap(copy_to(self._handle(), device))
+        return self._wrapper(copy_to(self._handle(), device))
+
+    @property
+    def _wrapper(self) -> Callable[[Handle], Tensor]:
+        """What makes an array of the same kind as this one from a handle."""
+        return wrap
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block until the tensor is computed, and raise if it failed. Nothing is downloaded."""
@@ -154,10 +163,13 @@ class Tensor(Storage):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is not False:
-            return np.asarray(self._read(), dtype)
+            return np.asarray(read_implicitly(self, "converting to a NumPy array", _TO_STAY), dtype)
         if not self._device().is_local:
             raise InvalidArgumentError(f"a tensor on {self._device()} cannot reach NumPy without a copy")
         return np.asarray(self._export(), dtype, copy=False)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+        return numpy_namespace().protocols.run_ufunc(ufunc, method, inputs, kwargs)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """The CPU, which is where `__dlpack__` can put the elements. The standard has no code for another process."""
@@ -186,7 +198,10 @@ class Tensor(Storage):
         return array.__dlpack__(stream=stream, max_version=max_version)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return importlib.import_module("farside").asarray, (self._read(),)
+        return importlib.import_module("farside").asarray, (self._pickled(),)
+
+    def _pickled(self) -> Array:
+        return read_implicitly(self, "pickling", "keep the work in this process, as with n_jobs=1 or threads")
 
     def __copy__(self) -> Tensor:
         return self.to_device(self._device())
@@ -221,8 +236,11 @@ class Tensor(Storage):
                     result = binary(_GETITEM, self, key)
                     result._attach(self, keys.row(key, shape))
                 return result
-        result = object.__new__(Tensor)
-        self._select(keys.parse(key, self._shape()), result)
+        key = keys.parse(key, self._shape())
+        result = object.__new__(kind_of((self, *key.operands)))
+        self._select(key, result)
+        if self._ahead is not None:
+            self._ahead.pass_on(self, key, result)
         return result
 
     def __setitem__(self, key: Any, value: TensorLike, /) -> None:
@@ -234,7 +252,7 @@ class Tensor(Storage):
         return int(known_size(self, 0))
 
     def __iter__(self) -> Iterator[Tensor]:
-        return map(self.__getitem__, range(len(self)))
+        return rows_of(self, len(self))
 
     def __contains__(self, value: TensorLike) -> bool:
         return bool(call("any", binary(_EQUAL, self, value)))
@@ -481,22 +499,43 @@ class Tensor(Storage):
         return self._combine(_BITWISE_RIGHT_SHIFT, other)
 
 
-unary, binary = fast_paths(Tensor, apply)
+KINDS: set[type] = {Tensor}  # and `farside.numpy.ndarray`, once that is imported
 
 
-def wrap(handle: Handle) -> Tensor:
-    tensor = object.__new__(Tensor)
+def kind_of(operands: Iterable[Any]) -> type[Tensor]:
+    """The class of an op's results: `ndarray` if there is one among its operands."""
+    for x in operands:
+        if type(x) is not Tensor and type(x) in KINDS:
+            return type(x)
+    return Tensor
+
+
+unary, binary = fast_paths(KINDS, kind_of, apply)
+
+
+@functools.cache
+def numpy_namespace() -> Any:
+    """`farside.numpy`, which is built on this module."""
+    return importlib.import_module("farside.numpy")
+
+
+def wrap(handle: Handle, kind: type[Tensor] = Tensor) -> Tensor:
+    tensor = object.__new__(kind)
     tensor._h = handle
     return tensor
 
 
+def wrapper_of(x: Any) -> Callable[[Handle], Tensor]:
+    return x._wrapper if isinstance(x, Tensor) else wrap
+
+
 def call(name: str, /, *operands: Any, device: DeviceLike | None = None, **attrs: Any) -> Tensor:
     """Run a built-in op that has one output."""
-    return wrap(apply(OPS[name], operands, plain_attrs(attrs), device)[0])
+    return wrap(apply(OPS[name], operands, plain_attrs(attrs), device)[0], kind_of(operands))
 
 
 def call_many(name: str, /, *operands: Any, **attrs: Any) -> list[Tensor]:
-    return [wrap(handle) for handle in apply(OPS[name], operands, plain_attrs(attrs))]
+    return [wrap(handle, kind_of(operands)) for handle in apply(OPS[name], operands, plain_attrs(attrs))]
 
 
 def plain_attrs(attrs: dict[str, Any]) -> dict[str, Any]:

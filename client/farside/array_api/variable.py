@@ -87,7 +87,7 @@ class Variable(Tensor):
             return Variable(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variable, (self._read(),)
+        return Variable, (self._pickled(),)
 
     def _converted(self, value: TensorLike) -> TensorLike:
         """A list has no dtype of its own, so it takes the variable's if that loses nothing but precision."""

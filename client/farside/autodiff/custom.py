@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from farside.array_api.creation import asarray, zeros_like
-from farside.array_api.tensor import Tensor, TensorLike, wrap
+from farside.array_api.tensor import Tensor, TensorLike, kind_of, wrap
 from farside.array_api.variable import Variable
 from farside.autodiff.registry import CONSTANT, GRADIENTS, Gradient, RecordedOp
 from farside.autodiff.tape import interested
@@ -20,7 +20,7 @@ from farside.runtime import Call, Handle, Interceptor, apply, dispatch_call, sco
 
 def stop_gradient(x: TensorLike, /) -> Tensor:
     """The same value, which every tape takes for a constant."""
-    return wrap(apply(STOP_GRADIENT, (x,), {})[0])
+    return wrap(apply(STOP_GRADIENT, (x,), {})[0], kind_of([x]))
 
 
 class _Witness(Interceptor):
@@ -92,7 +92,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         spy.see(values, values)
 
         def backward(*upstream: Tensor) -> list[Tensor | None]:
-            given = nest.flatten(returned[1](*upstream))[0]
+            given = nest.flatten(returned[1](*[wrap(g._handle(), kind_of(results)) for g in upstream]))[0]
             if len(given) == len(leaves):  # one for every argument, whether or not it is a tensor
                 given = [gradient for gradient, leaf in zip(given, leaves, strict=True) if isinstance(leaf, Tensor)]
             if len(given) != len(inputs):
@@ -101,10 +101,10 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
                     f"{len(inputs)} tensor arguments",
                     op=name,
                 )
-            return [gradient if gradient is None else asarray(gradient) for gradient in given]
+            return [gradient if gradient is None else wrap(asarray(gradient)._handle()) for gradient in given]
 
         outputs = iter(_attach(name, backward, values, inputs, list(spy.outsiders)) if values else ())
-        return nest.unflatten(result_layout, [wrap(next(outputs)) if isinstance(x, Tensor) else x for x in results])
+        return nest.unflatten(result_layout, [x._wrapper(next(outputs)) if isinstance(x, Tensor) else x for x in results])
 
     return wrapper
 

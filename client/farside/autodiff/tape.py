@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
-from farside.array_api.tensor import Tensor
+from farside.array_api.tensor import Tensor, kind_of, wrap
 from farside.array_api.variable import Variable
 from farside.autodiff.backward import backpropagate, seed
 from farside.autodiff.registry import CONSTANT, GRADIENTS, Gradient, RecordedOp
@@ -93,7 +93,8 @@ class GradientTape(Interceptor):
         if not self._persistent:
             self._used = True
             self._ops, self._numbers, self._watched = [], {}, {}
-        return nest.unflatten(layout, backpropagate(ops, seeds, wanted))
+        gradients = zip(leaves, backpropagate(ops, seeds, wanted), strict=True)
+        return nest.unflatten(layout, [g if g is None else wrap(g._h, kind_of([x])) for x, g in gradients])
 
     def _intercept(self, call: Call) -> tuple[Handle, ...]:
         gradient = GRADIENTS.get(call.op.name)

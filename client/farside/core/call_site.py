@@ -30,6 +30,19 @@ def user_frame(frame: FrameType | None = None) -> FrameType:
     return frame
 
 
+def program_frame() -> FrameType:
+    """The innermost frame outside the standard library and every installed package too, if there is one."""
+    first = user_frame()
+    frame: FrameType | None = first
+    standard = os.path.dirname(os.__file__) + os.sep
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not (_IN_LIBRARY[file] or file.startswith((standard, "<frozen")) or f"-packages{os.sep}" in file):
+            return frame
+        frame = frame.f_back
+    return first
+
+
 def format_site(code: CodeType, offset: int) -> str:
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
     return f"{code.co_filename}:{line or code.co_firstlineno}"

@@ -141,7 +141,7 @@ def shards(t: Tensor) -> list[Tensor]:
     """What each device holds of a tensor, as ordinary tensors. Nothing moves, and a write to one changes no other."""
     handle = _on_mesh(t, "shards")
     if not SCOPE.get().interceptors:
-        return [wrap(part) for part in handle.parts]
-    whole, axis = wrap(handle), handle.layout.axis  # by ops, for a tape to see
+        return [t._wrapper(part) for part in handle.parts]
+    whole, axis = t._wrapper(handle), handle.layout.axis  # by ops, for a tape to see
     keys = [(slice(None),) * (axis or 0) + (slice(run.start, run.stop),) for run in runs_of(handle.layout.sizes)]
     return [(whole[keys[n]] if keys else whole).to_device(part.device) for n, part in enumerate(handle.parts)]

@@ -2,6 +2,7 @@
 
 from farside.ops import (
     backward,
+    borrowed,
     collectives,
     creation,
     elementwise,
@@ -18,10 +19,12 @@ from farside.ops import (
     reductions,
     state,
     variables,
+    views,
 )
 
 __all__ = [
     "backward",
+    "borrowed",
     "collectives",
     "creation",
     "elementwise",
@@ -38,4 +41,5 @@ __all__ = [
     "reductions",
     "state",
     "variables",
+    "views",
 ]

@@ -73,15 +73,16 @@ def _owns(array: Any) -> bool:
     return array.base is None or type(array.base) is Borrowed
 
 
-def is_exclusive(arrays: list[Any], owners: int = 1) -> bool:
+def is_exclusive(arrays: list[Any], owners: int = 1, *, ordered: bool = False) -> bool:
     """Whether nothing can see the memory of `arrays[0]` but that list and `owners` other references to the array.
 
     Everything that reads a value (another tensor, a view, a transfer) holds a reference to it, so the count is exact.
+    If `ordered`, the array also has to be in C order.
     """
     if sys.getrefcount(arrays[0]) != _ONLY_THE_LIST + owners:
         return False
     array = arrays[0]
-    if type(array) is not np.ndarray or not array.flags.writeable:
+    if type(array) is not np.ndarray or not array.flags.writeable or (ordered and not array.flags.c_contiguous):
         return False
     if _owns(array):
         return True

@@ -46,6 +46,8 @@ class Op:
     kernel: Kernel
     # `inplace(*arrays, **attrs)` writes the one output into the first array, which has the output's shape and dtype.
     inplace: Kernel | None = None
+    # `inplace` needs the first array in C order. For any other, `kernel` runs instead.
+    ordered: bool = False
     # `into(*arrays, out=)` writes the one output into a C-ordered array of its shape and dtype. For ops of one or two
     # inputs and no attributes, whose `kernel` always makes a new array.
     into: Kernel | None = None

@@ -57,6 +57,8 @@ class DeviceSet:
         self.placement = placement
         self.default_device: Device | None = None
         self.soft_placement = False
+        self.downloads = "warn"
+        self.warned: set[tuple[str, int]] = set()  # the lines whose downloads there has been a warning about
         # These two are replaced, in this order, so they are read without a lock.
         self.devices: tuple[Device, ...] = ()
         self.resolved: dict[Any, Device] = {}

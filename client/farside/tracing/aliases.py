@@ -9,11 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from farside.array_api.keys import Key
+from farside.array_api.remaps import Remap
 from farside.array_api.tensor import Tensor
 from farside.graph.program import Program
 from farside.ops.indexing import numpy_key
 
-Path: TypeAlias = list[tuple[Any, ...]]  # the indices that lead, one after the other, from a tensor to a view of it
+Path: TypeAlias = list[Key | Remap]  # what leads, one after the other, from a tensor to a view of it
 
 _HOST = 0  # stands for the owner of all memory that NumPy arrays can see
 _MAX_WORK = 10_000
@@ -24,18 +26,19 @@ def root(x: Any) -> Any:
     return x._root() if isinstance(x, Tensor) else x
 
 
-def path(x: Tensor) -> Path:
-    indices, view = [], x._origin
-    while view is not None:
-        indices.append(numpy_key(view.key.template, [np.asarray(operand) for operand in view.key.operands]))
-        view = view.base._origin
-    return indices[::-1]
+def path(x: Tensor) -> Path | None:
+    """None if a position on the way is itself computed."""
+    keys = [origin.key for origin in x._chain()]
+    return None if any(isinstance(operand, Tensor) for key in keys for operand in key.operands) else keys
 
 
-def follow(x: Any, indices: Path) -> Any:
-    for index in indices:
-        x = x[index]
-    return x
+def follow(x: Any, keys: Path, kind: type[Tensor]) -> Any:
+    for key in keys:
+        if isinstance(key, Key):
+            x = x[numpy_key(key.template, [np.asarray(operand) for operand in key.operands]) or ...]
+        else:
+            x = x._viewed(key, kind)
+    return x if type(x) is kind else x._viewed(None, kind)
 
 
 def overlapping(arrays: Sequence[Any], chosen: Collection[int]) -> Iterator[tuple[int, int]]:
@@ -83,7 +86,7 @@ def _memory_overlaps(first: Any, second: Any) -> bool:
 def _ranges(x: Tensor) -> list[range]:
     """What a view takes of each axis of its root. Empty if that is everything, or is not known."""
     view = x._origin
-    if view is None or view.key.selection is None or view.base._origin:
+    if view is None or view.key.selection is None or view.base._origin or range(0) in view.key.selection:
         return []
     return [_ascending(entry) for entry in view.key.selection if entry is not None]
 
@@ -120,7 +123,7 @@ def used_after_write(program: Program, written: int, final: int, other: int) -> 
     for node in program.nodes:
         if begun and not others.isdisjoint(node.inputs):
             return True
-        if node.op.name == "getitem":
+        if not node.op.allocates and len(node.outputs) == 1 and node.inputs and not node.op.stateful:
             for views in (targets, others):
                 views.update(node.outputs if node.inputs[0] in views else ())
         elif not targets.isdisjoint(node.inputs[:1]) and not needed.isdisjoint(node.outputs):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from farside.array_api.creation import asarray
-from farside.array_api.tensor import Tensor, TensorLike, shaped, wrap
+from farside.array_api.tensor import Tensor, TensorLike, shaped, wrap, wrapper_of
 from farside.core import nest
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.graph.ops import COND, ITERATION, WHILE_LOOP, check_predicate
@@ -51,7 +51,7 @@ def cond(pred: TensorLike, true_fn: Callable[..., Any], false_fn: Callable[..., 
 
     first, second = finish(bodies[0], leaves, others), finish(bodies[1], others, leaves)
     outputs = iter(_issue(COND, [predicate], bodies, {"if_true": first, "if_false": second}, {}))
-    return nest.unflatten(layout, [leaf if leaf is None else wrap(next(outputs)) for leaf in leaves])
+    return nest.unflatten(layout, [leaf if leaf is None else wrapper_of(leaf)(next(outputs)) for leaf in leaves])
 
 
 def while_loop(
@@ -72,9 +72,12 @@ def while_loop(
     near = [handle.device for handle in carried]
     test, step = Body("the condition of while_loop", near), Body("the body of while_loop", near)
 
+    def nested(handles: Iterable[Handle]) -> Any:
+        return nest.unflatten(layout, [wrapper_of(leaf)(x) for leaf, x in zip(leaves, handles, strict=True)])
+
     def run(trace: Body, function: Callable[..., Any]) -> Any:
         trace.iteration = trace.argument(ITERATION, trace.device)
-        state = nest.unflatten(layout, [wrap(trace.argument(x.known_spec(), trace.device)) for x in carried])
+        state = nested([trace.argument(x.known_spec(), trace.device) for x in carried])
         return function(*state) if several else function(state)
 
     with test.tracing():
@@ -93,9 +96,7 @@ def while_loop(
             )
         program = step.finish([_handle(result, wrap(x)) for result, x in zip(results, carried, strict=True)])
     programs = {"condition": condition, "body": program}
-    return nest.unflatten(
-        layout, map(wrap, _issue(WHILE_LOOP, carried, [test, step], programs, {"carried": len(carried)}))
-    )
+    return nested(_issue(WHILE_LOOP, carried, [test, step], programs, {"carried": len(carried)}))
 
 
 def _check_callable(**functions: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.creation import asarray
-from farside.array_api.tensor import Tensor, wrap
+from farside.array_api.tensor import Tensor, wrap, wrapper_of
 from farside.array_api.variable import Variable
 from farside.core import nest
 from farside.core.call_site import warn
@@ -89,6 +89,8 @@ class Function:
                 key.append(Variable)
             elif isinstance(leaf, Tensor):
                 handle = leaf._handle()
+                if type(leaf) is not Tensor:
+                    key.append(leaf._wrapper)
             elif isinstance(leaf, (np.ndarray, np.generic)):
                 (handle,) = to_handles(FUNCTION, (leaf,), keep=bool(scope.interceptors))
             else:
@@ -181,7 +183,8 @@ class Function:
                 continue
             if isinstance(leaf, Tensor | np.ndarray | np.generic):
                 handle = next(handles)
-                leaves[position] = Placeholder(handle.spec, handle.device, handle.literal, isinstance(leaf, Variable))
+                variable = isinstance(leaf, Variable)
+                leaves[position] = Placeholder(handle.spec, handle.device, handle.literal, variable, wrapper_of(leaf))
         traced = self._traced(layout, leaves)
         if not OPEN.get():
             self._note_trace()
@@ -223,7 +226,7 @@ class Function:
             if isinstance(leaf, Variable):
                 leaves[position] = Placeholder(leaf._spec(), leaf.device, variable=True)
             elif isinstance(leaf, TensorSpec | Tensor | np.ndarray | np.generic):
-                leaves[position] = Placeholder(TensorSpec(leaf.shape, leaf.dtype), ANYWHERE)
+                leaves[position] = Placeholder(TensorSpec(leaf.shape, leaf.dtype), ANYWHERE, wrapper=wrapper_of(leaf))
         return Graph._of(self._traced(layout, leaves, ANYWHERE))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from farside.array_api.tensor import Tensor
+from farside.array_api.tensor import KINDS, Tensor
 from farside.core.assigned import assigned
 from farside.tracing import watches
 from farside.tracing.mentions import ATTRIBUTE, CONSTANT, GLOBAL, LOCAL, Mention, mentions
@@ -206,7 +206,7 @@ class Observer:
                 self.watches += [] if key in self._stored else [watch]
             elif read and not any(old is unset for unset in (None, MISSING, False)):  # Those are set on first use.
                 tally = type(old) is type(new) is int or (old is new and isinstance(old, list))
-                self.lost += [watch] if type(new) is Tensor or (id(root) in self._arguments and not tally) else []
+                self.lost += [watch] if type(new) in KINDS or (id(root) in self._arguments and not tally) else []
         for watch in self.inherited:
             if (id(watch.root()), watch.steps) not in self._stored and watches.fits(watch.mark, watch.read()):
                 self.watches.append(watch)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.creation import asarray
-from farside.array_api.tensor import Tensor, wrap
+from farside.array_api.tensor import KINDS, Tensor, wrap
 from farside.array_api.variable import Variable, variable_of
 from farside.core import nest
 from farside.core.errors import InvalidArgumentError
@@ -38,6 +38,7 @@ class Placeholder:
     device: Device
     literal: bool = False
     variable: bool = False
+    wrapper: Callable[[Handle], Tensor] = wrap
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Traced:
     watches: Sequence[Watch] = ()
     lost: Sequence[str] = ()  # Python state that the function changes, which calls do not
     taped: TapedInputs | None = None
+    wrappers: Sequence[Callable[[Handle], Tensor]] = ()  # for the results, unless all are plain tensors
     _hazards: dict[tuple[int, int], bool] = field(default_factory=dict, init=False)
 
     @property
@@ -118,12 +120,12 @@ class Traced:
         return holding(locks + [_HOST_MEMORY] * on_host, step)
 
     def _deliver(self, outputs: Sequence[Handle], given: Sequence[Any]) -> Any:
-        remaining = iter(outputs)
-        leaves = [wrap(next(remaining)) if leaf is TENSOR else leaf for leaf in self.results.leaves]
+        remaining, wrappers = iter(outputs), iter(self.wrappers)
+        leaves = [next(wrappers, wrap)(next(remaining)) if leaf is TENSOR else leaf for leaf in self.results.leaves]
         for position in self.changed:
             argument, value = given[position], next(remaining)
             plain = (
-                type(argument) is Tensor and argument._origin is None and not (argument._views or argument._h.shared)
+                type(argument) in KINDS and argument._origin is None and not (argument._views or argument._h.shared)
             )
             if plain and current_trace() is None:
                 argument._h = value
@@ -133,8 +135,9 @@ class Traced:
             sources = [*given, *map(wrap, outputs)]
             places = [place for place, leaf in enumerate(self.results.leaves) if leaf is TENSOR]
             for position, (source, path) in self.views.items():
-                if type(sources[source]) is Tensor:
-                    leaves[places[position]] = aliases.follow(sources[source], path)
+                if type(sources[source]) in KINDS:
+                    place = places[position]
+                    leaves[place] = aliases.follow(sources[source], path, type(leaves[place]))
         return leaves[0] if self.results.layout is None else nest.unflatten(self.results.layout, leaves)
 
 
@@ -148,7 +151,7 @@ def trace_function(
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, Placeholder):
                 handle = trace.argument(leaf.spec, leaf.device, literal=leaf.literal)
-                stand_ins[position] = variable_of(handle, "Variable") if leaf.variable else wrap(handle)
+                stand_ins[position] = variable_of(handle, "Variable") if leaf.variable else leaf.wrapper(handle)
                 tensors.append((stand_ins[position], stand_ins[position]._h))
                 if leaf.variable:
                     trace.variables.add(handle.value)
@@ -189,6 +192,7 @@ def trace_function(
         list(_watches(observer.watches, frozen)),
         lost,
         trace.taped_inputs(),
+        [x._wrapper for x in returned],
     )
 
 
@@ -200,20 +204,20 @@ def _views(
     views = {}
     for position, result in enumerate(results):
         base = aliases.root(result)
-        if type(base) is not Tensor or not trace._owns(base._h):
+        if type(base) not in KINDS or not trace._owns(base._h) or (path := aliases.path(result)) is None:
             continue
         source = sources.get(id(base))
         if source is None and next(aliases.overlapping(results, [position]), None):
             source = sources[id(base)] = len(arguments) + len(outputs)
             outputs.append(base)
         if source is not None:
-            views[position] = source, aliases.path(result)
+            views[position] = source, path
     shared = {source for position, (source, _) in views.items() if source != len(arguments) + position}
     return {position: view for position, view in views.items() if view[0] in shared}
 
 
 def _may_be_captured(x: Any, trace: Trace, frozen: set[Handle]) -> bool:
-    if type(x) is not Tensor:
+    if type(x) not in KINDS:
         return isinstance(x, np.ndarray)
     return not trace._owns(aliases.root(x)._h) and (x._origin is not None or x._h.shared or x._h in frozen)
 
@@ -223,7 +227,7 @@ def _watches(watches: Sequence[Watch], frozen: set[Handle]) -> Iterator[Watch]:
     for watch in watches:
         if watch.root() is not None:
             x = watch.read()
-            plain = type(x) is Tensor and x._origin is None and x._h in frozen
+            plain = type(x) in KINDS and x._origin is None and x._h in frozen
             yield replace(watch, steps=(*watch.steps, (getattr, "_h")), mark=x._h) if plain else watch
 
 

@@ -46,6 +46,7 @@ class Plan:
     outputs: tuple[TensorSpec, ...] = ()
     multiple: bool = False
     inplace: Callable[..., Any] | None = None
+    ordered: bool = False
     charge: int = 0  # bytes to reserve before running
     workspace: int = 0  # those of them that it needs even in place
     unsized: bool = False  # it may allocate more than that, which is counted afterwards
@@ -109,7 +110,7 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     plan.kernel = backend.bind(op, specs, plan.attrs, plan.outputs, plan.multiple)
     plan.counted = op is not RECEIVE
     if signature.reuse and specs and plan.outputs == (specs[0],):
-        plan.inplace = backend.inplace(op)
+        plan.inplace, plan.ordered = backend.inplace(op), op.ordered
 
     output_bytes = sum(spec.nbytes or 0 for spec in plan.outputs)
     small = output_bytes <= SMALL_BYTES

@@ -235,7 +235,7 @@ class Runner:
         env = self._environment
         env.op_id = op_id
         try:
-            if plan.inplace is not None and is_exclusive(arrays):
+            if plan.inplace is not None and is_exclusive(arrays, ordered=plan.ordered):
                 if plan.workspace > SMALL_BYTES:
                     env.reserve(plan.workspace)
                 plan.inplace(*arrays, **plan.attrs)

@@ -8,7 +8,7 @@ from typing import Any
 
 from farside.array_api import elementwise as xp
 from farside.array_api.searching import where
-from farside.array_api.tensor import Tensor, binary
+from farside.array_api.tensor import Tensor, binary, call
 from farside.autodiff.registry import Complex, RecordedOp, builtin
 from farside.core.dtypes import COMPLEX, REAL_FLOATING
 from farside.ops.backward import TANH
@@ -31,6 +31,10 @@ _BY_INPUT: dict[str, _Formula] = {
     "log10": lambda g, x: g / (x * math.log(10)),
     "log1p": lambda g, x: g / (1 + x),
     "log2": lambda g, x: g / (x * math.log(2)),
+    "numpy.deg2rad": lambda g, x: g * (math.pi / 180),
+    "numpy.fabs": lambda g, x: g * xp.sign(x),
+    "numpy.modf_fraction": lambda g, x: g,
+    "numpy.rad2deg": lambda g, x: g * (180 / math.pi),
     "sin": lambda g, x: g * xp.cos(x),
     "sinh": lambda g, x: g * xp.cosh(x),
     "square": lambda g, x: g * (x + x),
@@ -38,6 +42,8 @@ _BY_INPUT: dict[str, _Formula] = {
 # The gradient from that of the output and the output.
 _BY_OUTPUT: dict[str, _Formula] = {
     "exp": lambda g, y: g * y,
+    "numpy.cbrt": lambda g, y: g / (3 * y * y),
+    "numpy.exp2": lambda g, y: g * y * math.log(2),
     "reciprocal": lambda g, y: -g * y * y,
     "sqrt": lambda g, y: g / (y + y),
     "tan": lambda g, y: g * (1 + y * y),
@@ -61,7 +67,7 @@ def _tanh_gradient(op: RecordedOp, g: Tensor) -> Any:
     return binary(TANH, g, y) if op.needs[0] else None, g * first * y * -2 if op.needs[1] else None
 
 
-@builtin("ceil floor floor_divide round trunc")
+@builtin("ceil floor floor_divide round trunc numpy.rint numpy.spacing")
 @builtin("sign", complex=Complex.REFUSED)
 def _steps(op: RecordedOp, g: Tensor) -> Any:
     return [op.zeros(position) if needed else None for position, needed in enumerate(op.needs)]
@@ -132,7 +138,7 @@ def _divide(op: RecordedOp, g: Tensor) -> Any:
     return share, -share * (a / b) if op.needs[1] else None
 
 
-@builtin("pow", inputs=True, complex=Complex.HOLOMORPHIC)
+@builtin("pow numpy.float_power", inputs=True, complex=Complex.HOLOMORPHIC)
 def _pow(op: RecordedOp, g: Tensor) -> Any:
     base, power = op.inputs[0].astype(g.dtype, copy=False), _operands(op)[1]
     if not isinstance(power, Tensor):
@@ -154,6 +160,34 @@ def _extreme(op: RecordedOp, g: Tensor) -> Any:
         where(loses(a, b), 0, shared) if op.needs[0] else None,
         where(loses(b, a), 0, shared) if op.needs[1] else None,
     )
+
+
+@builtin("numpy.fmax numpy.fmin", inputs=True, outputs=True, complex=Complex.REFUSED)
+def _extreme_of_numbers(op: RecordedOp, g: Tensor) -> Any:
+    (a, b), (chosen,) = op.inputs, op.outputs
+    shared = where(a == b, g * 0.5, g)
+    return [where(x == chosen, shared, 0) if needed else None for x, needed in zip((a, b), op.needs, strict=True)]
+
+
+@builtin("numpy.fmod", inputs=True)
+def _fmod(op: RecordedOp, g: Tensor) -> Any:
+    a, b = op.inputs
+    return g, -g * xp.trunc(a / b) if op.needs[1] else None
+
+
+@builtin("numpy.heaviside", inputs=True)
+def _heaviside(op: RecordedOp, g: Tensor) -> Any:
+    return op.zeros(0) if op.needs[0] else None, where(op.inputs[0] == 0, g, 0) if op.needs[1] else None
+
+
+@builtin("numpy.ldexp", inputs=1)
+def _ldexp(op: RecordedOp, g: Tensor) -> Any:
+    return call("numpy.ldexp", g, op.inputs[1]), None
+
+
+@builtin("numpy.complex")
+def _complex(op: RecordedOp, g: Tensor) -> Any:
+    return xp.real(g), xp.imag(g)
 
 
 @builtin("remainder", inputs=True)
@@ -189,10 +223,10 @@ def _hypot(op: RecordedOp, g: Tensor) -> Any:
     return [g * (x / radius) if needed else None for x, needed in zip(op.inputs, op.needs, strict=True)]
 
 
-@builtin("logaddexp", inputs=True)
+@builtin("logaddexp numpy.logaddexp2", inputs=True)
 def _logaddexp(op: RecordedOp, g: Tensor) -> Any:
     # From the gap between the inputs. Where they are large, the gap to the output has been rounded away.
-    a, b = op.inputs
+    a, b = op.inputs if op.name == "logaddexp" else [x * math.log(2) for x in op.inputs]
     return (
         g * xp.exp(-xp.logaddexp(b - a, 0)) if op.needs[0] else None,
         g * xp.exp(-xp.logaddexp(a - b, 0)) if op.needs[1] else None,

@@ -38,7 +38,7 @@ def _unpicked(name: str, zeros: Tensor, g: Tensor, operands: Sequence[Tensor], a
     return _scattered(zeros, g, call(name, call("backward.positions", zeros), *operands, **attrs))
 
 
-@builtin("getitem gather take take_along_axis edges tile repeat linalg.diagonal", inputs=1)
+@builtin("getitem gather take take_along_axis edges tile repeat linalg.diagonal numpy.windows", inputs=1)
 def _pick(op: RecordedOp, g: Tensor) -> Any:
     operands = op.inputs[1:]
     return _unpicked(op.name, op.zeros(0), g, operands, op.attrs), *[None] * len(operands)

@@ -13,6 +13,7 @@ from farside.core.device_spec import DeviceSpec
 from farside.core.errors import DeadlineExceededError, FarsideError, InvalidArgumentError, UnavailableError
 from farside.core.traffic import Traffic
 from farside.core.waiting import Deadline, Promise, check_seconds
+from farside.ops.shapes import choice
 from farside.runtime import scopes
 from farside.runtime.context import display
 from farside.runtime.context.executor import executor_for
@@ -217,6 +218,7 @@ def connect(
     placement: str = "silent",
     keep_alive: float = 600,
     heartbeat_timeout: float = 15,
+    downloads: str = "warn",
 ) -> Context:
     """Connect to every worker of a cluster, and make the new context the current one until it is closed.
 
@@ -231,12 +233,14 @@ def connect(
         placement: The policy for inputs on other devices; see `placement_policy`.
         keep_alive: How long a worker keeps this client's tensors after losing touch with it.
         heartbeat_timeout: How long a worker may be silent before it counts as down.
+        downloads: "warn", "allow" or "refuse", for a tensor of over 8 MiB that NumPy or pickle downloads by itself.
     """
     from farside.transport.credentials import default_token
     from farside.transport.grpc.channels import Dialer  # imports gRPC
     from farside.transport.grpc.green import cooperate
 
     check_not_forked()
+    choice(downloads, "downloads", "warn", "allow", "refuse")
     cooperate(Promise)
     server_def = as_server_def(cluster)
     if token is None:
@@ -250,6 +254,7 @@ def connect(
         asynchronous=bool(asynchronous),
         placement=scopes.check_policy(placement),
     )
+    state.downloads = downloads
     try:
         state.membership.update(_members(cluster, server_def), timeout)
         welcomes = [worker.welcome for worker in state.roster.workers]

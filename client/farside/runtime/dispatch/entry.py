@@ -137,10 +137,13 @@ def device_near(handle: Handle, device: DeviceLike | None) -> Device:
     return resolve_device(device, context_of_inputs((handle,)))
 
 
-def peek(op: Op, handle: Handle, attrs: Attrs, timeout: float | None = None) -> Array:
-    """Run an op beside its one input and read the result, whatever the scopes and the executor's state."""
+def peek(handle: Handle, ops: Sequence[tuple[Op, Attrs]], timeout: float | None = None) -> Array:
+    """Run a chain of ops beside a value and read the result, whatever the scopes and the executor's state."""
+    local: Any = handle
     if isinstance(handle, LocalHandle):
-        return run_locally(Call(op, (handle,), attrs), (handle,))[0].read()
+        for op, attrs in ops:
+            (local,) = run_locally(Call(op, (local,), attrs), (local,))
+        return local.read()  # type: ignore[no-any-return]
     scope = Scope()
     if isinstance(handle, RemoteHandle) or handle.device._lays_out:
         handle.wait(timeout)
@@ -149,4 +152,6 @@ def peek(op: Op, handle: Handle, attrs: Attrs, timeout: float | None = None) -> 
         scope.executors = (Executor._of(context_of(member), True),)
     with within(scope):
         alias = copy_to(handle, handle.device)  # explicit, so that the tensor does not keep it
-        return dispatch_call(Call(op, (alias,), attrs))[0].read(timeout)
+        for op, attrs in ops:
+            (alias,) = dispatch_call(Call(op, (alias,), attrs))
+        return alias.read(timeout)

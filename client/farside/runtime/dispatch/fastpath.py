@@ -13,7 +13,7 @@ from __future__ import annotations
 import struct
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import repeat
 from operator import attrgetter, methodcaller
 from operator import call as invoke
@@ -159,33 +159,38 @@ def _learn(epoch: Epoch, key: tuple[Any, ...], operands: tuple[Any, ...]) -> Non
 
 
 def fast_paths(
-    cls: type[T], apply: Callable[..., tuple[Handle, ...]]
+    kinds: Container[type], kind_of: Callable[[Sequence[Any]], type[T]], apply: Callable[..., tuple[Handle, ...]]
 ) -> tuple[Callable[[Op, Any], T], Callable[[Op, Any, Any], T]]:
-    """`unary(op, x)` and `binary(op, a, b)` for a tensor class. Call them straight from a public function."""
+    """`unary(op, x)` and `binary(op, a, b)` for tensors of the classes `kinds`. Call them straight from a public function.
+
+    `kind_of(operands)` gives the class of a result. Operands of two classes go by the slow path.
+    """
     new, get_scope, get_frame = object.__new__, SCOPE.get, sys._getframe
 
     def slow(op: Op, operands: tuple[Any, ...], epoch: Epoch | None = None, key: Any = None) -> T:
-        result = new(cls)
+        result = new(kind_of(operands))
         result._h = apply(op, operands, {})[0]
         if epoch is not None and result._h.epoch is epoch:
             _learn(epoch, key, operands)
         return result
 
     def on_rows(op: Op, a: Any, b: Any) -> T:
-        """The same for tensors that have a part on each of several devices. `b` is `cls` if the op has one input."""
+        """The same for tensors that have a part on each of several devices. `b` is `Operand` if the op has one input."""
+        cls: Any
+        result: T
         x: Any
         y: Any
         key: Any
         words: Any
-        operands = (a,) if b is cls else (a, b)
-        if type(a) is cls and (epochs := (x := a._h).epochs) is not None:
+        operands = (a,) if b is Operand else (a, b)
+        if (cls := type(a)) in kinds and (epochs := (x := a._h).epochs) is not None:
             if type(b) is not cls:
-                key, words = (op, x.device._repeats, x.key, type(b)), (x.ids,) if b is cls else (x.ids, repeat(b))
+                key, words = (op, x.device._repeats, x.key, type(b)), (x.ids,) if b is Operand else (x.ids, repeat(b))
             elif (y := b._h).epochs == epochs and y.device is x.device:
                 key, words = (op, x.device._repeats, x.key, y.key), (x.ids, y.ids)
             else:
                 return slow(op, operands)
-        elif type(b) is cls and type(a) is not cls and (epochs := (x := b._h).epochs) is not None:
+        elif cls not in kinds and (cls := type(b)) in kinds and (epochs := (x := b._h).epochs) is not None:
             key, words = (op, x.device._repeats, type(a), x.key), (repeat(a), x.ids)
         else:
             return slow(op, operands)
@@ -224,15 +229,17 @@ def fast_paths(
                         exhaust(map(invoke, extends, items))  # one C call, which no signal handler can split
                         exhaust(map(_WAKE, filter(_IDLE, workers)))
                         return result
-        result._h = apply(op, operands, {})[0]
+        result = slow(op, operands)
         if key[1] is not None:
             key[1].teach(x.device, key, operands, get_scope())
         return result
 
     def unary(op: Op, a: Any) -> T:
+        cls: Any
+        result: T
         x: Any
-        if type(a) is not cls or (epoch := (x := a._h).epoch) is None:
-            return on_rows(op, a, cls)
+        if (cls := type(a)) not in kinds or (epoch := (x := a._h).epoch) is None:
+            return on_rows(op, a, Operand)
         if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
             return slow(op, (a,))
         key = (op, x.spec._key)
@@ -265,10 +272,12 @@ def fast_paths(
 
     def binary(op: Op, a: Any, b: Any) -> T:
         # `x` and `y` keep the handles alive, and so their releases behind this op, whatever other threads do.
+        cls: Any
+        result: T
         x: Any
         y: Any
         key: Any
-        if type(a) is cls and (epoch := (x := a._h).epoch) is not None:
+        if (cls := type(a)) in kinds and (epoch := (x := a._h).epoch) is not None:
             first = x.id
             if type(b) is not cls:
                 key, second = (op, x.spec._key, type(b)), b
@@ -276,7 +285,7 @@ def fast_paths(
                 key, second = (op, x.spec._key, y.spec._key), y.id  # type: ignore[attr-defined]
             else:
                 return slow(op, (a, b))
-        elif type(b) is cls and type(a) is not cls and (epoch := (y := b._h).epoch) is not None:
+        elif cls not in kinds and (cls := type(b)) in kinds and (epoch := (y := b._h).epoch) is not None:
             key, first, second = (op, type(a), y.spec._key), a, y.id
         else:
             return on_rows(op, a, b)

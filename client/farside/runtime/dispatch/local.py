@@ -105,7 +105,7 @@ def _compute(call: Call, inputs: Sequence[LocalHandle]) -> tuple[Handle, ...]:
     arrays = [handle.array for handle in inputs]
     if call.target is not None:
         check_in_place(call, outputs)
-        if inputs[0].shared or (call.reuse and is_exclusive(arrays)):
+        if inputs[0].shared or (call.reuse and is_exclusive(arrays, ordered=call.op.ordered)):
             return (_write(call, kernel, arrays, inputs[0].shared),)
     results = kernel(_ENVIRONMENT, *arrays) if call.op.stateful else kernel(*arrays)
     results = results if multiple else [results]

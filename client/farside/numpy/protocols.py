@@ -1,0 +1,60 @@
+"""What real NumPy's ufuncs and functions do when they are given our arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from farside.array_api.tensor import Tensor, binary, kind_of, numpy_namespace, wrap
+from farside.numpy.conversion import deliver, downloaded
+from farside.numpy.ufuncs import UFUNCS, is_foreign
+
+_HOMES = {"numpy": "", "numpy.linalg": "linalg", "numpy.fft": "fft", "numpy.lib.stride_tricks": ""}
+
+
+def run_ufunc(real: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    ours = UFUNCS.get(real)
+    if ours and ours._direct is binary and method == "__call__" and not kwargs:
+        if isinstance(inputs[0], np.generic) or type(inputs[0]) is np.ndarray:  # as for an operator of theirs
+            return binary(ours._how, *inputs)  # type: ignore[arg-type]
+    outs = kwargs.get("out", ())
+    if any(map(is_foreign, (*inputs, *outs))):
+        return NotImplemented
+    if ours is None:
+        return _on_the_client(real, method, inputs, kwargs)
+    results = ours._call(inputs, **kwargs) if method == "__call__" else getattr(ours, method)(*inputs, **kwargs)
+    if kind_of((*inputs, *outs, kwargs.get("where"))) is not Tensor or results is None:
+        return results
+
+    def standard(x: Any) -> Any:
+        return x if any(x is out for out in outs) else wrap(x._handle())
+
+    return tuple(map(standard, results)) if isinstance(results, tuple) else standard(results)
+
+
+def _on_the_client(real: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For another library's ufunc, such as one of SciPy's."""
+    given, options = downloaded((inputs, kwargs), f"the ufunc {real.__name__}, which runs only on the client,")
+    results = getattr(real, method)(*given, **options)
+    if method == "at" and isinstance(inputs[0], Tensor):
+        inputs[0][...] = given[0]
+    if "out" not in kwargs:
+        return results
+    pairs = zip(results if isinstance(results, tuple) else (results,), kwargs["out"], strict=True)
+    results = tuple([deliver(result, out) if isinstance(out, Tensor) else result for result, out in pairs])
+    return results if len(results) > 1 else results[0]
+
+
+def run_function(like: Any, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
+        return NotImplemented
+    home, ours = _HOMES.get(function.__module__), None
+    if home is not None:
+        ours = vars(getattr(numpy_namespace(), home) if home else numpy_namespace()).get(function.__name__)
+    if ours is None or ours is function:
+        args, kwargs = downloaded((args, kwargs), f"{function.__module__}.{function.__name__}, which runs only on the client,")
+        return function(*args, **kwargs)
+    if not hasattr(function, "_implementation"):  # It makes an array, and was given this one as `like`.
+        kwargs = {**kwargs, "like": like}
+    return ours(*args, **kwargs)
