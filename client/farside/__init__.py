@@ -79,10 +79,10 @@ _EXPORTS = {
     "array_api.inspection": "__array_namespace_info__",
     "array_api.linear_algebra": "matmul matrix_transpose tensordot vecdot",
     "array_api.manipulation": """
-        broadcast_arrays broadcast_to concat expand_dims flip moveaxis permute_dims repeat reshape roll squeeze stack
-        tile unstack""",
+        broadcast_arrays broadcast_shapes broadcast_to concat expand_dims flip moveaxis permute_dims repeat reshape roll
+        squeeze stack tile unstack""",
     "array_api.searching": "argmax argmin count_nonzero nonzero searchsorted where",
-    "array_api.sets": "unique_all unique_counts unique_inverse unique_values",
+    "array_api.sets": "isin unique_all unique_counts unique_inverse unique_values",
     "array_api.sorting": "argsort sort",
     "array_api.statistical": "cumulative_prod cumulative_sum max mean min prod std sum var",
     "array_api.utility": "all any diff",

@@ -18,7 +18,9 @@ __all__ = [
     "cross",
     "det",
     "diagonal",
+    "eig",
     "eigh",
+    "eigvals",
     "eigvalsh",
     "inv",
     "matmul",
@@ -38,6 +40,11 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
 
 
 class EighResult(NamedTuple):
@@ -89,8 +96,17 @@ def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
     return call("linalg.diagonal", x, offset=offset)
 
 
+def eig(x: TensorLike, /) -> EigResult:
+    """Both results are complex, even where every eigenvalue is real."""
+    return EigResult(*call_many("linalg.eig", x))
+
+
 def eigh(x: TensorLike, /) -> EighResult:
     return EighResult(*call_many("linalg.eigh", x))
+
+
+def eigvals(x: TensorLike, /) -> Tensor:
+    return call("linalg.eigvals", x)
 
 
 def eigvalsh(x: TensorLike, /) -> Tensor:

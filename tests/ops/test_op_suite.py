@@ -100,6 +100,7 @@ def test_every_op_has_a_case():
 
 def test_every_function_of_the_standard_has_a_case():
     tested_elsewhere = ("by_name", "inspection", "from_dlpack", "can_cast", "finfo", "iinfo", "isdtype", "result_type")
+    tested_elsewhere += ("broadcast_shapes",)
     names = {f"{module}.{name}" for module in ("linalg", "fft") for name in getattr(far, module).__all__}
     for module, exported in far._EXPORTS.items():
         if module.startswith("array_api.") and not module.endswith(tested_elsewhere):

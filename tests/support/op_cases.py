@@ -412,6 +412,11 @@ def _(d):
     return d.pick([np.sort(x), wanted], [x, wanted, np.argsort(x)]), {"side": d.pick("left", "right")}
 
 
+@case("isin")
+def _(d):
+    return [d.array(special=True), d.array(special=True)], {"invert": d.flag()}
+
+
 # Linear algebra
 
 
@@ -450,6 +455,16 @@ def _(d):
 @case("linalg.inv linalg.eigh linalg.eigvalsh")
 def _(d):
     return [d.positive_definite()], {}
+
+
+def _as_complex(*arrays):
+    return [x.astype(np.result_type(x, 1j)) for x in arrays]
+
+
+@case("linalg.eig", reference=lambda x: _as_complex(*np.linalg.eig(x)))
+@case("linalg.eigvals", reference=lambda x: _as_complex(np.linalg.eigvals(x)))
+def _(d):
+    return [d.matrices(square=d.int(0, 5) > 0, dtypes=[*LAPACK, "int32"])], {}
 
 
 @case("linalg.cholesky")

@@ -38,6 +38,8 @@ def calls():
             "svdvals",
         ]:
             yield f"linalg.{name}", [square], {}
+        for name in ("eig", "eigvals"):
+            yield f"linalg.{name}", [square[:200, :200]], {}
         yield "linalg.solve", [square, square], {}
         for x in (draw((4000, 40), dtype), draw((40, 4000), dtype)):
             for name in ("pinv", "qr", "svdvals"):

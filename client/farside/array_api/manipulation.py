@@ -9,12 +9,19 @@ import numpy as np
 from farside.array_api.keys import as_integers, on_axis
 from farside.array_api.tensor import Axes, Tensor, TensorLike, call, call_many, known_size, plain, shaped
 from farside.core.errors import InvalidArgumentError
+from farside.core.tensor_spec import TensorSpec
 from farside.ops.indexing import OPERAND
-from farside.ops.shapes import integers, many_axes, one_axis
+from farside.ops.shapes import broadcast, integers, many_axes, one_axis
 
 
 def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
     return call_many("broadcast_arrays", *arrays) if arrays else []
+
+
+def broadcast_shapes(*shapes: int | Sequence[int | None]) -> tuple[int | None, ...]:
+    """The shape that tensors of these shapes broadcast to. A size may be None, which means unknown."""
+    given = [shape if isinstance(shape, tuple) else (shape,) for shape in map(plain, shapes)]
+    return broadcast(*[TensorSpec(shape, bool).shape for shape in given])
 
 
 def broadcast_to(x: TensorLike, /, shape: tuple[int, ...]) -> Tensor:

@@ -22,7 +22,11 @@ from farside.runtime import SCOPE, Device, DeviceLike, Handle, UnsupportedOperan
 TensorLike: TypeAlias = "Tensor | Array | np.generic | complex | list[Any] | tuple[Any, ...]"
 Axes: TypeAlias = int | tuple[int, ...]
 
-_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+# The module that follows each version of the standard.
+_API_VERSIONS = {
+    **dict.fromkeys(("2021.12", "2022.12", "2023.12", "2024.12"), "farside"),
+    "2025.12": "farside.array_api.v2025_12",
+}
 _DLPACK_CPU = (1, 0)
 
 _ABS = OPS["abs"]
@@ -95,9 +99,11 @@ class Tensor(Storage):
         return call("permute_dims", self, axes=(*range(self.ndim - 2), -1, -2))
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
-        if api_version is not None and api_version not in _API_VERSIONS:
+        if api_version is None:
+            return sys.modules["farside"]
+        if not isinstance(api_version, str) or api_version not in _API_VERSIONS:
             raise InvalidArgumentError(f"api_version must be one of {', '.join(_API_VERSIONS)}, not {api_version!r}")
-        return sys.modules["farside"]
+        return importlib.import_module(_API_VERSIONS[api_version])
 
     def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Tensor:
         """The same elements on `device`. Between workers they travel directly."""

@@ -89,6 +89,29 @@ def _eigh_rule(x: TensorSpec, /) -> list[TensorSpec]:
     return [_eigvalsh_rule(x), _inv_rule(x)]
 
 
+def _complex(dtype: DType) -> DType:
+    return np.result_type(dtype, 1j)
+
+
+def _eig_rule(x: TensorSpec, /) -> list[TensorSpec]:
+    square = _inv_rule(x)
+    return [TensorSpec(shape, _complex(square.dtype)) for shape in (square.shape[:-1], square.shape)]
+
+
+def _eigvals_rule(x: TensorSpec, /) -> TensorSpec:
+    return _eig_rule(x)[0]
+
+
+def _eig(x: Array, /) -> list[Array]:
+    """NumPy's results are real if every eigenvalue is, but a dtype must not depend on values."""
+    return [y.astype(_complex(y.dtype), copy=False) for y in np.linalg.eig(x)]
+
+
+def _eigvals(x: Array, /) -> Array:
+    values = np.linalg.eigvals(x)
+    return values.astype(_complex(values.dtype), copy=False)
+
+
 def _solve_rule(x1: TensorSpec, x2: TensorSpec, /) -> TensorSpec:
     stack, size = square_matrices(x1.shape)
     complaint = f"cannot solve a system of shape {x1.shape} for a right-hand side of shape {x2.shape}"
@@ -231,7 +254,9 @@ def svd_scratch(rows: int, columns: int, full_matrices: bool = False) -> int:
 
 _define_lapack("cholesky", _cholesky_rule, np.linalg.cholesky, _one_copy)
 _define_lapack("det", _det_rule, np.linalg.det, _one_copy)
+_define_lapack("eig", _eig_rule, _eig, lambda m, n: 4 * m * n, lambda m, n: 2 * m * (n + 1))
 _define_lapack("eigh", _eigh_rule, np.linalg.eigh, lambda m, n: 3 * m * n)
+_define_lapack("eigvals", _eigvals_rule, _eigvals, _one_copy, lambda m, n: 2 * m + m * n // 8)
 _define_lapack("eigvalsh", _eigvalsh_rule, np.linalg.eigvalsh, _one_copy)
 _define_lapack("inv", _inv_rule, np.linalg.inv, lambda m, n: 2 * m * n)
 _define_lapack("matrix_rank", _matrix_rank_rule, _matrix_rank, _one_copy, lambda m, n: 2 * min(m, n) + 2)

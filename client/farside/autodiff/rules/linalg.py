@@ -100,6 +100,42 @@ def _eigvalsh(op: RecordedOp, g: Tensor) -> Any:
     return _lower(nt(vectors * row(g), vectors))
 
 
+def _adjoint(x: Tensor) -> Tensor:
+    return call("conj", x).mT
+
+
+def _along_unit_vectors(vectors: Tensor, g: Tensor) -> Tensor:
+    """`g` less what LAPACK undoes, when it gives each vector a length of 1 and makes its largest element real."""
+    along = call("sum", call("conj", vectors) * g, axis=-2, keepdims=True)
+    real = call("real", vectors)
+    sizes = where(call("imag", vectors) == 0, abs(real), 0)
+    largest = sizes == call("max", sizes, axis=-2, keepdims=True)
+    pivot = largest & (call("cumulative_sum", largest, axis=-2) == 1)
+    turn = where(pivot, call("imag", along), 0) / where(pivot, real, 1)
+    return g - vectors * call("real", along) - turn * 1j
+
+
+@builtin("linalg.eig", outputs=True)
+def _eig(op: RecordedOp, for_values: Tensor | None, for_vectors: Tensor | None) -> Any:
+    values, vectors = op.outputs
+    adjoint, terms = _adjoint(vectors), []
+    if for_values is not None:
+        terms.append(column(for_values) * adjoint)
+    if for_vectors is not None:
+        inner = adjoint @ _along_unit_vectors(vectors, for_vectors)
+        terms.append((_inverse_gaps(call("conj", values)) * inner) @ adjoint)
+    return _solve(adjoint, sum(terms[1:], terms[0]))
+
+
+@builtin("linalg.eigvals", inputs=True, outputs=True)
+def _eigvals(op: RecordedOp, g: Tensor) -> Any:
+    values, vectors = call_many("linalg.eig", op.inputs[0])
+    # LAPACK takes other steps when it also finds vectors, and a large matrix's values may then come in another order.
+    nearest = call("argmin", abs(column(values) - row(op.outputs[0])), axis=-1)
+    adjoint = _adjoint(vectors)
+    return _solve(adjoint, column(call("take_along_axis", g, nearest, axis=-1)) * adjoint)
+
+
 @builtin("linalg.svdvals", inputs=True, complex=Complex.REFUSED)
 def _svdvals(op: RecordedOp, g: Tensor) -> Any:
     u, _, vh = call_many("linalg.svd", op.inputs[0], full_matrices=False)

@@ -23,7 +23,8 @@ def _by_matrix(task: Task, x: Value, *tolerance: Value) -> list[Value] | None:
     return made and [y if y.size >= x.size else settle(y) for y in made]
 
 
-@rule("linalg.cholesky linalg.det linalg.eigh linalg.eigvalsh linalg.inv linalg.slogdet backward.cofactors")
+@rule("""linalg.cholesky linalg.det linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh linalg.inv linalg.slogdet
+    backward.cofactors""")
 def _square(task: Task, x: Value, /, **_: Any) -> Any:
     if made := _by_matrix(task, x):
         return made

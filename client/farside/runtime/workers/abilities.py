@@ -9,7 +9,9 @@ from farside.ops.table import OPS, Op
 from farside_protos import worker_pb2 as pb
 
 # A worker of the first release does not list what it has. That is every built-in op and dtype but these.
-LATER_OPS = frozenset({"file.claim", *[name for name in OPS if name.startswith("mesh.")]})
+LATER_OPS = frozenset(
+    {"file.claim", "linalg.eig", "linalg.eigvals", *[name for name in OPS if name.startswith("mesh.")]}
+)
 LATER_DTYPES: frozenset[str] = frozenset()
 
 
