@@ -67,8 +67,8 @@ _EXPORTS = {
         arange asarray empty empty_like eye from_dlpack full full_like linspace meshgrid ones ones_like tril triu zeros
         zeros_like""",
     "array_api.data_types": """
-        astype bool can_cast complex64 complex128 finfo float16 float32 float64 iinfo int8 int16 int32 int64 isdtype
-        result_type uint8 uint16 uint32 uint64""",
+        astype bfloat16 bool can_cast complex64 complex128 finfo float16 float32 float64 iinfo int8 int16 int32 int64
+        isdtype result_type uint8 uint16 uint32 uint64""",
     "array_api.elementwise": """
         abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or
         bitwise_right_shift bitwise_xor ceil clip conj copysign cos cosh divide equal exp expm1 floor floor_divide

@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.numpy
-from support.harness import W0
+from support.harness import W0, W1
 
 import farside as far
 from farside import errors
@@ -107,10 +107,26 @@ def entry(dtype="U8", shape=(2,), offsets=(0, 2)):
     return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
 
 
+def test_bfloat16_is_safetensors_bf16_and_no_format_of_numpys_holds_it(data):
+    arrays = {"w": rng.normal(size=(600, 512)).astype(far.bfloat16), "b": np.array(-2.5, far.bfloat16)}
+    far.save("ours", {"w": far.asarray(arrays["w"].T, device=W0).T, "b": far.asarray(arrays["b"], device=W0)})
+    theirs = dict(safetensors.deserialize((data / "ours").read_bytes()))
+    assert {name: (x["dtype"], bytes(x["data"])) for name, x in theirs.items()} == {
+        name: ("BF16", array.tobytes()) for name, array in arrays.items()
+    }
+    for device in (W0, far.Mesh([W0, W1])):
+        assert_same(far.load("ours", device=device), arrays)
+    far.save("parts", {"w": far.asarray(arrays["w"], device=W0), "b": far.asarray(arrays["b"], device=W1)})
+    assert_same(far.load("parts", device=W0), arrays)
+    np.save(data / "w.npy", arrays["w"])
+    with pytest.raises(errors.DTypeError, match=r"bfloat16.*safetensors"):
+        far.load("w.npy", device=W0)
+
+
 def test_a_dtype_that_tensors_lack_is_refused_by_name_unless_it_is_left_out(data):
-    (data / "model").write_bytes(handmade({"w": entry("BF16", (1,)), "x": entry(offsets=(2, 4))}, b"ab\1\2"))
+    (data / "model").write_bytes(handmade({"w": entry("F8_E5M2"), "x": entry(offsets=(2, 4))}, b"ab\1\2"))
     np.savez(data / "text.npz", w=np.array(["a"]), x=[1, 2])
-    for name, dtype in (("model", "BF16"), ("text.npz", "<U1")):
+    for name, dtype in (("model", "F8_E5M2"), ("text.npz", "<U1")):
         for device in (W0, {"x": W0, "w": W0}):
             with pytest.raises(errors.DTypeError, match=f"{name}.*'w' has dtype {dtype}"):
                 far.load(name, device=device)

@@ -4,9 +4,13 @@ import contextlib
 import json
 import sys
 
+import numpy as np
 import pytest
 from support import releases
+from support.harness import W0, W1
 from support.releases import TODAY
+
+import farside as far
 
 TOKEN = "a secret that both versions are given"
 OTHER = {"released": "today", "today": "released"}
@@ -56,6 +60,35 @@ def test_the_scenario(sources, workers, shared_memory, tmp_path, client, first, 
     for worker, start in zip(pair, logged, strict=True):
         log = worker.log.read_text()[start:]
         assert ("through shared memory" in log) == (shared_memory == "1" and sys.platform == "linux"), log
+
+
+@pytest.mark.parametrize("shared_memory", ["1"], indirect=True)
+def test_bfloat16_is_refused_by_name_where_the_release_would_meet_it(sources, workers, tmp_path):
+    old, new = workers["released", 0], workers["today", 0]
+    with far.connect([new.address, old.address], token=TOKEN):
+        x = far.ones(3, dtype=far.bfloat16, device=W0)
+        far.save("half", {"w": x, "count": far.arange(2, device=W0)})
+        for use in (
+            lambda: x.to_device(W1),
+            lambda: far.ones(3, device=W1).astype(far.bfloat16),
+            lambda: far.asarray(np.ones(1 << 20, far.bfloat16), device=W1),
+            lambda: far.load("half", device=W1),
+        ):
+            with pytest.raises(far.errors.UnimplementedError, match=r"task:1 .* the dtype bfloat16; upgrade"):
+                use()
+        assert far.load("half", device={"count": W1})["count"].tolist() == [0, 1]
+    (tmp_path / "load_half.py").write_text(f"""
+import farside as far
+
+with far.connect({new.address!r}, token={TOKEN!r}, device={W0!r}):
+    print(far.load("half", device={{"count": {W0!r}}})["count"].tolist())
+    try:
+        far.load("half")
+    except far.errors.DTypeError as error:
+        print(error)
+""")
+    printed = sources["released"].run("load_half", cwd=tmp_path)
+    assert printed.startswith("[0, 1]") and "'w' has dtype BF16, which no tensor can have" in printed
 
 
 @pytest.mark.parametrize("version", OTHER)

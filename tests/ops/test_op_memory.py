@@ -13,6 +13,7 @@ import pytest
 from support.op_cases import CASES
 from support.op_scaling import large_calls, prepared, small_calls
 
+from farside.core.dtypes import REAL_FLOATING, as_dtype
 from farside.errors import FarsideError
 from farside.ops import blocks
 from farside.ops.environment import buffer_of
@@ -38,14 +39,13 @@ def traced_peak(kernel, inputs):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_kernel_allocates_no_more_than_is_reserved(name, small_buffers):
+def check_allocations(name, calls):
     count = 4 if isinstance(OPS[name].into, np.ufunc) else 8
     size = (
         SIZE // 4 if name.startswith(("linalg.", "fft.")) and OPS[name].workspace else SIZE
     )  # all in double precision
     ran = 0
-    for inputs, attrs in itertools.islice(large_calls(name, size), count):
+    for inputs, attrs in itertools.islice(calls(name, size), count):
         try:
             kernel, reserved, counted_afterwards = prepared(name, inputs, attrs)
             result, peak = traced_peak(kernel, inputs)
@@ -62,6 +62,24 @@ def test_a_kernel_allocates_no_more_than_is_reserved(name, small_buffers):
         assert peak <= reserved + SLACK, f"declare a workspace, or work in blocks: {call}"
         ran += 1
     assert ran
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_kernel_allocates_no_more_than_is_reserved(name, small_buffers):
+    check_allocations(name, large_calls)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if not name.startswith(("linalg.", "backward.cof")) or "norm" in name]
+)
+def test_16_bit_floats_are_widened_within_what_is_reserved(name, dtype, small_buffers):
+    def narrowed(name, size):
+        for inputs, attrs in large_calls(name, size):
+            yield [x.astype(as_dtype(dtype)) if x.dtype in REAL_FLOATING else x for x in inputs], attrs
+
+    check_allocations(name, narrowed)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

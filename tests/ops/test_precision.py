@@ -1,4 +1,4 @@
-"""Sums of float16 are taken in float32, and a worker's results have the dtype that was promised."""
+"""Sums of 16-bit floats are taken in float32, and a worker's results have the dtype that was promised."""
 
 import numpy as np
 import pytest
@@ -20,6 +20,15 @@ def test_float16_sums_are_right_on_a_worker(mode, request):
     with MODES[mode][0](request) as run:
         for name in SUMS:
             check_sum(run, name)
+
+
+@pytest.mark.parametrize(
+    "mode", ["remote", *[pytest.param(mode, marks=pytest.mark.thorough) for mode in ("traced", "mesh_of_3")]]
+)
+def test_bfloat16_sums_are_right(mode, request):
+    with MODES[mode][0](request) as run:
+        for name in SUMS:
+            check_sum(run, name, "bfloat16")
 
 
 @pytest.mark.parametrize("length", [2, 1_000_000])

@@ -109,8 +109,11 @@ SUMS = {
 }
 
 
-def check_sum(run, name):
+def check_sum(run, name, dtype="float16"):
+    """With bfloat16, that takes the place of float16 among the inputs."""
     function, inputs, expected = SUMS[name]
+    dtype = getattr(far, dtype) if any(x.dtype == np.float16 for x in inputs) else far.float16
+    inputs = [x.astype(dtype) if x.dtype == np.float16 else x for x in inputs]
     (result,) = run(lambda *tensors: [function(*tensors)], inputs)
-    assert result.dtype == result.numpy().dtype == (far.float32 if type(expected) is np.float32 else far.float16), name
-    np.testing.assert_allclose(result.numpy().astype(float), expected, rtol=1e-3, err_msg=name)
+    assert result.dtype == result.numpy().dtype == (far.float32 if type(expected) is np.float32 else dtype), name
+    np.testing.assert_allclose(result.numpy().astype(float), expected, rtol=1.024 * far.finfo(dtype).eps, err_msg=name)

@@ -1,19 +1,19 @@
-"""Data types, and the functions on them. The dtypes are NumPy's own objects."""
+"""Data types, and the functions on them. The dtypes are NumPy's dtype objects."""
 
 from __future__ import annotations
 
 import builtins
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from farside.array_api.tensor import Tensor, TensorLike, call
 from farside.core.dtypes import (
+    BFLOAT16,
     BOOLEAN,
     BY_NAME,
     COMPLEX,
-    FLOATING,
     INTEGRAL,
     NUMERIC,
     REAL_FLOATING,
@@ -21,6 +21,8 @@ from farside.core.dtypes import (
     UNSIGNED,
     DType,
     as_dtype,
+    float_info,
+    result_dtype,
 )
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.ops.shapes import choice
@@ -40,6 +42,17 @@ float32 = BY_NAME["float32"]
 float64 = BY_NAME["float64"]
 complex64 = BY_NAME["complex64"]
 complex128 = BY_NAME["complex128"]
+
+if TYPE_CHECKING:
+    bfloat16: DType
+else:
+
+    def __getattr__(name: str) -> DType:
+        """Naming bfloat16 imports ml_dtypes, so it waits until it is asked for."""
+        if name != BFLOAT16:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return BY_NAME[name]
+
 
 _KINDS = {
     "bool": BOOLEAN,
@@ -91,10 +104,7 @@ def can_cast(from_: Any, to: Any, /) -> builtins.bool:
 
 
 def finfo(type: Any, /) -> FloatInfo:
-    dtype = _dtype_of(type)
-    if dtype not in FLOATING:
-        raise DTypeError(f"finfo describes floating-point dtypes, not {dtype}; use iinfo for integers")
-    info = np.finfo(dtype)
+    info = float_info(_dtype_of(type))
     return FloatInfo(
         info.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), info.dtype
     )
@@ -121,4 +131,4 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     if not arrays_and_dtypes:
         raise InvalidArgumentError("result_type needs at least one tensor or dtype")
     weak = (builtins.bool, int, float, complex)
-    return np.result_type(*[item if type(item) in weak else _dtype_of(item) for item in arrays_and_dtypes])
+    return result_dtype(*[item if type(item) in weak else _dtype_of(item) for item in arrays_and_dtypes])

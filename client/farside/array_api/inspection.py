@@ -34,7 +34,7 @@ class Info:
     def dtypes(
         self, *, device: DeviceLike | None = None, kind: str | tuple[str, ...] | None = None
     ) -> dict[str, DType]:
-        """The standard's dtypes, which do not include float16."""
+        """The standard's dtypes, which do not include float16 or bfloat16."""
         if device is not None:
             resolve_device(device)
         return {

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.storage import Storage
+from farside.core.dtypes import BFLOAT16, NAMES, Array
 from farside.ops.table import OPS
 from farside.runtime import Handle, VirtualDevice, peek
 
@@ -25,15 +26,20 @@ def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
             return "{" + (",\n " + " " * len(prefix)).join(shown) + "}"
         options = np.get_printoptions()
         if math.prod([size or 0 for size in tensor._shape()]) <= options["threshold"]:
-            array = tensor._read()
+            array = _printable(tensor._read())
             return np.array2string(array, separator=separator, prefix=prefix) if array.ndim else str(array)
         handle = tensor._handle()
         if handle.trace is not None:  # It has no edges to fetch, and says why.
             return np.array2string(handle.read(), separator=separator, prefix=prefix)
         edges = peek(OPS["edges"], handle, {"count": options["edgeitems"]})
-        return np.array2string(edges, separator=separator, prefix=prefix, threshold=0)
+        return np.array2string(_printable(edges), separator=separator, prefix=prefix, threshold=0)
     except Exception as error:
         return f"<{type(error).__name__}: {error}>"
+
+
+def _printable(array: Array) -> Array:
+    """NumPy would neither align bfloat16 nor apply its print options to it."""
+    return array.astype(np.float32) if NAMES[array.dtype] == BFLOAT16 else array
 
 
 def _components(tensor: Storage) -> Sequence[Handle]:

@@ -8,7 +8,7 @@ from typing import Any
 from farside.array_api.creation import asarray, ones_like
 from farside.array_api.tensor import Tensor, call, unary, wrap
 from farside.autodiff.registry import Complex, RecordedOp
-from farside.core.dtypes import COMPLEX, REAL_FLOATING
+from farside.core.dtypes import COMPLEX, HALF, REAL_FLOATING, DType
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.backward import SUM_ROWS
@@ -53,7 +53,7 @@ def backpropagate(
     outer = SCOPE.get()
     scopes: dict[Device, Scope] = {}
     gradients: dict[int, Tensor] = {}
-    widened: set[int] = set()  # the float16 values whose contributions are being added up in float32
+    widened: dict[int, DType] = {}  # the 16-bit values whose contributions are being added up in float32
 
     def enter(device: Device) -> None:
         SCOPE.set(scopes.get(device) or scopes.setdefault(device, _scope_on(device, outer)))
@@ -61,24 +61,23 @@ def backpropagate(
     def accumulate(number: int, gradient: Tensor) -> None:
         if (earlier := gradients.get(number)) is not None:
             enter(earlier.device)
-            if earlier.dtype.char == "e":
+            if earlier.dtype in HALF:
+                widened[number] = earlier.dtype
                 earlier = earlier.astype("float32")
-                widened.add(number)
             gradient = earlier + gradient
         gradients[number] = gradient
 
     def narrow(numbers: Sequence[int]) -> None:
         for number in numbers:
             if number in widened:
-                widened.remove(number)
                 enter(gradients[number].device)
-                gradients[number] = gradients[number].astype("float16")
+                gradients[number] = gradients[number].astype(widened.pop(number))
 
     def walk() -> None:
         while seeds:
             accumulate(*seeds.pop())
         gradients.pop(0, None)
-        widened.discard(0)
+        widened.pop(0, None)
         while pending:
             op, needs = pending.pop()
             if widened:
@@ -128,7 +127,7 @@ def _differentiate(op: RecordedOp, needs: list[bool], upstream: list[Any]) -> li
         conjugate = True
         upstream = [gradient if gradient is None else call("conj", gradient) for gradient in upstream]
     if entry.sums:
-        upstream = [g.astype("float32") if g is not None and g.dtype.char == "e" else g for g in upstream]
+        upstream = [g.astype("float32") if g is not None and g.dtype in HALF else g for g in upstream]
     op.needs = needs
     results = entry.rule(op, *upstream)
     if not isinstance(results, (tuple, list)):
@@ -177,7 +176,7 @@ def _fitted(op: RecordedOp, position: int, gradient: Any) -> Tensor:
     if spec.nbytes is not None:
         result = _summed_to(result, spec)
     elif not (op.gradient and op.gradient.variables and position in op.gradient.variables(op.attrs)):
-        if result.dtype.char == "e":  # the input may hold a sum that float16 cannot
+        if result.dtype in HALF:  # the input may hold a sum that 16 bits cannot
             result = result.astype(spec.dtype, copy=False)
         result = call("backward.sum_like", result, op.inputs[position])
     if result.dtype in COMPLEX and spec.dtype not in COMPLEX:
@@ -189,7 +188,7 @@ def _summed_to(x: Tensor, spec: TensorSpec) -> Tensor:
     """`x` summed over the axes along which a tensor of a known shape would be broadcast to it."""
     shape = x.shape
     extra = len(shape) - spec.ndim
-    wide: dict[str, Any] = {"dtype": "float32"} if x.dtype.char == "e" else {}
+    wide: dict[str, Any] = {"dtype": "float32"} if x.dtype in HALF else {}
     if stretched := [axis for axis, size in enumerate(spec.shape, extra) if size == 1 and shape[axis] != 1]:
         x = call("sum", x, axis=tuple(stretched), keepdims=True, **wide)
     if extra == 1 and len(shape) == 2 and not wide:

@@ -36,7 +36,7 @@ class Gradient:
     complex: Complex = Complex.COVERED
     # The positions of the inputs that are variables whose values the op reads, given its attributes.
     variables: Callable[[Attrs], Iterable[int]] | None = None
-    # The rule works with sums or counts that float16 may not hold, so it is given such gradients as float32.
+    # The rule works with sums or counts that 16 bits may not hold, so it is given such gradients as float32.
     sums: bool = False
 
 

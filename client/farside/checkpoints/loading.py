@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from farside.array_api.tensor import wrap
 from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device
-from farside.core.dtypes import named_dtype
+from farside.core.dtypes import BFLOAT16, named_dtype
 from farside.core.errors import (
     DataLossError,
     DTypeError,
@@ -20,7 +20,7 @@ from farside.core.errors import (
 )
 from farside.core.tensor_spec import TensorSpec
 from farside.core.waiting import bounded
-from farside.ops.files import kernels
+from farside.ops.files import kernels, safetensors_format
 from farside.ops.mesh.layouts import JOIN
 from farside.runtime import (
     SCOPE,
@@ -100,9 +100,7 @@ class _Loader:
 
     def _attempt(self, targets: dict[str, Device] | None) -> dict[str, _Read]:
         found = self.found
-        for name, reason in found["refused"].items():
-            if targets is None or name in targets:
-                raise DTypeError(f"cannot load {self._shown}: {reason}, or name only the others in device={{...}}")
+        self._check_dtypes(found, self._reader, targets)
         if targets is None:
             targets = dict.fromkeys(found["names"], self._home)
         elif absent := targets.keys() - set(found["names"]):
@@ -119,6 +117,13 @@ class _Loader:
             raise DataLossError(f"cannot load {self._shown}: it is corrupt, since no part holds {min(lost)!r}")
         return {name: handles[name] for name in targets}
 
+    def _check_dtypes(self, found: Any, holder: Device, targets: dict[str, Device] | None) -> None:
+        for name, reason in found["refused"].items():
+            if name not in found["tensors"] and (targets is None or name in targets):
+                if reason == safetensors_format.refusal(name, "BF16") and isinstance(holder, RemoteDevice):
+                    holder._check_able((), [named_dtype(BFLOAT16)])
+                raise DTypeError(f"cannot load {self._shown}: {reason}, or name only the others in device={{...}}")
+
     def _read(self, targets: dict[str, Device]) -> dict[str, _Read]:
         calls = []
         if not self.found["parts"]:
@@ -127,7 +132,9 @@ class _Loader:
             if not kernels.is_part_name(part):
                 raise DataLossError(f"cannot load {self._shown}: it is corrupt, since it names a part {part!r:.200}")
             path = encode_path(f"{self.found['folder']}/{part}")
-            calls += self._reads(path, *self._find(path, task), targets)
+            description, holder = self._find(path, task)
+            self._check_dtypes(description, holder, targets)
+            calls += self._reads(path, description, holder, targets)
         found: dict[str, _Read] = {}
         for call, outputs in zip(calls, self._file_ops.run(calls), strict=True):
             for n, ((name, _, _), handle) in enumerate(zip(call.attrs["tensors"], outputs, strict=True)):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import BOOLEAN, FLOATING, Array, DType
+from farside.core.dtypes import BOOLEAN, FLOATING, HALF, Array, DType
 from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.blocks import blockwise, by_element, fold, quick_if_small
@@ -39,7 +39,7 @@ def _may_repeat(operands: Sequence[Array | TensorSpec]) -> bool:
 
 
 def _rows_bytes(x: Array | TensorSpec, operands: Sequence[Array | TensorSpec], index: Any) -> float:
-    """What it takes to find the rows that an index names, and to hold them in both float16 and float32."""
+    """What it takes to find the rows that an index names, and to hold them in both 16 and 32 bits."""
     return elements(operands[0]) * (64 + 6 * elements(x, range(1, x.ndim))) if index == ROW else math.inf
 
 
@@ -48,7 +48,7 @@ def _add_at_in_place(x: Array, values: Array, /, *operands: Array, index: tuple[
     # Every index is checked before anything is written.
     if not _may_repeat(operands):
         x[key] += values
-    elif x.dtype.char != "e":
+    elif x.dtype not in HALF:
         # Left to broadcast the values for a vector, NumPy 2.4 reads past their end.
         if x.ndim == 1 and values.ndim and (index != ROW or values.shape != operands[0].shape):
             values = np.broadcast_to(values, np.broadcast_to(False, x.shape)[key].shape)
@@ -67,7 +67,7 @@ def _add_at_workspace(x: TensorSpec, values: TensorSpec, /, *operands: TensorSpe
     needed = mask_bytes(x, operands, index)
     if not _may_repeat(operands):  # What a mask selects is copied, and may be everything.
         return needed + (x.nbytes or 0) * any(operand.dtype in BOOLEAN for operand in operands)
-    if x.dtype == np.float16:
+    if x.dtype in HALF:
         needed += int(min(_rows_bytes(x, operands, index), 4 * elements(x))) + 4 * elements(values)
     return needed + sum(map(elements, operands)) * (x.ndim == 1)
 
@@ -96,7 +96,7 @@ def _sum_like(x: Array, like: Array, /) -> Any:
         return x
     extra = x.ndim - like.ndim
     axes = tuple([axis for axis in range(x.ndim) if axis < extra or like.shape[axis - extra] == 1])
-    total = fold(np.asarray, [x], axes, False, x.dtype) if x.dtype.char == "e" else x.sum(axes, x.dtype)
+    total = fold(np.asarray, [x], axes, False, x.dtype) if x.dtype in HALF else x.sum(axes, x.dtype)
     return total.reshape(like.shape)
 
 
@@ -141,7 +141,7 @@ def _sum_rows_rule(x: TensorSpec, /) -> TensorSpec:
 def _sum_rows(x: Array, /, out: Any = None) -> Any:
     """The gradient of a bias. For short rows, BLAS is several times faster than NumPy's sum."""
     if len(x) > _MOST_ONES or x.dtype.char not in "fd" or not x.flags.forc:  # BLAS would need a copy
-        if x.dtype.char == "e":
+        if x.dtype in HALF:
             total = fold(np.asarray, [x], (0,), False, x.dtype)
             return total if out is None else np.copyto(out, total)
         return np.add.reduce(x, 0, None, out)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from farside.core.dtypes import Array, DType
+from farside.core.dtypes import HALF, Array, DType, widened
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.shapes import elements, reduced
 from farside.ops.table import Kernel
@@ -23,11 +23,6 @@ ELEMENTS = 1 << 20
 Labels: TypeAlias = Sequence[int | None]
 
 
-def widened(dtype: DType) -> DType:
-    """The dtype to take a sum in. In float16 one of ones would stall at 2,048, and overflow at 65,504."""
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
-
-
 def fits(*arrays: Array | TensorSpec) -> bool:
     return sum(map(elements, arrays)) <= ELEMENTS
 
@@ -36,7 +31,7 @@ def quick_if_small(quick: Kernel, general: Kernel) -> Callable[..., Kernel]:
     """An op's `specialize`, which chooses `quick` for inputs that need neither blocks nor wider sums."""
 
     def specialize(*specs: TensorSpec, **attrs: Any) -> Kernel:
-        kernel = quick if fits(*specs) and all(spec.dtype != np.float16 for spec in specs) else general
+        kernel = quick if fits(*specs) and all(spec.dtype not in HALF for spec in specs) else general
         return functools.partial(kernel, **attrs) if attrs else kernel
 
     return specialize

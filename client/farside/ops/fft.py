@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX, Array
+from farside.core.dtypes import COMPLEX, HALF, Array, float_info
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.ops.shapes import choice, conversion_bytes, elements, integer, integers, many_axes
@@ -46,7 +46,7 @@ def _transformed(name: str, x: TensorSpec, s: Any, axes: Any, norm: Any) -> Tens
     sizes = dict(zip(places, lengths, strict=True))
     dtype = np.result_type(x.dtype, 1j)
     shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
-    return TensorSpec(shape, np.finfo(dtype).dtype if name in TO_REAL else dtype)
+    return TensorSpec(shape, float_info(dtype).dtype if name in TO_REAL else dtype)
 
 
 def _pocketfft_bytes(length: int, real: bool, several: bool) -> int:
@@ -70,7 +70,7 @@ def _workspace(name: str, x: TensorSpec, s: Any, axes: Any) -> int:
         result = _transformed(step, x, length, place, None)
         source = np.dtype(np.float64 if step in FROM_REAL else np.complex128)
         converted = conversion_bytes(x, source) + conversion_bytes(result, np.result_type(result.dtype, np.float64))
-        conjugated = (x.nbytes or 0) * (step == "hfft") + 4 * elements(x) * (x.dtype == np.float16)
+        conjugated = (x.nbytes or 0) * (step == "hfft") + 4 * elements(x) * (x.dtype in HALF)
         lanes = _pocketfft_bytes(length or 1, step in FROM_REAL + TO_REAL, elements(x) > elements(x, [place]))
         peak = max(peak, held + (result.nbytes or 0) + converted + conjugated + lanes)
         x, held = result, result.nbytes or 0
@@ -79,7 +79,7 @@ def _workspace(name: str, x: TensorSpec, s: Any, axes: Any) -> int:
 
 def _widened(x: Array) -> Array:
     """NumPy gives float16 for some transforms of float16 and float32 for others."""
-    return x.astype(np.float32) if x.dtype == np.float16 else x
+    return x.astype(np.float32) if x.dtype in HALF else x
 
 
 def _define_1d(name: str) -> None:

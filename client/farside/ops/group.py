@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import BOOLEAN, COMPLEX, EXACT, Array, DType, as_dtype
+from farside.core.dtypes import BOOLEAN, COMPLEX, EXACT, HALF, Array, DType, as_dtype, widened
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.core.wire.protocol import MAX_INLINE_VALUE_BYTES
@@ -107,7 +107,7 @@ def reduction_dtypes(dtype: DType, reduction: Any) -> tuple[DType, DType]:
         dtype = as_dtype("float64")
     elif reduction in ("sum", "prod") and dtype in BOOLEAN:
         dtype = INDEX
-    return as_dtype("float32") if dtype == np.float16 else dtype, dtype
+    return widened(dtype), dtype
 
 
 def combine(values: Sequence[Array], reduction: str, out: Array) -> Array:
@@ -126,8 +126,8 @@ def combine(values: Sequence[Array], reduction: str, out: Array) -> Array:
 
 
 def wider_total(spec: TensorSpec) -> int:
-    """The bytes of the float32 total in which `combine` works out a float16 result."""
-    return 2 * (spec.nbytes or 0) * (spec.dtype == np.float16)
+    """The bytes of the float32 total in which `combine` works out a 16-bit result."""
+    return 2 * (spec.nbytes or 0) * (spec.dtype in HALF)
 
 
 def split(x: Array, axis: int, sizes: Sequence[int]) -> list[Array]:

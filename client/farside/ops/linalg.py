@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX, FLOATING, REAL_FLOATING, Array, DType
+from farside.core.dtypes import COMPLEX, FLOATING, HALF, REAL_FLOATING, Array, DType, float_info, widened
 from farside.core.errors import DTypeError, InvalidArgumentError, SingularMatrixError
 from farside.core.tensor_spec import Shape, TensorSpec
-from farside.ops.blocks import every, fold, quick_if_small, widened
+from farside.ops.blocks import every, fold, quick_if_small
 from farside.ops.shapes import (
     INDEX,
     broadcast,
@@ -53,13 +53,13 @@ def _inexact(x: TensorSpec | Array) -> DType:
 
 
 def _lapack(x: TensorSpec) -> DType:
-    if x.dtype == np.float16:
-        raise DTypeError("linear algebra is not available in float16; convert to float32 first")
+    if x.dtype in HALF:
+        raise DTypeError(f"linear algebra is not available in {x.dtype}; convert to float32 first")
     return _inexact(x)
 
 
 def _real(dtype: DType) -> DType:
-    return np.dtype(np.finfo(dtype).dtype)
+    return np.dtype(float_info(dtype).dtype)
 
 
 def _inv_rule(x: TensorSpec, /) -> TensorSpec:
@@ -203,9 +203,9 @@ def _vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: 
 
 
 def _norm_in_blocks(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
-    if not x.size:
-        return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
     axes, dtype = many_axes(axis, x.ndim), _inexact(x)
+    if not x.size:
+        return np.asarray(_vector_norm(x, axis=axis, keepdims=keepdims, ord=ord), _real(dtype))
     combine = {np.inf: np.maximum, -np.inf: np.minimum}.get(ord, np.add)
     power = ord if ord and combine is np.add else 1
 

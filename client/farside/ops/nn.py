@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX, REAL_FLOATING, REAL_NUMERIC, Array
+from farside.core.dtypes import COMPLEX, HALF, REAL_FLOATING, REAL_NUMERIC, Array, widened
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape, TensorSpec
-from farside.ops.blocks import fold, widened
+from farside.ops.blocks import fold
 from farside.ops.shapes import check_integral, conversion_bytes, elements, flag, number, one_axis, replaced, same_size
 from farside.ops.table import define
 
@@ -42,9 +42,9 @@ def _softmax_rule(x: TensorSpec, /, *, axis: Any = -1) -> TensorSpec:
 
 
 def _shifted(x: Array, axis: int) -> Any:
-    """`x` less its largest element, whose exponential cannot overflow. In float16 the sum of them could."""
+    """`x` less its largest element, whose exponential cannot overflow. Their sum needs more than 16 bits."""
     largest = np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
-    return x - (largest.astype(np.float32) if x.dtype.char == "e" else largest)
+    return x - (largest.astype(np.float32) if x.dtype in HALF else largest)
 
 
 def _softmax(x: Array, /, *, axis: int = -1) -> Any:

@@ -1,7 +1,7 @@
 """Products of matrices and tensors.
 
 NumPy converts a whole operand that has another dtype than the result, and copies one whose layout BLAS cannot read.
-Large ones like that are multiplied in blocks.
+Large ones like that are multiplied in blocks. BLAS has no 16-bit floats, so those are always converted to float32.
 
 A long and thin matrix is multiplied a fixed number of rows at a time. So a worker can do the same while those rows are
 in the cache for other ops, and get the same bits.
@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import HALF, Array, DType, widened
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops import blocks
-from farside.ops.blocks import Labels, blockwise, quick_if_small, trailing, widened
+from farside.ops.blocks import Labels, blockwise, trailing
 from farside.ops.linalg import matrices
 from farside.ops.shapes import broadcast, elements, integer, integers, many_axes, one_axis, reduced, replaced, same_size
 from farside.ops.table import Kernel, Op, Rule, define
@@ -72,6 +72,16 @@ def _in_blocks(kernel: Kernel, inputs: Sequence[tuple[Array, Labels]], result: T
     return blockwise(lambda x1, x2: kernel(x1.astype(dtype), x2.astype(dtype)), inputs, result)
 
 
+def _widening(kernel: Kernel, dtype: DType) -> Kernel:
+    """For a 16-bit product whose operands and result together fit in a block."""
+    wide = widened(dtype)
+    return lambda x1, x2: kernel(x1.astype(wide), x2.astype(wide)).astype(dtype)
+
+
+def _either_is_half(x1: Array | TensorSpec, x2: Array | TensorSpec) -> bool:
+    return x1.dtype in HALF or x2.dtype in HALF
+
+
 def suits_blas(x: Array) -> bool:
     """Whether each matrix has rows, or columns, that are contiguous and follow one another."""
     if x.ndim == 1 or 1 in x.shape[-2:]:
@@ -101,7 +111,8 @@ def _by_panels(x1: Array, x2: Array, axis: int) -> Array:
 def _matmul(x1: Array, x2: Array, /) -> Any:
     if (axis := long_axis(x1, x2)) is not None and suits_blas(x1) and suits_blas(x2):
         return _by_panels(x1, x2, axis)
-    if blocks.fits(x1, x2) or (x1.dtype == x2.dtype and suits_blas(x1) and suits_blas(x2)):
+    readable = blocks.fits(x1, x2) or (x1.dtype == x2.dtype and suits_blas(x1) and suits_blas(x2))
+    if readable and not _either_is_half(x1, x2):
         return np.matmul(x1, x2)
     result = _matmul_rule(*_specs(x1, x2))
     stack, inner = max(x1.ndim, x2.ndim, 2) - 2, result.ndim
@@ -113,6 +124,9 @@ def _matmul(x1: Array, x2: Array, /) -> Any:
 def _matmul_into(x1: Array, x2: Array, /, out: Array) -> Any:
     if x1.size + x2.size > blocks.ELEMENTS:
         return np.copyto(out, _matmul(x1, x2))
+    if out.itemsize == 2 and out.dtype in HALF:
+        small = x1.size + x2.size + out.size <= blocks.ELEMENTS
+        return np.copyto(out, (_widening(np.matmul, out.dtype) if small else _matmul)(x1, x2))
     # `dot` starts a microsecond sooner. But it takes a single element for a scale, and scales NaN by zero to zero.
     return x1.dot(x2, out) if x1.ndim == x2.ndim == 2 and len(x2) > 1 else np.matmul(x1, x2, out)
 
@@ -135,7 +149,7 @@ def _tensordot(x1: Array, x2: Array, /, *, axes: Any = 2) -> Any:
 
 def _vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Any:
     x1, x2 = np.moveaxis(x1, axis, -1), np.moveaxis(x2, axis, -1)
-    if x1.dtype == x2.dtype:
+    if x1.dtype == x2.dtype and x1.dtype not in HALF:
         return np.vecdot(x1, x2)
     result = _vecdot_rule(*_specs(x1, x2))
     return _in_blocks(np.vecdot, [(x, trailing(x.ndim, result.ndim + 1)) for x in (x1, x2)], result)
@@ -147,7 +161,16 @@ def _transposed(x: TensorSpec) -> TensorSpec:
 
 
 def _define(name: str, rule: Rule, quick: Kernel, general: Kernel, into: Kernel | None = None) -> Op:
-    return define(name, rule, general, specialize=quick_if_small(quick, general), into=into)
+    def specialize(x1: TensorSpec, x2: TensorSpec, /, **attrs: Any) -> Kernel:
+        small = blocks.fits(x1, x2)
+        if _either_is_half(x1, x2):
+            result: Any = rule(x1, x2, **attrs)
+            if result.dtype in HALF and (small := blocks.fits(x1, x2, result)):
+                return _widening(functools.partial(quick, **attrs), result.dtype)
+        kernel = quick if small else general
+        return functools.partial(kernel, **attrs) if attrs else kernel
+
+    return define(name, rule, general, specialize=specialize, into=into)
 
 
 _define("matmul", _matmul_rule, np.matmul, _matmul, _matmul_into)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX, EXACT, FLOATING, UNSIGNED, Array, DType, as_dtype
+from farside.core.dtypes import COMPLEX, EXACT, FLOATING, HALF, UNSIGNED, Array, DType, as_dtype, float_info, widened
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.blocks import blockwise, fits, fold, quick_if_small, widened
+from farside.ops.blocks import blockwise, fits, fold, quick_if_small
 from farside.ops.shapes import (
     INDEX,
     check_keeps_imaginary,
@@ -67,9 +67,9 @@ def _total(ufunc: np.ufunc) -> Kernel:
     return kernel
 
 
-def _unless_float16(quick: Kernel, general: Kernel) -> Callable[..., Kernel]:
+def _unless_half(quick: Kernel, general: Kernel) -> Callable[..., Kernel]:
     def specialize(x: TensorSpec, /, **attrs: Any) -> Kernel:
-        kernel = general if _total_dtype(x, attrs.get("dtype")) == np.float16 else quick
+        kernel = general if _total_dtype(x, attrs.get("dtype")) in HALF else quick
         return functools.partial(kernel, **attrs) if attrs else kernel
 
     return specialize
@@ -109,7 +109,7 @@ def _spread_rule(x: TensorSpec, /, *, axis: Any = None, correction: Any = 0.0, k
     if not math.isfinite(number(correction, "correction")):
         raise InvalidArgumentError(f"correction must be finite, not {correction}")
     mean = _mean_rule(x, axis=axis, keepdims=keepdims)
-    return TensorSpec(mean.shape, np.finfo(mean.dtype).dtype)
+    return TensorSpec(mean.shape, float_info(mean.dtype).dtype)
 
 
 def _undefined(spec: Any) -> Array:
@@ -124,7 +124,7 @@ def _mean(x: Array, /, *, axis: Any = None, keepdims: Any = False) -> Any:
         total = np.add.reduce(x, axis, keepdims=keepdims)
         total /= x.size // total.size
         return total
-    if x.dtype.char == "e":
+    if x.dtype in HALF:
         axes = many_axes(axis, x.ndim)
         return fold(np.asarray, [x], axes, keepdims, x.dtype, finish=lambda total: total / elements(x, axes))
     return x.mean(axis, keepdims=keepdims)
@@ -139,7 +139,7 @@ def _variance(x: Array, axis: Any, *, ddof: float, keepdims: bool, then: Kernel 
     axes, dtype = many_axes(axis, x.ndim), _mean_rule(TensorSpec(x.shape, x.dtype)).dtype
     count = elements(x, axes)
     mean = fold(np.asarray, [x], axes, True, widened(dtype), finish=lambda total: total / count)
-    real = np.finfo(dtype).dtype
+    real = float_info(dtype).dtype
     return fold(squared_distance, [x, mean], axes, keepdims, real, finish=lambda total: then(total / (count - ddof)))
 
 
@@ -186,13 +186,13 @@ def _cumulative_workspace(x: TensorSpec, /, **attrs: Any) -> int:
 
 for _name, _ufunc, _running in (("sum", np.add, np.cumulative_sum), ("prod", np.multiply, np.cumulative_prod)):
     _kernel = _total(_ufunc)
-    define(_name, _total_rule, _kernel, specialize=_unless_float16(_reduction(_ufunc), _kernel), reduces=True)
+    define(_name, _total_rule, _kernel, specialize=_unless_half(_reduction(_ufunc), _kernel), reduces=True)
     _kernel = _cumulative(_running)
     define(
         f"cumulative_{_name}",
         _cumulative_rule,
         _kernel,
-        specialize=_unless_float16(_running, _kernel),
+        specialize=_unless_half(_running, _kernel),
         workspace=_cumulative_workspace,
     )
 for _name in ("argmax", "argmin"):

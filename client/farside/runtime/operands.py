@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import BY_NAME, INTEGRAL, Array, DType, as_dtype
+from farside.core.dtypes import BY_NAME, INTEGRAL, Array, DType, as_dtype, result_dtype
 from farside.core.errors import DTypeError, IntegerOverflowError, translate
 from farside.ops.table import Op, Scalars
 from farside.runtime.handles import Handle, LocalHandle, Operand
@@ -41,7 +41,7 @@ def scalar_dtype(op: Op, position: int, kinds: tuple[DType | type, ...]) -> DTyp
     if op.scalars is Scalars.OWN or (op.promoted and position not in range(len(kinds))[op.promoted]):
         return _OWN_DTYPES[kind]
     promoted = kinds[op.promoted] if op.promoted else kinds
-    return np.result_type(*[other() if isinstance(other, type) else other for other in promoted])
+    return result_dtype(*[other() if isinstance(other, type) else other for other in promoted])
 
 
 def _scalar_array(op: Op, value: Any, dtype: DType) -> Array:

@@ -32,7 +32,8 @@ class Buffers:
         nbytes = -(-math.prod(shape) * dtype.itemsize // _GRAIN) * _GRAIN
         if not _LEAST_BYTES <= nbytes <= self._most:
             return np.empty(shape, dtype)
-        return np.asarray(Borrowed(self._take(nbytes), shape, dtype, self._keep))
+        array = np.asarray(Borrowed(self._take(nbytes), shape, dtype, self._keep))
+        return array if array.dtype == dtype else array.view(dtype)  # The array interface has no code for bfloat16.
 
     def _take(self, nbytes: int) -> Array:
         for position, (_, memory) in reversed(list(enumerate(list(self._idle)))):  # the latest is likeliest cached

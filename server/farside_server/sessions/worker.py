@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 import farside
 from farside.core.device_spec import DeviceSpec
-from farside.core.dtypes import BY_NAME
+from farside.core.dtypes import ALL_NAMES
 from farside.core.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -165,7 +165,7 @@ class Worker:
             allow_soft_placement=config.allow_soft_placement,
             operation_timeout=config.operation_timeout,
             memory_limit=config.memory_limit,
-            abilities=pb.Abilities(ops=[name for name, op in OPS.items() if not op.version], dtypes=BY_NAME),
+            abilities=pb.Abilities(ops=[name for name, op in OPS.items() if not op.version], dtypes=ALL_NAMES),
         )
 
     def detach(self, stream: Stream) -> None:

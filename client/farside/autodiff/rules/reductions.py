@@ -12,6 +12,7 @@ from farside.array_api.tensor import Tensor, call, known_size
 from farside.autodiff.registry import Complex, RecordedOp, builtin
 from farside.autodiff.rules.elementwise import direction, nonzero_or_one
 from farside.autodiff.rules.manipulation import broadcast_as_input, reshaped_as_input, sliced
+from farside.core.dtypes import HALF
 from farside.ops.shapes import many_axes, product
 
 
@@ -36,7 +37,7 @@ def count(op: RecordedOp, axes: tuple[int, ...]) -> Any:
 
 
 def _share(x: Tensor, among: int | Tensor) -> Tensor:
-    if x.dtype == "float16":  # which cannot hold a count above 65504
+    if x.dtype in HALF:  # which cannot hold a large count
         return (x.astype("float32") / among).astype(x.dtype)
     return x / among
 
@@ -55,7 +56,7 @@ def _mean(op: RecordedOp, g: Tensor) -> Any:
 def _spread(op: RecordedOp, g: Tensor) -> Any:
     (x,), axes = op.inputs, _axes(op)
     g = g * 2 if op.name == "var" else g / nonzero_or_one(op.outputs[0])
-    x = x.astype(g.dtype) if x.dtype == "float16" else x
+    x = x.astype(g.dtype) if x.dtype in HALF else x
     centred = x - call("mean", x, axis=axes, keepdims=True)
     return _share(_aligned(op, g), count(op, axes) - op.attrs.get("correction", 0)) * centred
 

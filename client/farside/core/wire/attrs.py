@@ -39,7 +39,7 @@ def _key(value: Any) -> Any:
     if kind is bool or kind is float or kind is complex:
         return (kind, repr(value))
     if isinstance(value, np.dtype):
-        return (np.dtype, value.str)
+        return (np.dtype, value)
     return _key(_plain(value))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX, INTEGRAL, Array
+from farside.core.dtypes import COMPLEX, HALF, INTEGRAL, Array
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.indexing import checked_key
 from farside.ops.mesh.moves import PATCHED
@@ -95,7 +95,7 @@ def may_wait(op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequenc
     if op.reduces:  # NumPy adds up each lane of the last axis by itself, in the same order wherever it lies.
         last = specs[0].ndim - 1
         return (
-            last > 0 and attrs.get("axis") in (-1, last) and attrs.get("dtype") is None and specs[0].dtype.char != "e"
+            last > 0 and attrs.get("axis") in (-1, last) and attrs.get("dtype") is None and specs[0].dtype not in HALF
         )
     return op is _SETITEM or (
         op.elementwise and op.allocates and not (op.name == "pow" and outputs[0].dtype in INTEGRAL)

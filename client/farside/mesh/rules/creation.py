@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX, INTEGRAL
+from farside.core.dtypes import COMPLEX, INTEGRAL, widened
 from farside.core.tensor_spec import TensorSpec
 from farside.mesh.alignment import broadcasting, choose, follow
 from farside.mesh.layout import Layout, runs_of
 from farside.mesh.moves import replicate
 from farside.mesh.planner import Gathers, Planner, Task, Value, rule
-from farside.ops.blocks import widened
 from farside.ops.mesh.draws import DRAW
 from farside.ops.shapes import diagonal_offset, replaced
 

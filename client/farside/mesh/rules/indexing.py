@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from farside.array_api.keys import on_axis
+from farside.core.dtypes import widened
 from farside.core.tensor_spec import TensorSpec
 from farside.mesh.alignment import broadcasting, by_labels, choose, follow, lanes, moved, seen_from
 from farside.mesh.index import Index
 from farside.mesh.layout import REPLICATED, Layout
 from farside.mesh.moves import edges, one_each, replicate, resplit, settle, total
 from farside.mesh.planner import Task, Value, rule
-from farside.ops.blocks import trailing, widened
+from farside.ops.blocks import trailing
 from farside.ops.indexing import ELLIPSIS, OPERAND, ROW
 from farside.ops.mesh.moves import PATCHED
 from farside.ops.mesh.positions import PUT, PUT_OWN, TAKE

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
+from farside.core.dtypes import float_info
 from farside.mesh.alignment import by_labels, sliced
 from farside.mesh.layout import overlap, runs_of
 from farside.mesh.moves import fetch, replicate, resplit, settle
@@ -83,7 +82,7 @@ def _factorise(task: Task, x: Value, /, *tolerance: Value, mode: str = "reduced"
     top = replicate(sliced(x, 0, 0, columns)).astype(triangles.dtype)
     stack = planner.local("concat", [top, replicate(triangles)], {"axis": 0}, None)
     if name in ("pinv", "matrix_rank") and not tolerance:  # The default depends on the shape.
-        tolerance = (planner.constant(rows * float(np.finfo(stack.dtype).eps)),)
+        tolerance = (planner.constant(rows * float(float_info(stack.dtype).eps)),)
     results = task.local([stack.op("permute_dims", axes=(1, 0)) if wide else stack, *tolerance], None)
     if with_q:
         place = -1 if wide else 0

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from farside.core.dtypes import widened
 from farside.mesh.alignment import by_labels, by_lanes
 from farside.mesh.planner import Task, Value, rule
-from farside.ops.blocks import widened
 from farside.ops.shapes import one_axis
 
 

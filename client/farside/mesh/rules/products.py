@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.keys import on_axis
+from farside.core.dtypes import HALF
 from farside.mesh.alignment import follow, seen_from
 from farside.mesh.layout import LONG, Layout, is_lopsided
 from farside.mesh.moves import cut, fetch, replicate, settle, total
@@ -73,7 +74,7 @@ def contract(task: Task, inputs: Sequence[Value], labels: Sequence[list[int]]) -
     wanted = [seen_from(x, own, layout) for x, own in pairs]
     divided = [x.axis is not None and x.shape[x.axis] > 1 for x in inputs]
     passing = [n for n, x in enumerate(inputs) if wanted[n].axis is None and divided[n] and x.nbytes > room]
-    if result.dtype == np.float16 and (layout.axis >= result.ndim or passing):
+    if result.dtype in HALF and (layout.axis >= result.ndim or passing):
         a, b = (x.astype(np.float32) for x in inputs)
         return a.op(task.op.name, b, **task.attrs).astype(result.dtype)
     if layout.axis >= result.ndim:

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX, EXACT
+from farside.core.dtypes import COMPLEX, EXACT, widened
 from farside.mesh.alignment import moved
 from farside.mesh.moves import combine, cut, fetch, one_each, replicate, settle, total
 from farside.mesh.planner import Rule, Task, Value, rule
-from farside.ops.blocks import widened
 from farside.ops.mesh.partials import DEVIATION
 from farside.ops.shapes import elements, many_axes, one_axis
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from farside.core.dtypes import NAMES, Array
+from farside.core.dtypes import BFLOAT16, NAMES, Array
 from farside.core.errors import (
     DTypeError,
     FailedPreconditionError,
@@ -128,14 +128,17 @@ def describe(env: Environment, *, path: bytes) -> dict[str, Any]:
 def _describe(store: Store, parts: Parts) -> dict[str, Any]:
     with store.read(parts) as file:
         contents, folder = formats.parse(file), _parts_folder(store, parts)
+    tensors = {name: (entry.spec.shape, NAMES[entry.spec.dtype]) for name, entry in contents.entries.items()}
+    # A client of the first release has no bfloat16, and goes by `refused`. Later ones go by `tensors`.
+    later = {name: safetensors_format.refusal(name, "BF16") for name in tensors if tensors[name][1] == BFLOAT16}
     return {
         "folder": "/".join(folder),
         "stamp": file.stamp,
         "bare": contents.bare,
-        "tensors": {name: (entry.spec.shape, NAMES[entry.spec.dtype]) for name, entry in contents.entries.items()},
+        "tensors": tensors,
         "names": contents.names or list(contents.entries),
         "parts": contents.parts,
-        "refused": contents.refused,
+        "refused": {**contents.refused, **later},
     }
 
 

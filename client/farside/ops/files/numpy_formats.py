@@ -69,7 +69,10 @@ def _entry(label: str, opened: Callable[[], contextlib.AbstractContextManager[IO
     try:
         spec = TensorSpec(shape, as_dtype(stored))
     except DTypeError:
-        raise DTypeError(f"{label} has dtype {stored}, which no tensor can have; convert the file first") from None
+        hint = " (NumPy writes bfloat16 so, since its formats cannot name it; safetensors can)" * (stored == "V2")
+        raise DTypeError(
+            f"{label} has dtype {stored}, which no tensor can have{hint}; convert the file first"
+        ) from None
     if start + (spec.nbytes or 0) > size:
         raise corrupt(f"{label} has {size - start:,} bytes of data, too few for {stored} of shape {shape}")
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from farside.core.dtypes import BY_NAME, Array
+from farside.core.dtypes import BY_NAME, NAMES, Array
 from farside.core.errors import DataLossError, FarsideError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.files.contents import Contents, Entry, Part, Poll, corrupt, read_array, write_array
@@ -28,13 +28,14 @@ _NONCE = "farside.nonce"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _CODES = {
-    BY_NAME["bool"]: "BOOL",
-    BY_NAME["complex64"]: "C64",
-    **{BY_NAME[f"int{bits}"]: f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{BY_NAME[f"uint{bits}"]: f"U{bits}" for bits in (8, 16, 32, 64)},
-    **{BY_NAME[f"float{bits}"]: f"F{bits}" for bits in (16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
 }
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_DTYPES = {code: name for name, code in _CODES.items()}
 _FLOAT64, _COMPLEX128 = BY_NAME["float64"], BY_NAME["complex128"]
 
 
@@ -59,7 +60,7 @@ def write(
     for name in widest_first:
         array = arrays[name]
         dtype, shape = (_FLOAT64, (*array.shape, 2)) if array.dtype == _COMPLEX128 else (array.dtype, array.shape)
-        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (end, end + array.nbytes)}
+        header[name] = {"dtype": _CODES[NAMES[dtype]], "shape": shape, "data_offsets": (end, end + array.nbytes)}
         end += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -86,6 +87,11 @@ def parse(file: OpenFile) -> Contents:
         raise corrupt(f"its header is malformed ({type(error).__name__}: {error!s:.200})") from None
 
 
+def refusal(name: str, code: Any) -> str:
+    """Why an array of a dtype that Farside lacks is not loaded. The first release says the same of BF16."""
+    return f"{name!r:.200} has dtype {code!s:.20}, which no tensor can have; convert the file first"
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
@@ -107,7 +113,7 @@ def _contents(file: OpenFile, header: dict[str, Any], start: int) -> Contents:
         if (code := item["dtype"]) in _DTYPES:
             entries[name] = _entry(file, name, item, start, name in paired)
         else:
-            refused[name] = f"{name!r:.200} has dtype {code!s:.20}, which no tensor can have; convert the file first"
+            refused[name] = refusal(name, code)
     for begin, stop in sorted(item["data_offsets"] for item in header.values()):
         if begin != end or stop < begin:
             raise corrupt("its tensors overlap, or have gaps between them")
@@ -124,7 +130,7 @@ def _contents(file: OpenFile, header: dict[str, Any], start: int) -> Contents:
 
 
 def _entry(file: OpenFile, name: str, item: dict[str, Any], start: int, paired: bool) -> Entry:
-    dtype, shape, (begin, end) = _DTYPES[item["dtype"]], item["shape"], item["data_offsets"]
+    dtype, shape, (begin, end) = BY_NAME[_DTYPES[item["dtype"]]], item["shape"], item["data_offsets"]
     if type(shape) is not list or not all(type(size) is int and 0 <= size < 2**63 for size in (*shape, begin, end)):
         raise corrupt(f"the shape or the offsets of {name!r:.200} are not sizes")
     if paired:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import Array, float_info
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.blocks import fold
@@ -20,11 +20,11 @@ _PANEL_ELEMENTS = 1 << 16  # a panel of this size stays in the cache while it is
 def _deviation_rule(x: TensorSpec, centre: TensorSpec, /, *, axis: Any, keepdims: Any) -> TensorSpec:
     """The sum of the squared distances from `centre`, which has `x`'s rank, in its precision."""
     check_broadcasts_to(centre.shape, x.shape, "the centre")
-    return TensorSpec(reduced(x.shape, many_axes(axis, x.ndim), keepdims), np.finfo(centre.dtype).dtype)
+    return TensorSpec(reduced(x.shape, many_axes(axis, x.ndim), keepdims), float_info(centre.dtype).dtype)
 
 
 def _deviation(x: Array, centre: Array, /, *, axis: Any, keepdims: bool) -> Array:
-    return fold(squared_distance, [x, centre], many_axes(axis, x.ndim), keepdims, np.finfo(centre.dtype).dtype)
+    return fold(squared_distance, [x, centre], many_axes(axis, x.ndim), keepdims, float_info(centre.dtype).dtype)
 
 
 def _qr_rule(x: TensorSpec, /, *, with_q: Any) -> list[TensorSpec]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from farside.core.dtypes import NAMES, DType
+from farside.core.dtypes import BFLOAT16, NAMES, DType
 from farside.ops.table import OPS, Op
 from farside_protos import worker_pb2 as pb
 
@@ -12,7 +12,7 @@ from farside_protos import worker_pb2 as pb
 LATER_OPS = frozenset(
     {"file.claim", "linalg.eig", "linalg.eigvals", *[name for name in OPS if name.startswith("mesh.")]}
 )
-LATER_DTYPES: frozenset[str] = frozenset()
+LATER_DTYPES = frozenset({BFLOAT16})
 
 
 def _has(name: str, listed: frozenset[str] | None, later: frozenset[str]) -> bool:

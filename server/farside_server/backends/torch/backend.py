@@ -17,7 +17,7 @@ from farside.ops.environment import Resource
 from farside.ops.table import Attrs, Kernel, Op
 from farside_server.backends.torch import elementwise, indexing, linalg, manipulation, nn, reductions
 from farside_server.backends.torch.table import KERNELS, Cast, Native
-from farside_server.backends.torch.values import TORCH_DTYPES, Value, to_tensor
+from farside_server.backends.torch.values import TORCH_HALF, Value, to_tensor, torch_dtype
 
 __all__ = ["TorchBackend", "elementwise", "indexing", "linalg", "manipulation", "nn", "reductions"]
 
@@ -36,8 +36,9 @@ class TorchBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._announced: set[str] = set()
-        if device.type == "cuda":  # or cuBLAS may add up the parts of a float16 product in float16
+        if device.type == "cuda":  # or cuBLAS may add up the parts of a 16-bit product in 16 bits
             torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
     def bind(
         self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequence[TensorSpec], multiple: bool
@@ -74,17 +75,17 @@ class TorchBackend:
         if entry is None:
             return None
         for spec in (*specs, *outputs):
-            if spec.dtype not in TORCH_DTYPES or spec.ndim > _MAX_RANK or (spec.nbytes == 0 and not entry.empties):
+            if torch_dtype(spec.dtype) is None or spec.ndim > _MAX_RANK or (spec.nbytes == 0 and not entry.empties):
                 return None
         dtypes, chosen = [spec.dtype for spec in specs], entry.cast_inputs or slice(None)
         dtypes[chosen] = converted = _converted(entry.cast, op, dtypes[chosen], outputs)
         covered = (entry.cuda_dtypes if self.device.type == "cuda" else None) or entry.dtypes
-        if (converted and converted[0] not in covered) or any(dtype not in TORCH_DTYPES for dtype in converted):
+        if (converted and converted[0] not in covered) or any(torch_dtype(dtype) is None for dtype in converted):
             return None
         return dtypes
 
     def _adopt(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray | Value) and value.dtype in TORCH_DTYPES:
+        if isinstance(value, np.ndarray | Value) and torch_dtype(value.dtype) is not None:
             tensor = to_tensor(value, self.device)
             return value if type(value) is Value and value.tensor is tensor else Value(tensor)
         return value
@@ -110,15 +111,15 @@ class TorchBackend:
         self, op: Op, entry: Native, dtypes: list[DType], attrs: Attrs, outputs: Sequence[TensorSpec], multiple: bool
     ) -> Kernel:
         device, function, widen = self.device, entry.function, entry.widen
-        inputs = [TORCH_DTYPES[dtype] for dtype in dtypes]
-        promised = [(spec, TORCH_DTYPES[spec.dtype]) for spec in outputs]
+        inputs = [torch_dtype(dtype) for dtype in dtypes]
+        promised = [(spec, torch_dtype(spec.dtype)) for spec in outputs]
         if entry.creates:
             attrs = {**attrs, "like": torch.empty(0, dtype=promised[0][1], device=device)}
 
         def run(*values: Any) -> Any:
             tensors = [to_tensor(value, device).to(dtype) for value, dtype in zip(values, inputs, strict=True)]
             if widen:
-                tensors = [x.float() if x.dtype is torch.float16 else x for x in tensors]
+                tensors = [x.float() if x.dtype in TORCH_HALF else x for x in tensors]
             result = function(*tensors, **attrs)
             results = []
             for tensor, (spec, dtype) in zip(result if multiple else (result,), promised, strict=True):

@@ -14,17 +14,26 @@ from farside.ops.products import contracted_axes
 from farside.ops.shapes import diagonal_offset, many_axes
 from farside_server.backends.torch.reductions import reduction
 from farside_server.backends.torch.table import Cast, native
+from farside_server.backends.torch.values import TORCH_HALF
 
 _PRODUCT: dict[str, Any] = {"cast": Cast.RESULT, "dtypes": NUMERIC, "cuda_dtypes": FLOATING}
 
-native("matmul", **_PRODUCT)(torch.matmul)
-native("backward.matmul_nt", **_PRODUCT)(lambda x1, x2: x1 @ x2.mT)
-native("backward.matmul_tn", **_PRODUCT)(lambda x1, x2: x1.mT @ x2)
+
+def _for_blas(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+    """Most CPUs multiply 16-bit matrices slowly. With a vector torch is quick, and itself adds up in float32."""
+    if x1.dtype in TORCH_HALF and x1.is_cpu and min(x1.ndim, x2.ndim) > 1:
+        return x1.float(), x2.float()
+    return x1, x2
+
+
+native("matmul", **_PRODUCT)(lambda x1, x2: torch.matmul(*_for_blas(x1, x2)))
+native("backward.matmul_nt", **_PRODUCT)(lambda x1, x2: torch.matmul(*_for_blas(x1, x2.mT)))
+native("backward.matmul_tn", **_PRODUCT)(lambda x1, x2: torch.matmul(*_for_blas(x1.mT, x2)))
 
 
 @native("tensordot", **_PRODUCT)
 def _tensordot(x1: Tensor, x2: Tensor, /, *, axes: Any = 2) -> Tensor:
-    return torch.tensordot(x1, x2, [list(side) for side in contracted_axes(axes, x1.ndim, x2.ndim)])
+    return torch.tensordot(*_for_blas(x1, x2), [list(side) for side in contracted_axes(axes, x1.ndim, x2.ndim)])
 
 
 @native("vecdot", Cast.RESULT, widen=True)
