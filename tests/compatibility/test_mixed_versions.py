@@ -62,6 +62,7 @@ def test_the_scenario(sources, workers, shared_memory, tmp_path, client, first, 
         assert ("through shared memory" in log) == (shared_memory == "1" and sys.platform == "linux"), log
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shared_memory", ["1"], indirect=True)
 def test_bfloat16_is_refused_by_name_where_the_release_would_meet_it(sources, workers, tmp_path):
     old, new = workers["released", 0], workers["today", 0]

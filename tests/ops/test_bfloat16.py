@@ -35,7 +35,7 @@ def run_python(program):
 
 @pytest.mark.parametrize(
     ("mode", "count"),
-    [("remote", 3), *[pytest.param(mode, 40 if mode == "local" else 12, marks=pytest.mark.thorough) for mode in MODES]],
+    [("local", 3), *[pytest.param(mode, 40 if mode == "local" else 12, marks=pytest.mark.thorough) for mode in MODES]],
 )
 def test_every_op(mode, count, request):
     with MODES[mode][0](request) as run:
@@ -69,6 +69,7 @@ with far.LocalCluster(1, plugins=[{str(plugin)!r}]) as cluster, far.connect(clus
 """)
 
 
+@pytest.mark.thorough
 def test_the_users_own_import_is_enough_and_an_old_one_is_refused():
     run_python("""
 import numpy as np
@@ -118,7 +119,7 @@ def test_printing_pickling_and_scalars(context):
     assert pickle.loads(pickle.dumps(far.TensorSpec((1,), BF16))) == far.TensorSpec((1,), "bfloat16")
 
 
-@pytest.mark.parametrize("device", [W0, "mesh"])
+@pytest.mark.parametrize("device", [W0, pytest.param("mesh", marks=pytest.mark.thorough)])
 def test_large_tensors_travel_fuse_and_change_in_place(context, device):
     array = numbers(1500, 800)
     x = far.asarray(array, device=W1).to_device(far.Mesh([W0, W1]) if device == "mesh" else device)

@@ -23,7 +23,7 @@ def test_float16_sums_are_right_on_a_worker(mode, request):
 
 
 @pytest.mark.parametrize(
-    "mode", ["remote", *[pytest.param(mode, marks=pytest.mark.thorough) for mode in ("traced", "mesh_of_3")]]
+    "mode", ["local", *[pytest.param(mode, marks=pytest.mark.thorough) for mode in ("remote", "traced", "mesh_of_3")]]
 )
 def test_bfloat16_sums_are_right(mode, request):
     with MODES[mode][0](request) as run:
