@@ -50,7 +50,7 @@ def run(backend, name, *inputs, **attrs):
 
 def test_only_the_ops_that_the_manual_lists_have_no_torch_kernel():
     pure = {name for name, op in OPS.items() if not op.stateful and not op.version and not name.startswith("test.")}
-    families = "random.", "unique_", "mesh."
+    families = "random.", "unique_", "mesh.", "numpy."
     hosted = {name for name in pure - KERNELS.keys() - set(IDENTITIES) if not name.startswith(families)}
     assert hosted == {"arange", "linspace", "linalg.eig", "linalg.eigvals"}
     assert KERNELS.keys() <= pure

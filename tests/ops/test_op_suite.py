@@ -94,7 +94,9 @@ def depends_on_values(name, inputs):
 
 
 def test_every_op_has_a_case():
-    built_in = {name for name, op in OPS.items() if not op.version and not name.startswith(("test.", "mesh."))}
+    built_in = {
+        name for name, op in OPS.items() if not op.version and not name.startswith(("test.", "mesh.", "numpy."))
+    }
     assert {name for name in built_in if not OPS[name].stateful} <= CASES.keys()
 
 

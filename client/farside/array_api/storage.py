@@ -27,7 +27,7 @@ import numpy as np
 from farside.array_api import keys, remaps
 from farside.array_api.keys import Key
 from farside.array_api.remaps import Remap
-from farside.core.dtypes import INTEGRAL, Array
+from farside.core.dtypes import INTEGRAL, REAL_NUMERIC, Array
 from farside.core.errors import DeadlineExceededError, DTypeError, FarsideError, InvalidArgumentError, translate
 from farside.core.tensor_spec import Shape, TensorSpec
 from farside.core.waiting import bounded, holding
@@ -35,7 +35,19 @@ from farside.core.wire.codec import cached_spec
 from farside.ops.indexing import ELLIPSIS, numpy_key
 from farside.ops.table import OPS, Attrs, Op
 from farside.ops.views import THROUGH, WRITE
-from farside.runtime import ABSENT, SCOPE, Device, Handle, Operand, RemoteDevice, UnsupportedOperand, apply, peek, to_handles, update
+from farside.runtime import (
+    ABSENT,
+    SCOPE,
+    Device,
+    Handle,
+    Operand,
+    RemoteDevice,
+    UnsupportedOperand,
+    apply,
+    peek,
+    to_handles,
+    update,
+)
 
 _GETITEM, _GATHER, _SETITEM, _RESHAPE = OPS["getitem"], OPS["gather"], OPS["setitem"], OPS["reshape"]
 
@@ -234,7 +246,11 @@ class Storage(Operand):
         if any([type(origin.key) is Remap for origin in chain]):  # noqa: C419 (faster)
             if not self._is_writable():
                 raise remaps.read_only()
-            if op.inplace and all(origin.key.op.name in THROUGH for origin in chain) and _takes_writes(chain[0].root._h):
+            if (
+                op.inplace
+                and all(origin.key.op.name in THROUGH for origin in chain)
+                and _takes_writes(chain[0].root._h)
+            ):
                 return _as_one_op(chain, op, operands, attrs)
         handles = self._refresh(whole=True)
         for origin in reversed(chain):
@@ -261,7 +277,9 @@ class Storage(Operand):
     def _assignable(self, value: Any) -> Any:
         """Single numbers have to fit the dtype, as in NumPy, whereas arrays are cast."""
         dtype = self._spec().dtype
-        if dtype in INTEGRAL and isinstance(value, (float, np.floating, np.integer)):
+        if dtype in INTEGRAL and (
+            isinstance(value, float) or (isinstance(value, np.generic) and value.dtype in REAL_NUMERIC)
+        ):
             if not math.isfinite(value):
                 raise InvalidArgumentError(f"{value} cannot be stored as {dtype}")
             return int(value)

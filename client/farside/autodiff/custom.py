@@ -104,7 +104,9 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
             return [gradient if gradient is None else wrap(asarray(gradient)._handle()) for gradient in given]
 
         outputs = iter(_attach(name, backward, values, inputs, list(spy.outsiders)) if values else ())
-        return nest.unflatten(result_layout, [x._wrapper(next(outputs)) if isinstance(x, Tensor) else x for x in results])
+        return nest.unflatten(
+            result_layout, [x._wrapper(next(outputs)) if isinstance(x, Tensor) else x for x in results]
+        )
 
     return wrapper
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from farside.array_api.creation import asarray
-from farside.array_api.tensor import Tensor, TensorLike, call, plain, wrap
+from farside.array_api.tensor import Tensor, TensorLike, call, plain
 from farside.array_api.variable import Variable
 from farside.core.device_spec import DeviceSpec
 from farside.core.errors import DTypeError, FailedPreconditionError, InvalidArgumentError

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from farside.array_api import utility
-from farside.core.dtypes import COMPLEX
+from farside.core.dtypes import COMPLEX, result_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy.borrowing import borrow
 from farside.numpy.conversion import NUMBERS, Arr, along, as_array, as_arrays, axes_of, axis_of, flat, inexact, op, part
@@ -72,7 +72,9 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
         raise DTypeError(f"give no spacing, one number, or a spacing for each of the {len(axes)} axes")
     choice(edge_order, "edge_order", 1, 2)
     if any(f.shape[own] is not None and f.shape[own] <= edge_order for own in axes):
-        raise InvalidArgumentError(f"a gradient needs at least {edge_order + 1} elements along each axis, not {f.shape}")
+        raise InvalidArgumentError(
+            f"a gradient needs at least {edge_order + 1} elements along each axis, not {f.shape}"
+        )
     slopes = tuple([_slope(f, own, spacing, edge_order) for own, spacing in zip(axes, spacings, strict=True)])
     return slopes[0] if len(slopes) == 1 else slopes
 
@@ -89,7 +91,7 @@ def _vectors(a: Any, v: Any) -> list[Arr]:
     vectors = [atleast_1d(x) for x in as_arrays(a, v)]
     if any(x.ndim != 1 or x.size == 0 for x in vectors):
         raise InvalidArgumentError(f"expected two vectors that are not empty, not shapes {[x.shape for x in vectors]}")
-    return [x.astype(np.result_type(*[x.dtype for x in vectors]), copy=False) for x in vectors]
+    return [x.astype(result_dtype(*[x.dtype for x in vectors]), copy=False) for x in vectors]
 
 
 def _slide(signal: Arr, kernel: Arr, mode: Any) -> Arr:
@@ -117,7 +119,9 @@ def correlate(a: Any, v: Any, mode: Any = "valid") -> Arr:
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Arr:
     x, xp, fp = as_arrays(x, xp, fp)
     if xp.ndim != 1 or xp.shape != fp.shape or (not xp.size and x.size):
-        raise InvalidArgumentError(f"xp and fp must be vectors of one length, and not empty, not {xp.shape} and {fp.shape}")
+        raise InvalidArgumentError(
+            f"xp and fp must be vectors of one length, and not empty, not {xp.shape} and {fp.shape}"
+        )
     if x.dtype in COMPLEX or xp.dtype in COMPLEX:
         raise DTypeError("x and xp must be real")
     if period == 0:

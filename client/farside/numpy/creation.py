@@ -11,7 +11,7 @@ import numpy as np
 
 from farside.array_api import creation as standard
 from farside.array_api.tensor import Tensor, plain, wrap
-from farside.core.dtypes import COMPLEX, INTEGRAL, as_dtype
+from farside.core.dtypes import COMPLEX, INTEGRAL, as_dtype, result_dtype
 from farside.core.errors import InvalidArgumentError
 from farside.numpy.array_type import flatiter, ndarray, real_for
 from farside.numpy.conversion import (
@@ -114,7 +114,9 @@ def copy(a: Any, order: Any = "K", subok: bool = False) -> Arr:
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Arr:
-    return as_array(x).astype(dtype, copy=copy) if device is None else asarray(x, dtype, device=device, copy=copy or None)
+    return (
+        as_array(x).astype(dtype, copy=copy) if device is None else asarray(x, dtype, device=device, copy=copy or None)
+    )
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Arr:
@@ -175,7 +177,14 @@ def empty_like(
 
 
 def eye(
-    N: int, M: int | None = None, k: int = 0, dtype: Any = float, order: Any = "C", *, device: Any = None, like: Any = None
+    N: int,
+    M: int | None = None,
+    k: int = 0,
+    dtype: Any = float,
+    order: Any = "C",
+    *,
+    device: Any = None,
+    like: Any = None,
 ) -> Arr:
     return op("eye", n_rows=N, n_cols=M, k=k, dtype=dtype, device=beside(like, device))
 
@@ -232,7 +241,7 @@ def linspace(
 def _ends(start: Any, stop: Any, device: Any = None) -> list[Arr]:
     arrays = as_arrays(start, stop)
     weak = [x if type(x) in NUMBERS else array.dtype for x, array in zip((start, stop), arrays, strict=True)]
-    return [astype(x, inexact(np.result_type(*weak)), copy=False, device=device) for x in arrays]
+    return [astype(x, inexact(result_dtype(*weak)), copy=False, device=device) for x in arrays]
 
 
 def _samples_along(x: Arr, axis: int) -> Arr:
@@ -253,7 +262,7 @@ def logspace(
 def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0) -> Arr:
     start, stop = as_arrays(start, stop)
     refuse_if((start == 0) | (stop == 0), "a geometric sequence cannot include zero")
-    work = np.result_type(start.dtype, stop.dtype, float(num), np.float64 if dtype is None else dtype)
+    work = result_dtype(start.dtype, stop.dtype, float(num), np.float64 if dtype is None else dtype)
     start, stop = ops("broadcast_arrays", start.astype(work), stop.astype(work))
     sign = op("sign", start)
     result = 10.0 ** linspace(op("log10", start / sign), op("log10", stop / sign), num, endpoint) * sign
@@ -276,7 +285,9 @@ def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
     return lines if sparse else op("stack", *lines) if lines else zeros(0, dtype)
 
 
-def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: Any = float, like: Any = None, **kwargs: Any) -> Any:
+def fromfunction(
+    function: Callable[..., Any], shape: Any, *, dtype: Any = float, like: Any = None, **kwargs: Any
+) -> Any:
     return function(*meshgrid(*[arange(size, like=like).astype(dtype) for size in shape], indexing="ij"), **kwargs)
 
 
@@ -284,7 +295,9 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Arr:
     if (x := as_array(x)).ndim != 1:
         raise InvalidArgumentError(f"x must be a vector, not of shape {x.shape}")
     count = len(x) if N is None else N
-    factors = op("broadcast_to", along(x.astype(np.promote_types(x.dtype, int)), 0, 2), shape=(len(x), max(count - 1, 0)))
+    factors = op(
+        "broadcast_to", along(x.astype(np.promote_types(x.dtype, int)), 0, 2), shape=(len(x), max(count - 1, 0))
+    )
     powers = op("cumulative_prod", factors, axis=1, include_initial=True) if count else factors
     return powers if increasing else op("flip", powers, axis=1)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from farside.array_api.tensor import Tensor
+from farside.core.dtypes import result_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, translate
 from farside.numpy.conversion import Arr, as_arrays, deliver, op, permuted, shaped_as
 from farside.numpy.shapes import diagonal
@@ -116,7 +117,7 @@ def einsum(*operands: Any, out: Any = None, optimize: Any = False, **kwargs: Any
     text, given = _as_text(operands)
     arrays, casting = as_arrays(*given), kwargs.get("casting", "safe")
     labels, output, path = _plan(text, tuple([x.shape for x in arrays]))
-    dtype = kwargs.get("dtype") or np.result_type(*[x.dtype for x in (*arrays, out) if x is not None])
+    dtype = kwargs.get("dtype") or result_dtype(*[x.dtype for x in (*arrays, out) if x is not None])
     terms = [_Term(x.astype(dtype, casting=casting, copy=False), own) for x, own in zip(arrays, labels, strict=True)]
     terms = [_simplified(term, term.labels) for term in terms]
     for group in path:

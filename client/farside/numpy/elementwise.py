@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.tensor import Tensor
-from farside.core.dtypes import BOOLEAN, COMPLEX, EXACT, FLOATING, INTEGRAL
+from farside.core.dtypes import BOOLEAN, COMPLEX, EXACT, FLOATING, INTEGRAL, float_info
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy.borrowing import borrow
 from farside.numpy.conversion import (
@@ -34,7 +34,14 @@ _UNSET: Any = np._NoValue  # type: ignore[attr-defined]
 
 
 def clip(
-    a: Any, a_min: Any = _UNSET, a_max: Any = _UNSET, out: Any = None, *, min: Any = _UNSET, max: Any = _UNSET, **kwargs: Any
+    a: Any,
+    a_min: Any = _UNSET,
+    a_max: Any = _UNSET,
+    out: Any = None,
+    *,
+    min: Any = _UNSET,
+    max: Any = _UNSET,
+    **kwargs: Any,
 ) -> Arr:
     if a_min is _UNSET and a_max is _UNSET:
         a_min, a_max = (None if bound is _UNSET else bound for bound in (min, max))
@@ -87,7 +94,7 @@ def angle(z: Any, deg: bool = False) -> Arr:
 def real_if_close(a: Any, tol: float = 100) -> Arr:
     if (a := as_array(a)).dtype not in COMPLEX:
         return a
-    return a.real if (abs(a.imag) < (tol * np.finfo(a.dtype).eps if tol > 1 else tol)).all() else a
+    return a.real if (abs(a.imag) < (tol * float_info(a.dtype).eps if tol > 1 else tol)).all() else a
 
 
 def iscomplex(x: Any) -> Arr:
@@ -124,7 +131,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     if (x := as_array(x)).dtype in COMPLEX:
         result = op("numpy.complex", *[nan_to_num(own, True, nan, posinf, neginf) for own in (x.real, x.imag)])
     elif x.dtype in FLOATING:
-        most = float(np.finfo(x.dtype).max)
+        most = float(float_info(x.dtype).max)
         result = where(x == math.inf, most if posinf is None else operand(posinf), x)
         result = where(x == -math.inf, -most if neginf is None else operand(neginf), result)
         result = where(op("isnan", x), operand(nan), result).astype(x.dtype, copy=False)
@@ -135,7 +142,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
 
 def sinc(x: Any) -> Arr:
     angles = math.pi * as_array(x)
-    angles = where(angles == 0, float(np.finfo(angles.dtype).eps), angles)
+    angles = where(angles == 0, float(float_info(angles.dtype).eps), angles)
     return op("sin", angles) / angles
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
+from farside.core.dtypes import result_dtype
 from farside.core.errors import InvalidArgumentError
 from farside.numpy.conversion import NUMBERS, Arr, as_array, first_tensor, op
 from farside.numpy.creation import meshgrid, spaced
@@ -20,7 +19,7 @@ class _Grid:
         if isinstance(key, slice):
             return spaced(key)
         lines = list(map(spaced, key))
-        dtype = np.result_type(*[line.dtype for line in lines])
+        dtype = result_dtype(*[line.dtype for line in lines])
         grids = meshgrid(*[line.astype(dtype, copy=False) for line in lines], sparse=self._sparse, indexing="ij")
         return grids if self._sparse else op("stack", *grids)
 
@@ -40,8 +39,10 @@ class _Joiner:
                 raise InvalidArgumentError(f"{items[0]!r} is not up to three integers; there are no matrices") from None
             settings[: len(given)], items = given, items[1:]
         (axis, rank, place), like = settings[:3], first_tensor(items)
-        arrays = [spaced(x) if isinstance(x, slice) else x if type(x) in NUMBERS else as_array(x, None, like) for x in items]
-        dtype = np.result_type(*[getattr(x, "dtype", x) for x in arrays])
+        arrays = [
+            spaced(x) if isinstance(x, slice) else x if type(x) in NUMBERS else as_array(x, None, like) for x in items
+        ]
+        dtype = result_dtype(*[getattr(x, "dtype", x) for x in arrays])
         pieces = []
         for x in [as_array(x, dtype, like) for x in arrays]:
             if (own := x.ndim) < rank:

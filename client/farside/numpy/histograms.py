@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.tensor import Tensor
-from farside.core.dtypes import BOOLEAN, COMPLEX, EXACT
+from farside.core.dtypes import BOOLEAN, COMPLEX, EXACT, result_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy.borrowing import borrow
 from farside.numpy.conversion import (
@@ -81,7 +81,7 @@ def _edges(a: Arr, bins: Any, limits: Any, dtype: Any = None) -> Arr:
     if (count := operator.index(bins)) < 1:
         raise InvalidArgumentError(f"there must be at least one bin, not {count}")
     low, high = limits if limits is not None else (a.min(), a.max()) if a.size else (0, 1)
-    dtype = dtype or inexact(np.result_type(a.dtype, *[getattr(end, "dtype", end) for end in (low, high)]))
+    dtype = dtype or inexact(result_dtype(a.dtype, *[getattr(end, "dtype", end) for end in (low, high)]))
     if not isinstance(low, Tensor) and not isinstance(high, Tensor):
         ends = np.histogram_bin_edges(np.empty(0, dtype), 1, (low, high))  # for its checks
         low, high = ends if low == high else (low, high)
@@ -121,7 +121,9 @@ def histogramdd(
     if getattr(sample, "ndim", None) == 2:
         columns = list(as_array(sample).T)
     else:
-        columns = as_arrays(*sample) if isinstance(sample, list | tuple) and not _is_count(sample[0]) else as_arrays(sample)
+        columns = (
+            as_arrays(*sample) if isinstance(sample, list | tuple) and not _is_count(sample[0]) else as_arrays(sample)
+        )
     bins = [bins] * len(columns) if _is_count(bins) else bins
     limits = [None] * len(columns) if range is None else range
     if not len(bins) == len(limits) == len(columns):
@@ -147,7 +149,9 @@ def histogram2d(
 ) -> tuple[Arr, Arr, Arr]:
     x, y = as_arrays(x, y)
     same_size(len(x), len(y), f"x and y must have the same length, not {len(x)} and {len(y)}")
-    counts, edges = histogramdd([x, y], bins if _is_count(bins) or len(bins) == 2 else [bins] * 2, range, density, weights)
+    counts, edges = histogramdd(
+        [x, y], bins if _is_count(bins) or len(bins) == 2 else [bins] * 2, range, density, weights
+    )
     return counts, edges[0], edges[1]
 
 

@@ -11,7 +11,18 @@ import numpy as np
 from farside.array_api.tensor import Tensor
 from farside.core.dtypes import SUPPORTED
 from farside.core.errors import InvalidArgumentError
-from farside.numpy.conversion import Arr, as_array, axes_of, axis_of, beside, downloaded, first_tensor, op, shaped_as, uploaded
+from farside.numpy.conversion import (
+    Arr,
+    as_array,
+    axes_of,
+    axis_of,
+    beside,
+    downloaded,
+    first_tensor,
+    op,
+    shaped_as,
+    uploaded,
+)
 from farside.numpy.shapes import moveaxis
 
 
@@ -57,7 +68,9 @@ def _importing(function: Callable[..., Any]) -> Callable[..., Any]:
 can_cast, common_type, result_type = map(_by_dtype, (np.can_cast, np.common_type, np.result_type))
 save, savetxt, savez, savez_compressed = map(_exporting, (np.save, np.savetxt, np.savez, np.savez_compressed))
 array2string, array_repr, array_str = map(_exporting, (np.array2string, np.array_repr, np.array_str))
-format_float_positional, format_float_scientific = map(_exporting, (np.format_float_positional, np.format_float_scientific))
+format_float_positional, format_float_scientific = map(
+    _exporting, (np.format_float_positional, np.format_float_scientific)
+)
 load, loadtxt, genfromtxt, fromfile = map(_importing, (np.load, np.loadtxt, np.genfromtxt, np.fromfile))
 frombuffer, fromiter, fromstring = map(_importing, (np.frombuffer, np.fromiter, np.fromstring))
 

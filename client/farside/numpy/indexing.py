@@ -9,7 +9,7 @@ import numpy as np
 
 from farside.array_api.keys import as_integers
 from farside.array_api.tensor import Tensor, plain
-from farside.core.dtypes import BOOLEAN, EXACT, INTEGRAL
+from farside.core.dtypes import BOOLEAN, EXACT, INTEGRAL, result_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.numpy import conversion
 from farside.numpy.borrowing import borrow
@@ -111,7 +111,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     if isinstance(dst, np.ndarray):
         return np.copyto(dst, *downloaded((src, casting, where), "writing to a NumPy array"))
     dst = _target(dst)
-    weak = type(src) in NUMBERS and np.result_type(dst.dtype, src) == dst.dtype
+    weak = type(src) in NUMBERS and result_dtype(dst.dtype, src) == dst.dtype
     src = as_array(src, dst.dtype if weak else None, dst).astype(dst.dtype, casting=casting, copy=False)
     dst[...] = src if where is True else conversion.where(operand(where), src, dst)
 
@@ -170,7 +170,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Arr:
     conditions, choices = as_arrays(*condlist), [operand(x) for x in (*choicelist, default)]
     if any(condition.dtype not in BOOLEAN for condition in conditions):
         raise DTypeError("every condition must be a boolean array")
-    dtype = np.result_type(*[x if type(x) in NUMBERS else getattr(x, "dtype", None) or np.array(x) for x in choices])
+    dtype = result_dtype(*[x if type(x) in NUMBERS else getattr(x, "dtype", None) or np.array(x) for x in choices])
     result = as_array(choices.pop(), dtype, conditions[0])
     for condition, chosen in zip(reversed(conditions), reversed(choices), strict=True):
         result = conversion.where(condition, chosen, result)

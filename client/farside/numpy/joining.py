@@ -108,7 +108,9 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Arr]:
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Arr]:
     ary, cuts = as_array(ary), plain(indices_or_sections)
     if not isinstance(cuts, tuple) and ary.shape[axis_of(axis, ary.ndim)] % cuts:
-        raise InvalidArgumentError(f"axis {axis} of {ary.shape} does not split into {cuts} equal parts; see array_split")
+        raise InvalidArgumentError(
+            f"axis {axis} of {ary.shape} does not split into {cuts} equal parts; see array_split"
+        )
     return array_split(ary, cuts, axis)
 
 

@@ -4,31 +4,69 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from farside import linalg as standard
-from farside.core.dtypes import COMPLEX
+from farside.core.dtypes import COMPLEX, float_info, result_dtype
 from farside.core.errors import InvalidArgumentError, SingularMatrixError
 from farside.numpy import products, shapes
-from farside.numpy.conversion import Arr, along, as_array, as_arrays, axes_of, deliver, flat, inexact, op, ops, real_if_so, shaped_as, where
+from farside.numpy.conversion import (
+    Arr,
+    along,
+    as_array,
+    as_arrays,
+    axes_of,
+    deliver,
+    flat,
+    inexact,
+    op,
+    ops,
+    real_if_so,
+    shaped_as,
+    where,
+)
 from farside.numpy.creation import zeros
 from farside.ops.shapes import choice, same_size
 
 __all__ = [
-    "LinAlgError", "cholesky", "cond", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "lstsq",
-    "matmul", "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "multi_dot", "norm", "outer", "pinv",
-    "qr", "slogdet", "solve", "svd", "svdvals", "tensordot", "tensorinv", "tensorsolve", "trace", "vecdot", "vector_norm",
-]  # fmt: skip
+    "LinAlgError",
+    "cholesky",
+    "cond",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "multi_dot",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "tensorinv",
+    "tensorsolve",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]
 
 _UNSET: Any = np._NoValue  # type: ignore[attr-defined]
-
-
-class EigResult(NamedTuple):
-    eigenvalues: Arr
-    eigenvectors: Arr
 
 
 def _matrices(a: Any, like: Any = None) -> Arr:
@@ -74,10 +112,10 @@ def solve(a: Any, b: Any) -> Arr:
     return standard.solve(a, as_array(b, None, a))
 
 
-def eig(a: Any) -> EigResult:
+def eig(a: Any) -> standard.EigResult:
     """As in NumPy, the results for a real matrix are real if they can be. So the client waits, except in a trace."""
     results = ops("linalg.eig", a := _square(a))
-    return EigResult(*(results if a.dtype in COMPLEX else real_if_so(*results)))
+    return standard.EigResult(*(results if a.dtype in COMPLEX else real_if_so(*results)))
 
 
 def eigvals(a: Any) -> Arr:
@@ -110,7 +148,9 @@ def svdvals(x: Any, /) -> Arr:
 def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNSET) -> Arr:
     if rcond is not None and rtol is not _UNSET:
         raise InvalidArgumentError("give rtol or rcond, not both")
-    return standard.pinv(_hermitian(a, hermitian), rtol=rcond if rcond is not None else 1e-15 if rtol is _UNSET else rtol)
+    return standard.pinv(
+        _hermitian(a, hermitian), rtol=rcond if rcond is not None else 1e-15 if rtol is _UNSET else rtol
+    )
 
 
 def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Arr:
@@ -119,22 +159,24 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     if (A := as_array(A)).ndim < 2:
         return A.any().astype(np.int64)
     A = _hermitian(A, hermitian)
-    return standard.matrix_rank(A, rtol=rtol) if tol is None else (svdvals(A) > as_array(tol, None, A)[..., None]).sum(-1)
+    return (
+        standard.matrix_rank(A, rtol=rtol) if tol is None else (svdvals(A) > as_array(tol, None, A)[..., None]).sum(-1)
+    )
 
 
 def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Arr, Arr, Arr, Arr]:
     a, b = as_arrays(a, b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise SingularMatrixError(f"cannot solve a system of shape {a.shape} for a right-hand side of shape {b.shape}")
-    dtype, (rows, columns) = np.result_type(inexact(a.dtype), inexact(b.dtype)), a.shape
-    wide = np.result_type(dtype, np.float64)  # as in NumPy, whose cut-off is for that precision
+    dtype, (rows, columns) = result_dtype(inexact(a.dtype), inexact(b.dtype)), a.shape
+    wide = result_dtype(dtype, np.float64)  # as in NumPy, whose cut-off is for that precision
     a, sides = a.astype(wide, copy=False), (b if b.ndim == 2 else along(b, 0, 2)).astype(wide, copy=False)
     u, s, vh = svd(a, full_matrices=False)
-    epsilon = float(np.finfo(dtype).eps)
-    kept = s > s[:1] * (epsilon * max(rows, columns) if rcond is None else np.finfo(wide).eps if rcond < 0 else rcond)
+    epsilon = float(float_info(dtype).eps)
+    kept = s > s[:1] * (epsilon * max(rows, columns) if rcond is None else float_info(wide).eps if rcond < 0 else rcond)
     x = vh.T.conj() @ (along(where(kept, 1 / where(kept, s, 1), 0), 0, 2) * (u.T.conj() @ sides))
     del u
-    rank, real = kept.sum(), np.finfo(dtype).dtype
+    rank, real = kept.sum(), float_info(dtype).dtype
     if rows > columns:
         residuals = op("square", abs(sides - a @ x)).sum(0).astype(real)
         residuals = residuals[op("broadcast_to", rank == columns, shape=residuals.shape)]

@@ -38,13 +38,17 @@ def _pairs(values: Any, ndim: int) -> Any:
     try:
         return np.broadcast_to(np.array(plain(values), object), (ndim, 2)).tolist()
     except ValueError:
-        raise InvalidArgumentError(f"{values!r} is not one value, one pair, or a pair for each of {ndim} axes") from None
+        raise InvalidArgumentError(
+            f"{values!r} is not one value, one pair, or a pair for each of {ndim} axes"
+        ) from None
 
 
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Arr:
     x = as_array(array)
     if callable(mode):
-        return uploaded(np.pad(downloaded(x, "padding by a Python function"), pad_width, mode, **kwargs), None, beside(x))
+        return uploaded(
+            np.pad(downloaded(x, "padding by a Python function"), pad_width, mode, **kwargs), None, beside(x)
+        )
     choice(mode, "mode", *_OPTIONS)
     name, default = _OPTIONS[mode]
     if unknown := kwargs.keys() - {name}:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from farside.core.call_site import warn
-from farside.core.dtypes import COMPLEX
+from farside.core.dtypes import COMPLEX, float_info
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy import linalg
 from farside.numpy.borrowing import borrow
@@ -105,7 +105,7 @@ def polyfit(x: Any, y: Any, deg: int, rcond: Any = None, full: bool = False, w: 
     x, y = (own + 0.0 for own in as_arrays(x, y))
     if x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(x) != len(y):
         raise DTypeError(f"expected a vector x, and a vector or matrix y as long, not shapes {x.shape} and {y.shape}")
-    count, rcond = _order(deg) + 1, len(x) * np.finfo(x.dtype).eps if rcond is None else rcond
+    count, rcond = _order(deg) + 1, len(x) * float_info(x.dtype).eps if rcond is None else rcond
     powers = vander(x, count)
     if w is not None:
         if (w := as_array(w, None, x)).shape != x.shape:
@@ -124,4 +124,6 @@ def polyfit(x: Any, y: Any, deg: int, rcond: Any = None, full: bool = False, w: 
     if cov != "unscaled" and len(x) <= count:
         raise InvalidArgumentError("there must be more points than coefficients to scale the covariance")
     spread = linalg.inv(powers.T @ powers) / (along(scale, 0, 2) * scale)
-    return solution, (spread if y.ndim == 1 else spread[..., None]) * (1 if cov == "unscaled" else residuals / (len(x) - count))
+    return solution, (spread if y.ndim == 1 else spread[..., None]) * (
+        1 if cov == "unscaled" else residuals / (len(x) - count)
+    )

@@ -44,7 +44,9 @@ def kron(a: Any, b: Any) -> Arr:
     a, b = as_arrays(a, b)
     rank = max(a.ndim, b.ndim)
     first, second = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
-    spread = shaped_as(a, [n for size in first for n in (size, 1)]) * shaped_as(b, [n for size in second for n in (1, size)])
+    spread = shaped_as(a, [n for size in first for n in (size, 1)]) * shaped_as(
+        b, [n for size in second for n in (1, size)]
+    )
     return shaped_as(spread, [m * n for m, n in zip(first, second, strict=True)])
 
 

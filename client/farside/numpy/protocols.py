@@ -53,7 +53,9 @@ def run_function(like: Any, function: Any, types: Any, args: tuple[Any, ...], kw
     if home is not None:
         ours = vars(getattr(numpy_namespace(), home) if home else numpy_namespace()).get(function.__name__)
     if ours is None or ours is function:
-        args, kwargs = downloaded((args, kwargs), f"{function.__module__}.{function.__name__}, which runs only on the client,")
+        args, kwargs = downloaded(
+            (args, kwargs), f"{function.__module__}.{function.__name__}, which runs only on the client,"
+        )
         return function(*args, **kwargs)
     if not hasattr(function, "_implementation"):  # It makes an array, and was given this one as `like`.
         kwargs = {**kwargs, "like": like}

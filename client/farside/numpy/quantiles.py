@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.tensor import Tensor
-from farside.core.dtypes import BOOLEAN, COMPLEX, EXACT, FLOATING
+from farside.core.dtypes import BOOLEAN, COMPLEX, EXACT, FLOATING, result_dtype, widened
 from farside.core.errors import DTypeError, OutOfRangeError
 from farside.numpy.conversion import (
     Arr,
@@ -27,7 +27,6 @@ from farside.numpy.conversion import (
     where,
 )
 from farside.numpy.statistics import weights_for
-from farside.ops.blocks import widened
 from farside.ops.shapes import choice, reduced
 
 # Hyndman and Fan's alpha and beta.
@@ -39,7 +38,15 @@ _PLOTTING = {
     "normal_unbiased": (3 / 8, 3 / 8),
 }
 _ROUNDING = {"lower": "floor", "higher": "ceil", "nearest": "round"}
-_METHODS = ("linear", "midpoint", "inverted_cdf", "averaged_inverted_cdf", "closest_observation", *_ROUNDING, *_PLOTTING)
+_METHODS = (
+    "linear",
+    "midpoint",
+    "inverted_cdf",
+    "averaged_inverted_cdf",
+    "closest_observation",
+    *_ROUNDING,
+    *_PLOTTING,
+)
 
 
 def _lanes(a: Arr, axes: tuple[int, ...]) -> Arr:
@@ -112,7 +119,9 @@ def _weighted(lanes: Arr, weights: Arr, q: Arr, skip: bool) -> tuple[Arr, Arr]:
     return ordered, _at(ordered, (running < along(q, 0, 2)).sum(-1), _counted(ordered, skip))
 
 
-def _quantile(a: Any, q: Any, axis: Any, out: Any, method: str, keepdims: Any, weights: Any, skip: bool, scale: int) -> Arr:
+def _quantile(
+    a: Any, q: Any, axis: Any, out: Any, method: str, keepdims: Any, weights: Any, skip: bool, scale: int
+) -> Arr:
     a, weak = as_array(a), type(q) in (int, float)
     choice(method, "method", *_METHODS)
     if a.dtype in COMPLEX:
@@ -121,7 +130,7 @@ def _quantile(a: Any, q: Any, axis: Any, out: Any, method: str, keepdims: Any, w
     refuse_if(~((q >= 0) & (q <= scale)), f"each q must be in the range [0, {scale}]")
     q = as_array(q if scale == 1 else q / scale, None, a)
     axes = axes_of(axis, a.ndim)
-    lanes, dtype = _lanes(a, axes), inexact(a.dtype) if weak else np.result_type(a.dtype, inexact(q.dtype))
+    lanes, dtype = _lanes(a, axes), inexact(a.dtype) if weak else result_dtype(a.dtype, inexact(q.dtype))
     whole, leading, q = q.dtype in EXACT and method == "linear", q.shape, flat(q).astype(np.float64, copy=False)
     if not lanes.shape[-1]:
         if not skip:
@@ -154,28 +163,56 @@ def nanmedian(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool =
 
 
 def quantile(
-    a: Any, q: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, method: str = "linear",
-    keepdims: Any = False, *, weights: Any = None,
-) -> Arr:  # fmt: skip
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    out: Any = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: Any = False,
+    *,
+    weights: Any = None,
+) -> Arr:
     return _quantile(a, q, axis, out, method, keepdims, weights, False, 1)
 
 
 def nanquantile(
-    a: Any, q: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, method: str = "linear",
-    keepdims: Any = False, *, weights: Any = None,
-) -> Arr:  # fmt: skip
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    out: Any = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: Any = False,
+    *,
+    weights: Any = None,
+) -> Arr:
     return _quantile(a, q, axis, out, method, keepdims, weights, True, 1)
 
 
 def percentile(
-    a: Any, q: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, method: str = "linear",
-    keepdims: Any = False, *, weights: Any = None,
-) -> Arr:  # fmt: skip
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    out: Any = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: Any = False,
+    *,
+    weights: Any = None,
+) -> Arr:
     return _quantile(a, q, axis, out, method, keepdims, weights, False, 100)
 
 
 def nanpercentile(
-    a: Any, q: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, method: str = "linear",
-    keepdims: Any = False, *, weights: Any = None,
-) -> Arr:  # fmt: skip
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    out: Any = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: Any = False,
+    *,
+    weights: Any = None,
+) -> Arr:
     return _quantile(a, q, axis, out, method, keepdims, weights, True, 100)

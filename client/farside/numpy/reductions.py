@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX, FLOATING, as_dtype
+from farside.core.dtypes import COMPLEX, FLOATING, as_dtype, widened
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy import conversion
 from farside.numpy.array_type import real_for
@@ -23,10 +23,16 @@ from farside.numpy.conversion import (
     operand,
     refuse_if,
 )
-from farside.ops.blocks import widened
 from farside.ops.shapes import check_broadcasts_to, product
 
-_COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum", "all": "logical_and", "any": "logical_or"}
+_COMBINE = {
+    "sum": "add",
+    "prod": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+    "all": "logical_and",
+    "any": "logical_or",
+}
 _IDENTITY = {"sum": False, "prod": True, "all": True, "any": False}
 
 
@@ -66,22 +72,38 @@ def reduce(name: str, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any, in
 
 
 def sum(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Arr:
     return reduce("sum", a, axis, dtype, out, keepdims, initial, where)
 
 
 def prod(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Arr:
     return reduce("prod", a, axis, dtype, out, keepdims, initial, where)
 
 
-def max(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True) -> Arr:
+def max(
+    a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True
+) -> Arr:
     return reduce("max", a, axis, None, out, keepdims, initial, where)
 
 
-def min(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True) -> Arr:
+def min(
+    a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True
+) -> Arr:
     return reduce("min", a, axis, None, out, keepdims, initial, where)
 
 
@@ -136,13 +158,24 @@ def _mean(a: Arr, axis: Any, dtype: Any, keepdims: Any, mask: Arr | None) -> Arr
     return _share(total, _count(a, axis, keepdims, mask), dtype)
 
 
-def mean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True) -> Arr:
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
+) -> Arr:
     a = as_array(a)
     return deliver(_mean(a, axis, dtype, keepdims, _mask(where, a)), out)
 
 
 def _spread(
-    name: str, a: Any, axis: Any, dtype: Any, out: Any, ddof: Any, keepdims: Any, where: Any, centre: Any, correction: Any
+    name: str,
+    a: Any,
+    axis: Any,
+    dtype: Any,
+    out: Any,
+    ddof: Any,
+    keepdims: Any,
+    where: Any,
+    centre: Any,
+    correction: Any,
 ) -> Arr:
     a, keepdims, centre = as_array(a), bool(_given(keepdims, False)), _given(centre, None)
     if _given(correction, None) is not None:
@@ -171,16 +204,32 @@ def _spread(
 
 
 def var(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: Any = False, *,
-    where: Any = True, mean: Any = None, correction: Any = None,
-) -> Arr:  # fmt: skip
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = None,
+) -> Arr:
     return _spread("var", a, axis, dtype, out, ddof, keepdims, where, mean, correction)
 
 
 def std(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: Any = False, *,
-    where: Any = True, mean: Any = None, correction: Any = None,
-) -> Arr:  # fmt: skip
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = None,
+) -> Arr:
     return _spread("std", a, axis, dtype, out, ddof, keepdims, where, mean, correction)
 
 
@@ -197,11 +246,15 @@ def cumprod(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Arr
     return _running("cumulative_prod", *flat_unless(a, axis), dtype, out)
 
 
-def cumulative_sum(x: Any, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False) -> Arr:
+def cumulative_sum(
+    x: Any, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False
+) -> Arr:
     return _running("cumulative_sum", x, axis, dtype, out, include_initial)
 
 
-def cumulative_prod(x: Any, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False) -> Arr:
+def cumulative_prod(
+    x: Any, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False
+) -> Arr:
     return _running("cumulative_prod", x, axis, dtype, out, include_initial)
 
 
@@ -219,13 +272,25 @@ def _present(a: Arr, dtype: Any, mask: Arr | None) -> Arr:
 
 
 def nansum(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Arr:
     return sum(_filled(a, 0), axis, dtype, out, keepdims, initial, where)
 
 
 def nanprod(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Arr:
     return prod(_filled(a, 1), axis, dtype, out, keepdims, initial, where)
 
@@ -244,16 +309,22 @@ def _nanextreme(name: str, a: Any, axis: Any, out: Any, keepdims: Any, initial: 
         return reduce(name, a, axis, None, out, keepdims, initial, where)
     start = _given(initial, None)
     start = None if start is None else as_array(start, a.dtype, a)
-    result = reduce(name, _filled(a, worst), axis, None, None, keepdims, start if start is None else _filled(start, worst), where)
+    result = reduce(
+        name, _filled(a, worst), axis, None, None, keepdims, start if start is None else _filled(start, worst), where
+    )
     found = any(a == a, axis, keepdims=keepdims, where=where)
     return deliver(conversion.where(found if start is None else found | (start == start), result, math.nan), out)
 
 
-def nanmax(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True) -> Arr:
+def nanmax(
+    a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True
+) -> Arr:
     return _nanextreme("max", a, axis, out, keepdims, initial, where)
 
 
-def nanmin(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True) -> Arr:
+def nanmin(
+    a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, initial: Any = None, where: Any = True
+) -> Arr:
     return _nanextreme("min", a, axis, out, keepdims, initial, where)
 
 
@@ -271,21 +342,39 @@ def nanargmin(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = Fals
     return argmin(_searchable(a, axis, math.inf), axis, out, keepdims=keepdims)
 
 
-def nanmean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True) -> Arr:
+def nanmean(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
+) -> Arr:
     a = as_array(a)
     mask = _mask(where, a)
     return deliver(_mean(a, axis, dtype, keepdims, _present(a, dtype, mask) if a.dtype in FLOATING else mask), out)
 
 
 def nanvar(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: Any = False, *,
-    where: Any = True, mean: Any = None, correction: Any = None,
-) -> Arr:  # fmt: skip
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = None,
+) -> Arr:
     return _spread("nanvar", a, axis, dtype, out, ddof, keepdims, where, mean, correction)
 
 
 def nanstd(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: Any = False, *,
-    where: Any = True, mean: Any = None, correction: Any = None,
-) -> Arr:  # fmt: skip
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = None,
+) -> Arr:
     return _spread("nanstd", a, axis, dtype, out, ddof, keepdims, where, mean, correction)

@@ -91,9 +91,15 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Arr:
 
 
 def unique(
-    ar: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False, axis: Any = None, *,
-    equal_nan: bool = True, sorted: bool = True,
-) -> Any:  # fmt: skip
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
+) -> Any:
     ar, wanted = as_array(ar), (True, return_index, return_inverse, return_counts)
     if axis is not None and (axis := axis_of(axis, ar.ndim)) is not None and ar.ndim > 1:
         found = _unique_slices(ar, axis)
@@ -150,7 +156,9 @@ def unique_values(x: Any) -> Arr:
     return sets.unique_values(as_array(x))
 
 
-def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, kind: Any = None) -> Arr:
+def isin(
+    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, kind: Any = None
+) -> Arr:
     choice(kind, "kind", None, "sort", "table")
     return sets.isin(*as_arrays(element, test_elements), invert=bool(invert))
 

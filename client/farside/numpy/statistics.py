@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX, EXACT
+from farside.core.dtypes import COMPLEX, EXACT, result_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy.conversion import Arr, along, as_array, as_arrays, axes_of, op, permuted, refuse_if, shaped_as
 from farside.numpy.creation import full_like
@@ -37,7 +37,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
         result = a.mean(axis, keepdims=keepdims)
         return (result, full_like(result, a.size / result.size)[()]) if returned else result
     weights = weights_for(a, weights, axis)
-    dtype = np.result_type(a.dtype, weights.dtype, *[np.float64] * (a.dtype in EXACT))
+    dtype = result_dtype(a.dtype, weights.dtype, *[np.float64] * (a.dtype in EXACT))
     total = weights.sum(axis, dtype, keepdims=keepdims)
     refuse_if(total == 0, "the weights sum to zero, so they cannot be normalised", _NoWeight)
     result = (a * weights.astype(dtype, copy=False)).sum(axis, keepdims=keepdims) / total
@@ -55,16 +55,25 @@ def _checked_weights(weights: Any, name: str, x: Arr) -> Arr:
 
 
 def cov(
-    m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None, fweights: Any = None,
-    aweights: Any = None, *, dtype: Any = None,
-) -> Arr:  # fmt: skip
+    m: Any,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: Any = None,
+    aweights: Any = None,
+    *,
+    dtype: Any = None,
+) -> Arr:
     given = as_arrays(m) if y is None else as_arrays(m, y)
     same_size(max(2, *[x.ndim for x in given]), 2, "a covariance is of vectors or matrices")
     if ddof is not None and ddof != int(ddof):
         raise InvalidArgumentError(f"ddof must be an integer, not {ddof}")
-    dtype = np.result_type(*[x.dtype for x in given], np.float64) if dtype is None else dtype
+    dtype = result_dtype(*[x.dtype for x in given], np.float64) if dtype is None else dtype
     turned = [not rowvar and (len(atleast_2d(x)) != 1 if n else x.ndim == 2) for n, x in enumerate(given)]
-    rows = [(x.T if turn else x).astype(dtype, copy=False) for x, turn in zip(map(atleast_2d, given), turned, strict=True)]
+    rows = [
+        (x.T if turn else x).astype(dtype, copy=False) for x, turn in zip(map(atleast_2d, given), turned, strict=True)
+    ]
     if not len(rows[0]):
         return op("zeros", shape=(0, 0), device=rows[0].device)
     x, ddof = rows[0] if y is None else op("concat", *rows), int(not bias) if ddof is None else ddof

@@ -40,7 +40,14 @@ from farside.ops.table import OPS, Op
 
 _PLAIN = frozenset({ndarray, *NUMBERS})
 # The reductions that are ops. Any other is NumPy's own, run on the device.
-_REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "logical_and": "all", "logical_or": "any"}
+_REDUCTIONS = {
+    "add": "sum",
+    "multiply": "prod",
+    "maximum": "max",
+    "minimum": "min",
+    "logical_and": "all",
+    "logical_or": "any",
+}
 _RUNNING = {"add": reductions.cumsum, "multiply": reductions.cumprod}
 
 
@@ -73,9 +80,17 @@ class ufunc:
         return self._call(args, **kwargs)
 
     def _call(
-        self, args: Any, out: Any = None, where: Any = True, casting: str = "same_kind", order: Any = "K",
-        dtype: Any = None, subok: bool = True, signature: Any = None, **core: Any,
-    ) -> Any:  # fmt: skip
+        self,
+        args: Any,
+        out: Any = None,
+        where: Any = True,
+        casting: str = "same_kind",
+        order: Any = "K",
+        dtype: Any = None,
+        subok: bool = True,
+        signature: Any = None,
+        **core: Any,
+    ) -> Any:
         if not self.nin <= len(args) <= self.nargs or (out is not None and len(args) > self.nin):
             raise DTypeError(f"{self.__name__} takes {self.nin} inputs, and then up to {self.nout} outputs or out=")
         if core.keys() - ({"axis", "keepdims"} if self.__name__ == "vecdot" else set()):
@@ -85,7 +100,9 @@ class ufunc:
         outs += [... if out is ... else None] * (self.nout - len(outs))
         inputs = [operand(x) for x in args[: self.nin]]
         if dtype is not None or signature is not None or casting in ("no", "equiv", "safe"):
-            inputs = self._cast(inputs, (None,) * self.nin + (dtype,) * self.nout if signature is None else signature, casting)
+            inputs = self._cast(
+                inputs, (None,) * self.nin + (dtype,) * self.nout if signature is None else signature, casting
+            )
         if isinstance(self._how, Op):
             if self._how.inplace and outs[0] is inputs[0] and where is True and casting == "same_kind":
                 if isinstance(outs[0], Tensor) and not outs[0]._is_scalar:
@@ -109,7 +126,9 @@ class ufunc:
 
     def _check_binary(self, method: str) -> None:
         if self.nin != 2 or self.nout != 1 or self.signature:
-            raise InvalidArgumentError(f"{method} is only for ufuncs with two inputs and one output, not {self.__name__}")
+            raise InvalidArgumentError(
+                f"{method} is only for ufuncs with two inputs and one output, not {self.__name__}"
+            )
 
     def _own_dtype(self, a: Arr, dtype: Any) -> Arr:
         """`a` in the dtype in which NumPy would reduce it."""
@@ -121,9 +140,15 @@ class ufunc:
         return a.astype(dtype, copy=False)
 
     def reduce(
-        self, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None,
+        self,
+        array: Any,
+        axis: Any = 0,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = None,
         where: Any = True,
-    ) -> Arr:  # fmt: skip
+    ) -> Arr:
         self._check_binary("reduce")
         if self.__name__ in _REDUCTIONS:
             return reductions.reduce(_REDUCTIONS[self.__name__], array, axis, dtype, out, keepdims, initial, where)
@@ -155,7 +180,9 @@ class ufunc:
         if self.__name__ in _RUNNING:
             return _RUNNING[self.__name__](a, axis, dtype, out)
         a = self._own_dtype(a, dtype)
-        return deliver(borrow("accumulate", a, self.__name__, axis, shapes=[None], dtype=a.dtype, along=(axis,))[0], out)
+        return deliver(
+            borrow("accumulate", a, self.__name__, axis, shapes=[None], dtype=a.dtype, along=(axis,))[0], out
+        )
 
     def reduceat(self, array: Any, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Arr:
         self._check_binary("reduceat")
@@ -164,7 +191,9 @@ class ufunc:
             raise DTypeError(f"indices must be a vector of integers, not {indices.dtype} with shape {indices.shape}")
         a, axis = self._own_dtype(a, dtype), axis_of(axis, a.ndim)
         shape = replaced(a.shape, axis, len(indices))
-        return deliver(borrow("reduceat", a, self.__name__, indices.astype(np.int64), axis, shapes=[shape], dtype=a.dtype)[0], out)
+        return deliver(
+            borrow("reduceat", a, self.__name__, indices.astype(np.int64), axis, shapes=[shape], dtype=a.dtype)[0], out
+        )
 
     def outer(self, A: Any, B: Any, /, **kwargs: Any) -> Any:
         if self.nin != 2 or self.signature:
@@ -202,7 +231,9 @@ def _masked(result: Arr, out: Any, mask: Any, casting: str) -> Arr:
     mask = as_array(mask, None, result).astype(bool, casting="safe", copy=False)
     if out is None or out is ...:
         return deliver(where(mask, result, zeros_like(result)), out)
-    return deliver(where(mask, result.astype(as_dtype(out.dtype), casting=casting, copy=False), out), out, broadcast=True)
+    return deliver(
+        where(mask, result.astype(as_dtype(out.dtype), casting=casting, copy=False), out), out, broadcast=True
+    )
 
 
 def _vecdot(x1: Any, x2: Any, axis: int = -1, keepdims: bool = False) -> list[Arr]:

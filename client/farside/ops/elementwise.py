@@ -83,17 +83,32 @@ _define = functools.partial(define, elementwise=True)
 
 for _name in _UNARY.split():
     _kernel = getattr(np, _name)
-    _define(_name, elementwise_rule(_name, _kernel, 1), _kernel, into=_kernel if isinstance(_kernel, np.ufunc) else None)
+    _define(
+        _name, elementwise_rule(_name, _kernel, 1), _kernel, into=_kernel if isinstance(_kernel, np.ufunc) else None
+    )
 for _names, _scalars in ((_ARITHMETIC, Scalars.WEAK), (_NON_INTEGER, Scalars.WEAK_OR_OWN)):
     for _name in _names.split():
         _kernel = getattr(np, _name)
-        _define(_name, elementwise_rule(_name, _kernel, 2), _kernel, inplace=_into_first(_kernel), into=_kernel, scalars=_scalars)
+        _define(
+            _name,
+            elementwise_rule(_name, _kernel, 2),
+            _kernel,
+            inplace=_into_first(_kernel),
+            into=_kernel,
+            scalars=_scalars,
+        )
 for _name, _kernel in (("expm1", _expm1), ("round", np.round)):
     _general = _complex_in_blocks(_kernel)
-    _define(_name, elementwise_rule(_name, getattr(np, _name), 1), _general, specialize=quick_if_small(_kernel, _general))
+    _define(
+        _name, elementwise_rule(_name, getattr(np, _name), 1), _general, specialize=quick_if_small(_kernel, _general)
+    )
 _define("real", elementwise_rule("real", np.real, 1), np.real, **VIEW)
 _define(
-    "imag", elementwise_rule("imag", np.imag, 1), np.imag, allocates=False, demand=lambda x: x.nbytes * (x.dtype not in COMPLEX)
+    "imag",
+    elementwise_rule("imag", np.imag, 1),
+    np.imag,
+    allocates=False,
+    demand=lambda x: x.nbytes * (x.dtype not in COMPLEX),
 )
 _define("pow", elementwise_rule("pow", np.pow, 2), np.pow, inplace=_pow_in_place, scalars=Scalars.WEAK)
 _define("astype", _astype_rule, _astype)

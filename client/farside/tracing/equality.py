@@ -12,9 +12,15 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.tensor import Tensor
+from farside.core.dtypes import FLOATING
 
 _PLAIN = frozenset({int, bool, str, bytes, type(None)})
-_INEXACT = (float, complex, np.inexact)
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, float | complex | np.inexact) or (
+        isinstance(value, np.generic) and value.dtype in FLOATING
+    )
 
 
 def exact(value: Any) -> Any:
@@ -32,7 +38,7 @@ class _Key:
         self.value = value
 
     def __hash__(self) -> int:
-        return 0 if isinstance(self.value, (slice, *_INEXACT)) else hash(self.value)
+        return 0 if isinstance(self.value, slice) or _is_inexact(self.value) else hash(self.value)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is _Key and (self.value is other.value or same(self.value, other.value))
@@ -56,7 +62,7 @@ def same(first: Any, second: Any) -> bool:
 
 def _equal(a: Any, b: Any) -> bool:
     """As far as their parts do not show."""
-    if isinstance(a, _INEXACT):  # Zero and NaN have signs, and NaN is not equal to itself.
+    if _is_inexact(a):  # Zero and NaN have signs, and NaN is not equal to itself.
         left, right = [(repr(x), math.copysign(1, x.real), math.copysign(1, x.imag)) for x in (a, b)]
         return left == right
     if isinstance(a, decimal.Decimal | datetime.datetime | datetime.time | range):

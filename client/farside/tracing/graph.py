@@ -64,7 +64,9 @@ class Graph:
         chosen = [self._position(output) for output in ([outputs] if single else outputs)]  # type: ignore[union-attr]
         program = pruned(traced.program, [traced.program.outputs[position] for position in chosen])
         results = Nested(None if single else nest.flatten(chosen)[1], [TENSOR] * len(chosen))
-        return self._of(dataclasses.replace(traced, program=program, results=results, changed=(), views={}, wrappers=()))
+        return self._of(
+            dataclasses.replace(traced, program=program, results=results, changed=(), views={}, wrappers=())
+        )
 
     def _position(self, output: Any) -> int:
         results, count = self._traced.results, len(self.output_specs)

@@ -124,9 +124,7 @@ class Traced:
         leaves = [next(wrappers, wrap)(next(remaining)) if leaf is TENSOR else leaf for leaf in self.results.leaves]
         for position in self.changed:
             argument, value = given[position], next(remaining)
-            plain = (
-                type(argument) in KINDS and argument._origin is None and not (argument._views or argument._h.shared)
-            )
+            plain = type(argument) in KINDS and argument._origin is None and not (argument._views or argument._h.shared)
             if plain and current_trace() is None:
                 argument._h = value
             elif isinstance(argument, Tensor | np.ndarray):
