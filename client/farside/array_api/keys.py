@@ -97,7 +97,7 @@ def parse(key: Any, shape: Shape) -> Key:
                 selection.append(positions)
         else:
             # A scalar of `farside.numpy` indexes as an integer does, although the client does not know its value.
-            scalar = not isinstance(item, np.ndarray) and item._is_scalar and item.dtype not in BOOLEAN
+            scalar = not isinstance(item, np.ndarray | int) and item._is_scalar and item.dtype not in BOOLEAN
             basic, known, scalars = basic and scalar, False, scalars + scalar
             template.append(OPERAND)
             operands.append(item)

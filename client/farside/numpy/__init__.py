@@ -1,14 +1,14 @@
 """NumPy's namespace, for arrays on devices: `import farside.numpy as np`."""
 
-# ruff: noqa: F401
+# ruff: noqa: F401, SIM905
 
 import importlib as _importlib
 import typing as _typing
 
 import numpy as _np
 
-import farside as _far
 from farside.array_api.inspection import __array_namespace_info__
+from farside.core.dtypes import BY_NAME as _DTYPES
 from farside.numpy import fft, lib, linalg, protocols, ufuncs
 from farside.numpy.array_type import flatiter, ndarray
 from farside.numpy.calculus import convolve, correlate, diff, ediff1d, gradient, interp, trapezoid, unwrap
@@ -274,62 +274,13 @@ _EXCLUDED = {
     **dict.fromkeys(["asmatrix", "bmat", "matrix"], "subclasses of NumPy's array"),
 }
 # Those that are NumPy's own, since they make no array. The modules and classes among them download what they are given.
-_SHARED = [
-    "False_",
-    "ScalarType",
-    "True_",
-    "__version__",
-    "base_repr",
-    "binary_repr",
-    "broadcast",
-    "broadcast_shapes",
-    "datetime_data",
-    "dtype",
-    "dtypes",
-    "e",
-    "emath",
-    "errstate",
-    "euler_gamma",
-    "exceptions",
-    "finfo",
-    "get_include",
-    "get_printoptions",
-    "getbufsize",
-    "geterr",
-    "geterrcall",
-    "iinfo",
-    "index_exp",
-    "inf",
-    "info",
-    "isdtype",
-    "issubdtype",
-    "iterable",
-    "little_endian",
-    "ma",
-    "mintypecode",
-    "nan",
-    "ndenumerate",
-    "ndindex",
-    "newaxis",
-    "pi",
-    "poly1d",
-    "polynomial",
-    "printoptions",
-    "promote_types",
-    "s_",
-    "sctypeDict",
-    "set_printoptions",
-    "setbufsize",
-    "seterr",
-    "seterrcall",
-    "show_config",
-    "show_runtime",
-    "test",
-    "testing",
-    "typecodes",
-    "typename",
-    "typing",
-]
+_SHARED = """
+    False_ ScalarType True_ __version__ base_repr binary_repr broadcast broadcast_shapes datetime_data dtype dtypes e
+    emath errstate euler_gamma exceptions finfo get_include get_printoptions getbufsize geterr geterrcall iinfo
+    index_exp inf info isdtype issubdtype iterable little_endian ma mintypecode nan ndenumerate ndindex newaxis pi
+    poly1d polynomial printoptions promote_types s_ sctypeDict set_printoptions setbufsize seterr seterrcall
+    show_config show_runtime test testing typecodes typename typing
+""".split()
 _SHARED += [name for name, kind in vars(_np).items() if isinstance(kind, type) and issubclass(kind, _np.generic)]
 __all__ = sorted({*_SHARED, *[name for name in _np.__all__ if name in globals()], "random"})
 
@@ -344,7 +295,7 @@ def __getattr__(name: str) -> _typing.Any:
         return _importlib.import_module("farside.numpy.random")
     if name != "bfloat16" and name not in _SHARED:
         raise AttributeError(f"module 'farside.numpy' has no attribute {name!r}")
-    value = globals()[name] = _far.bfloat16.type if name == "bfloat16" else getattr(_np, name)
+    value = globals()[name] = _DTYPES[name].type if name == "bfloat16" else getattr(_np, name)
     return value
 
 

@@ -187,9 +187,9 @@ class ndarray(Tensor):
     def view(self, dtype: Any = None, type: Any = None) -> ndarray:
         if dtype in (None, ndarray, np.ndarray) or as_dtype(dtype) == self.dtype:
             return self._viewed(None, ndarray)
-        if as_dtype(dtype).itemsize != self.itemsize and self.size > 1 and self.ndim:
-            if self.shape[-1] != 1 and self.strides[-1] != self.itemsize:
-                raise InvalidArgumentError("to change to a dtype of another size, the last axis must be contiguous")
+        resized = as_dtype(dtype).itemsize != self.itemsize and self.size > 1
+        if resized and self.shape[-1] != 1 and self.strides[-1] != self.itemsize:
+            raise InvalidArgumentError("to change to a dtype of another size, the last axis must be contiguous")
         return self._view("numpy.view", dtype=dtype)
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None, **kwargs: Any) -> ndarray:
@@ -231,7 +231,7 @@ class ndarray(Tensor):
 
     def byteswap(self, inplace: bool = False) -> ndarray:
         width = self.itemsize // (1 + (self.dtype in COMPLEX))
-        octets = self.flatten().view(np.uint8).reshape(-1, width)[:, ::-1]
+        octets: Any = self.flatten().view(np.uint8).reshape(-1, width)[:, ::-1]
         swapped = octets.flatten().view(self.dtype).reshape(self.shape)
         if inplace:
             self[...] = swapped

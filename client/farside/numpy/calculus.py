@@ -15,13 +15,13 @@ from farside.numpy.borrowing import borrow
 from farside.numpy.conversion import NUMBERS, Arr, along, as_array, as_arrays, axes_of, axis_of, flat, inexact, op, part
 from farside.numpy.padding import pad
 from farside.numpy.shapes import atleast_1d
-from farside.ops.shapes import choice, same_size
+from farside.ops.shapes import choice
 
 
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Arr:
     if operator.index(n) == 0:
         return as_array(a)
-    a, unset = as_array(a), np._NoValue  # type: ignore[attr-defined]
+    a, unset = as_array(a), np._NoValue
     prepend, append = (None if x is None or x is unset else as_array(x, None, a) for x in (prepend, append))
     return utility.diff(a, n=n, axis=axis, prepend=prepend, append=append)
 
@@ -41,7 +41,8 @@ def _slope(f: Arr, axis: int, spacing: Any, edge_order: int) -> Arr:
     if type(spacing) in NUMBERS or not spacing.ndim:
         inside, first, second, before, last = (at(2, None) - at(None, -2)) / (2.0 * spacing), *[spacing] * 4
     else:
-        same_size(spacing.shape, (f.shape[axis],), f"coordinates must be a vector as long as axis {axis} of {f.shape}")
+        if spacing.shape != (f.shape[axis],):
+            raise InvalidArgumentError(f"coordinates must be a vector as long as axis {axis} of {f.shape}")
         gaps = along(diff(spacing.astype(inexact(spacing.dtype))), axis, f.ndim)
         left, right = at(None, -1, gaps), at(1, None, gaps)
         inside = (

@@ -153,7 +153,7 @@ def flat(x: Arr) -> Arr:
     return x if x.ndim == 1 else op("reshape", x, shape=-1)
 
 
-def shaped_as(x: Arr, shape: Sequence[int]) -> Arr:
+def shaped_as(x: Arr, shape: Sequence[Any]) -> Arr:
     return op("reshape", x, shape=tuple(shape))
 
 

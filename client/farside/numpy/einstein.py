@@ -36,7 +36,7 @@ def _as_text(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:
         raise InvalidArgumentError("einsum needs subscripts and at least one operand")
     if isinstance(operands[0], str):
         return operands[0].replace(" ", ""), operands[1:]
-    lists = [*operands[1::2], *operands[-1:] * (len(operands) % 2)]
+    lists = [*operands[1::2], *[operands[-1]] * (len(operands) % 2)]
     if not all(n is ... or 0 <= n < len(_LETTERS) for own in lists for n in own):
         raise InvalidArgumentError(f"each subscript must be an ellipsis or an integer below {len(_LETTERS)}")
     texts = ["".join(["..." if n is ... else _LETTERS[n] for n in own]) for own in lists]

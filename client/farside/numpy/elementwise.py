@@ -30,7 +30,7 @@ from farside.numpy.creation import zeros_like
 from farside.numpy.ufuncs import BY_NAME
 from farside.ops.shapes import broadcast, choice, replaced
 
-_UNSET: Any = np._NoValue  # type: ignore[attr-defined]
+_UNSET: Any = np._NoValue
 
 
 def clip(

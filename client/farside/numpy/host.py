@@ -26,7 +26,7 @@ from farside.numpy.conversion import (
 from farside.numpy.shapes import moveaxis
 
 
-def _by_dtype(function: Callable[..., Any]) -> Callable[..., Any]:
+def _by_dtype(function: Any) -> Callable[..., Any]:
     """For one that looks only at its arguments' dtypes."""
 
     @functools.wraps(function, updated=())
@@ -36,7 +36,7 @@ def _by_dtype(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _exporting(function: Callable[..., Any]) -> Callable[..., Any]:
+def _exporting(function: Any) -> Callable[..., Any]:
     """For one whose very purpose is to take the elements out, so that `downloads=` does not apply."""
 
     def taken(x: Any) -> Any:
@@ -57,7 +57,7 @@ def _on_device(result: Any, like: Any) -> Any:
     return uploaded(result, None, beside(like)) if numeric else result
 
 
-def _importing(function: Callable[..., Any]) -> Callable[..., Any]:
+def _importing(function: Any) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def run(*args: Any, like: Any = None, **kwargs: Any) -> Any:
         return _on_device(function(*args, **kwargs), like)

@@ -66,7 +66,7 @@ __all__ = [
     "vector_norm",
 ]
 
-_UNSET: Any = np._NoValue  # type: ignore[attr-defined]
+_UNSET: Any = np._NoValue
 
 
 def _matrices(a: Any, like: Any = None) -> Arr:

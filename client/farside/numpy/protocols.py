@@ -15,9 +15,9 @@ _HOMES = {"numpy": "", "numpy.linalg": "linalg", "numpy.fft": "fft", "numpy.lib.
 
 def run_ufunc(real: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ours = UFUNCS.get(real)
-    if ours and ours._direct is binary and method == "__call__" and not kwargs:
-        if isinstance(inputs[0], np.generic) or type(inputs[0]) is np.ndarray:  # as for an operator of theirs
-            return binary(ours._how, *inputs)  # type: ignore[arg-type]
+    theirs = isinstance(inputs[0], np.generic) or type(inputs[0]) is np.ndarray  # as for one of their operators
+    if theirs and ours and ours._direct is binary and method == "__call__" and not kwargs:
+        return binary(ours._how, *inputs)
     outs = kwargs.get("out", ())
     if any(map(is_foreign, (*inputs, *outs))):
         return NotImplemented

@@ -73,7 +73,7 @@ def _finish(found: Arr, ordered: Arr, skip: bool, shape: Any, axes: Any, leading
         last = part(ordered, -1, -1, None)
         found = where(op("isnan", last), last, found)
     found = permuted(found, [found.ndim - 1, *range(found.ndim - 1)])
-    keepdims = keepdims is not np._NoValue and bool(keepdims)  # type: ignore[attr-defined]
+    keepdims = keepdims is not np._NoValue and bool(keepdims)
     return deliver(shaped_as(found, (*leading, *reduced(shape, axes, keepdims))), out)
 
 

@@ -37,7 +37,7 @@ _IDENTITY = {"sum": False, "prod": True, "all": True, "any": False}
 
 
 def _given(value: Any, default: Any) -> Any:
-    return default if value is np._NoValue else value  # type: ignore[attr-defined]
+    return default if value is np._NoValue else value
 
 
 def _mask(where: Any, a: Arr) -> Arr | None:

@@ -104,9 +104,9 @@ class ufunc:
                 inputs, (None,) * self.nin + (dtype,) * self.nout if signature is None else signature, casting
             )
         if isinstance(self._how, Op):
-            if self._how.inplace and outs[0] is inputs[0] and where is True and casting == "same_kind":
-                if isinstance(outs[0], Tensor) and not outs[0]._is_scalar:
-                    return outs[0]._combine(self._how, inputs[1])
+            in_place = outs[0] is inputs[0] and isinstance(outs[0], Tensor) and not outs[0]._is_scalar
+            if in_place and self._how.inplace and where is True and casting == "same_kind":
+                return outs[0]._combine(self._how, inputs[1])
             results = [wrap(self._direct(self._how, *inputs)._h, ndarray)]
         else:
             results = self._how(*inputs, **core)
@@ -164,7 +164,7 @@ class ufunc:
         if initial is not None:
             rest = reduced(shape, axes, False)
             a = permuted(a, [*axes, *[own for own in range(a.ndim) if own not in axes]])
-            a = shaped_as(a, (int(np.prod([shape[own] for own in axes])), *rest))  # type: ignore[arg-type]
+            a = shaped_as(a, (int(np.prod([shape[own] for own in axes])), *rest))
             a = op("concat", op("broadcast_to", as_array(initial, a.dtype, a), shape=(1, *rest)), a)
         along = axes if initial is None else 0
         try:
@@ -172,7 +172,7 @@ class ufunc:
         except ValueError as error:
             raise translate(error) from None
         (result,) = borrow("reduce", a, self.__name__, along, shapes=[reduced(shape, axes, False)], dtype=a.dtype)
-        return deliver(shaped_as(result, reduced(shape, axes, keepdims)), out)  # type: ignore[arg-type]
+        return deliver(shaped_as(result, reduced(shape, axes, keepdims)), out)
 
     def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Arr:
         self._check_binary("accumulate")
@@ -209,11 +209,11 @@ class ufunc:
         if not isinstance(a, Tensor) or a._is_scalar:
             raise DTypeError("the first operand of at must be an array")
         values = [] if b is None else [as_array(b, None, a)]
-        if self.__name__ in ("add", "subtract") and a.dtype not in BOOLEAN:
-            if np.can_cast(values[0].dtype, a.dtype, "same_kind") or {values[0].dtype, a.dtype} <= EXACT:
-                key, change = keys.parse(indices, a.shape), values[0].astype(a.dtype, copy=False)
-                change = change if self.__name__ == "add" else -change
-                return a._write(ADD_AT, (change, *key.operands), {"index": key.template})
+        adds = self.__name__ in ("add", "subtract") and a.dtype not in BOOLEAN
+        if adds and (np.can_cast(values[0].dtype, a.dtype, "same_kind") or {values[0].dtype, a.dtype} <= EXACT):
+            key, change = keys.parse(indices, a.shape), values[0].astype(a.dtype, copy=False)
+            change = change if self.__name__ == "add" else -change
+            return a._write(ADD_AT, (change, *key.operands), {"index": key.template})
         positions, *values = ops("broadcast_arrays", op("backward.positions", a)[indices], *values)
         (changed,) = borrow("at", flat(as_array(a)), self.__name__, positions, *values, shapes=[None], dtype=a.dtype)
         a[...] = shaped_as(changed, a.shape)

@@ -47,7 +47,7 @@ def _reinterpret_rule(x: TensorSpec, /, *, dtype: Any) -> TensorSpec:
     return TensorSpec((*x.shape[:-1], x.shape[-1] and x.shape[-1] * x.dtype.itemsize // dtype.itemsize), dtype)
 
 
-def _reinterpret(x: Array, /, *, dtype: Any) -> Array:
+def _reinterpret(x: Array, /, *, dtype: Any) -> Any:
     return np.asarray(x, order="C").view(dtype)
 
 
@@ -67,7 +67,7 @@ def _complex(real: Array, imag: Array, /) -> Array:
 
 def _stages(steps: Any, operands: Any) -> list[tuple[Op, Any, Attrs]]:
     """Each step is an op's name, its attributes as pairs, and how many operands it takes after its first input."""
-    stages = []
+    stages: list[tuple[Op, Any, Attrs]] = []
     for name, attrs, count in steps:
         stages.append((lookup(name), operands[: integer(count, "a count")], dict(attrs)))
         operands = operands[count:]

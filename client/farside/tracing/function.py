@@ -144,7 +144,7 @@ class Function:
         args, kwargs = nest.unflatten(
             layout,
             [
-                wrap(*to_handles(FUNCTION, (x,), keep=False)) if isinstance(x, np.ndarray | np.generic) else x
+                wrap(to_handles(FUNCTION, (x,), keep=False)[0]) if isinstance(x, np.ndarray | np.generic) else x
                 for x in leaves
             ],
         )

@@ -161,7 +161,7 @@ def _learn(epoch: Epoch, key: tuple[Any, ...], operands: tuple[Any, ...]) -> Non
 def fast_paths(
     kinds: Container[type], kind_of: Callable[[Sequence[Any]], type[T]], apply: Callable[..., tuple[Handle, ...]]
 ) -> tuple[Callable[[Op, Any], T], Callable[[Op, Any, Any], T]]:
-    """`unary(op, x)` and `binary(op, a, b)` for tensors of the classes `kinds`. Call them straight from a public function.
+    """`unary(op, x)` and `binary(op, a, b)` for the classes `kinds`. Call them straight from a public function.
 
     `kind_of(operands)` gives the class of a result. Operands of two classes go by the slow path.
     """
@@ -175,7 +175,7 @@ def fast_paths(
         return result
 
     def on_rows(op: Op, a: Any, b: Any) -> T:
-        """The same for tensors that have a part on each of several devices. `b` is `Operand` if the op has one input."""
+        """The same for tensors with a part on each of several devices. `b` is `Operand` if the op has one input."""
         cls: Any
         result: T
         x: Any
@@ -282,7 +282,7 @@ def fast_paths(
             if type(b) is not cls:
                 key, second = (op, x.spec._key, type(b)), b
             elif (y := b._h).epoch is epoch:
-                key, second = (op, x.spec._key, y.spec._key), y.id  # type: ignore[attr-defined]
+                key, second = (op, x.spec._key, y.spec._key), y.id
             else:
                 return slow(op, (a, b))
         elif cls not in kinds and (cls := type(b)) in kinds and (epoch := (y := b._h).epoch) is not None:
