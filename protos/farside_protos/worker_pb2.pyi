@@ -91,16 +91,18 @@ class Endpoint(_message.Message):
     def __init__(self, task: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[bytes] = ..., queue: _Optional[int] = ...) -> None: ...
 
 class Signature(_message.Message):
-    __slots__ = ("op", "inputs", "attrs", "reuse", "peers", "step_of")
+    __slots__ = ("op", "inputs", "attrs", "reuse", "peers", "step_of", "open")
     class Input(_message.Message):
-        __slots__ = ("spec", "inline", "nbytes")
+        __slots__ = ("spec", "inline", "nbytes", "cut")
         SPEC_FIELD_NUMBER: _ClassVar[int]
         INLINE_FIELD_NUMBER: _ClassVar[int]
         NBYTES_FIELD_NUMBER: _ClassVar[int]
+        CUT_FIELD_NUMBER: _ClassVar[int]
         spec: Spec
         inline: bool
         nbytes: int
-        def __init__(self, spec: _Optional[_Union[Spec, _Mapping]] = ..., inline: bool = ..., nbytes: _Optional[int] = ...) -> None: ...
+        cut: str
+        def __init__(self, spec: _Optional[_Union[Spec, _Mapping]] = ..., inline: bool = ..., nbytes: _Optional[int] = ..., cut: _Optional[str] = ...) -> None: ...
     class AttrsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -114,13 +116,15 @@ class Signature(_message.Message):
     REUSE_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     STEP_OF_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
     op: str
     inputs: _containers.RepeatedCompositeFieldContainer[Signature.Input]
     attrs: _containers.MessageMap[str, Attr]
     reuse: bool
     peers: _containers.RepeatedCompositeFieldContainer[Endpoint]
     step_of: str
-    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Signature.Input, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, Attr]] = ..., reuse: bool = ..., peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., step_of: _Optional[str] = ...) -> None: ...
+    open: bool
+    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Signature.Input, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, Attr]] = ..., reuse: bool = ..., peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., step_of: _Optional[str] = ..., open: bool = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("queue", "code", "more", "issued")
@@ -292,12 +296,14 @@ class Abilities(_message.Message):
 class Welcome(_message.Message):
     __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit", "shortcut", "abilities", "stream_key")
     class Device(_message.Message):
-        __slots__ = ("kind", "index")
+        __slots__ = ("kind", "index", "opens")
         KIND_FIELD_NUMBER: _ClassVar[int]
         INDEX_FIELD_NUMBER: _ClassVar[int]
+        OPENS_FIELD_NUMBER: _ClassVar[int]
         kind: str
         index: int
-        def __init__(self, kind: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
+        opens: bool
+        def __init__(self, kind: _Optional[str] = ..., index: _Optional[int] = ..., opens: bool = ...) -> None: ...
     class PluginOpsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

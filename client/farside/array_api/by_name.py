@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from typing import Any
 
@@ -39,7 +40,9 @@ def debug_info(t: Tensor) -> DebugInfo:
     """A tensor's `.state`, `.nbytes` and `.device`, without waiting."""
     if not isinstance(t, Tensor):
         raise DTypeError(f"debug_info takes a tensor, not {type(t).__name__}")
-    return t._handle().debug_info()
+    handle = t._deciding_handle()
+    info = handle.debug_info()
+    return info if handle is t._h or t._origin is None else dataclasses.replace(info, nbytes=t._spec().nbytes)
 
 
 def _check_signature(op: Op, inputs: tuple[Any, ...], attrs: Attrs) -> None:

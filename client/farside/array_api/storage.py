@@ -1,8 +1,8 @@
 """How a mutable array with NumPy's views is kept up on top of immutable handles.
 
 An array that owns its value, a root, holds a handle in `_h`, and a write binds `_h` to a new one. A view holds its base
-and a key or a remap. A write through it becomes a write to the root, and its `_h` is only a cache: the root sets it to ABSENT
-before each write, and `_handle()` takes it afresh.
+and a key or a remap. A write through it becomes a write to the root, and its `_h` is only a cache: the root sets it to
+ABSENT before each write, and `_handle()` takes it afresh. A cut starts with none, and most never need one.
 
 A root and its views share one lock. It makes one step of reading a handle, issuing an op and binding the result, both
 for a write and for filling a view's cache. Other reads need no lock. A write takes its operands' handles before its
@@ -13,19 +13,20 @@ Arrays are made with `object.__new__` and only `_h` set, so the other attributes
 
 from __future__ import annotations
 
+import _thread
 import functools
 import gc
 import math
 import sys
 import threading
 import weakref
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from farside.array_api import keys, remaps
 from farside.array_api.keys import Key
+from farside.array_api.origins import Origin, direct_write, write_by_steps
 from farside.array_api.remaps import Remap
 from farside.core.dtypes import INTEGRAL, REAL_NUMERIC, Array
 from farside.core.errors import DeadlineExceededError, DTypeError, FarsideError, InvalidArgumentError, translate
@@ -34,42 +35,27 @@ from farside.core.waiting import bounded, holding
 from farside.core.wire.codec import cached_spec
 from farside.ops.indexing import ELLIPSIS, numpy_key
 from farside.ops.table import OPS, Attrs, Op
-from farside.ops.views import THROUGH, WRITE
 from farside.runtime import (
     ABSENT,
     SCOPE,
+    Cut,
     Device,
     Handle,
     Operand,
-    RemoteDevice,
     UnsupportedOperand,
     apply,
+    cut_of,
+    issue,
     peek,
-    to_handles,
     update,
+    within,
 )
 
 _GETITEM, _GATHER, _SETITEM, _RESHAPE = OPS["getitem"], OPS["gather"], OPS["setitem"], OPS["reshape"]
 
+_new, _get_scope = object.__new__, SCOPE.get
+
 S = TypeVar("S", bound="Storage")
-
-
-@dataclass(slots=True)
-class _Origin:
-    base: Storage  # A view itself where two keys could not be composed.
-    key: Key | Remap
-    spec: TensorSpec
-    root: Storage
-
-
-def _base_references(origin: _Origin) -> int:
-    return sys.getrefcount(origin.base)
-
-
-def _only_the_origin() -> int:
-    origin = _Origin(base := Storage(), None, None, base)  # type: ignore[arg-type]
-    del base
-    return _base_references(origin)
 
 
 class Storage(Operand):
@@ -78,7 +64,7 @@ class Storage(Operand):
     A subclass with state of another kind overrides `_handle`, `_spec`, `_device`, `_select` and `_write`.
     """
 
-    _origin: _Origin | None = None
+    _origin: Origin | None = None
     # Of a root: its views that hold a cached handle, by id, and its lock. Each is made when it is first needed.
     _views: dict[int, weakref.ref[Storage]] | None = None
     _mutex: threading.RLock | None = None
@@ -94,8 +80,11 @@ class Storage(Operand):
         return self if self._origin is None else self._origin.root
 
     def _lock(self) -> threading.RLock:
-        root = self if self._origin is None else self._origin.root
-        return root._mutex or vars(root).setdefault("_mutex", threading.RLock())
+        root: Storage = self if self._origin is None else self._origin.root
+        if root._mutex is None:
+            lock = _thread.RLock()
+            root._mutex = root._mutex or lock  # with no call in between, at which another thread could run
+        return root._mutex
 
     def _handle(self) -> Handle:
         handle = self._h
@@ -108,17 +97,23 @@ class Storage(Operand):
         """Taking a view afresh may have to wait, for another thread's write or for room to issue."""
         return self._handle()
 
+    def _deciding_handle(self, timeout: float | None = None) -> Handle:
+        """One that is ready, or has failed, when this array is or has."""
+        if self._h is ABSENT and self._origin is not None and self._origin.cut is not None:
+            return self._root()._h
+        return self._handle_by(timeout=timeout)
+
     def _refresh(self, *, whole: bool = False) -> list[Handle]:
         """The handles of the chain of bases that ends in this array: from the nearest at hand, or else the root's."""
         chain, array = [], self
         while array._origin is not None and (whole or array._h is ABSENT):
-            chain.append((array, array._origin.key))
+            chain.append((array, array._origin))
             array = array._origin.base
         handles = [array._h]
-        for view, key in reversed(chain):
+        for view, origin in reversed(chain):
             handle = view._h
             if handle is ABSENT:
-                (handle,) = apply(key.op, (handles[-1], *key.operands), key.attrs, _beside(handles[-1], key))
+                handle = _taken(origin, handles[-1])
                 if handle.trace is array._h.trace:  # or the view would outlive it
                     self._root()._lend(view, handle)
             handles.append(handle)
@@ -137,14 +132,43 @@ class Storage(Operand):
 
     def _select(self, key: Key, view: Storage) -> None:
         """Make `view`, a blank array, into `self[key]`."""
+        if self._origin is not None and key.selection is not None and self._select_from_root(key, view):
+            return
         if not key.view or self._is_scalar:
             (view._h,) = apply(_GETITEM if key.basic else _GATHER, (self, *key.operands), {"index": key.template})
             return
         with self._lock():
-            if self._origin is not None:
-                self._inherit()
             (view._h,) = apply(_GETITEM, (self, *key.operands), {"index": key.template})
             view._attach(*self._rooted(key))
+
+    def _select_from_root(self, key: Key, view: Storage) -> bool:
+        with self._lock():
+            self._inherit()
+        base, key = self._rooted(key)
+        if base._origin is not None or not base._h.epoch or key.selection is None:
+            return False
+        index = numpy_key(keys.without_operands(key.selection), ())
+        return base._cut((*index, ...) if key.view and all(type(n) is int for n in index) else index, view, 1)
+
+    def _cut(self, key: Any, view: Storage, depth: int) -> bool:
+        """The fast path of `_select`, for a root on a worker and a key as it was written. A view needs no op."""
+        x: Any = self._h
+        if (epoch := x.epoch) is None or epoch.scope is not _get_scope().token or not (found := cut_of(key, x.spec)):
+            return False
+        cut, words = found
+        if cut.is_element:
+            view._h = handle = issue(_GETITEM, x, cut, (x.id, *words), Operand, depth)
+            return handle is not None
+        if self._mutex is None:
+            self._lock()  # which also tells `_step_aside` to look for views
+        origin = view._origin = _new(Origin)
+        origin.base = origin.root = self
+        origin.cut = cut
+        origin.words = words
+        origin.spec = cut.spec
+        origin.born = x.id
+        view._h = ABSENT
+        return True
 
     def _viewed(self, remap: Remap | None, kind: type[S]) -> S:
         """A view of this array, or a copy where NumPy would make one. None is for all of it as it is."""
@@ -157,19 +181,16 @@ class Storage(Operand):
             elif self._origin is None or remap.op is not _RESHAPE:
                 view._attach(self, remap)
             elif remaps.strides_of(remap, self._spec(), self._strides(), view._h.spec) is not None:
-                view._attach(self._origin.base if _keeps_order(self._origin.key) else self, remap)
+                view._attach(self._origin.base if self._origin.keeps_order else self, remap)
         return view
 
-    def _chain(self) -> list[_Origin]:
+    def _chain(self) -> list[Origin]:
         """The way from the root to this array."""
         chain, array = [], self
         while (origin := array._origin) is not None:
             chain.append(origin)
             array = origin.base
         return chain[::-1]
-
-    def _is_writable(self) -> bool:
-        return all(remaps.is_writable(origin.key, origin.base._spec()) for origin in self._chain())
 
     def _strides(self) -> remaps.Strides:
         """Those that it would have in NumPy, if its root were in C order."""
@@ -179,13 +200,16 @@ class Storage(Operand):
         return strides  # type: ignore[no-any-return]
 
     def _inherit(self) -> None:
-        """Become a root, if this is all of one that nothing else refers to, as in `arange(6).reshape(2, 3)`."""
+        """Become a root, if this is the heir of one. Then it is written, and its views made, without a detour."""
         origin = self._origin
-        if origin and origin.base is origin.root and _keeps_order(origin.key) and _base_references(origin) == _ALONE:
-            if not (SCOPE.get().interceptors or origin.root._h.shared or origin.root._h.trace):
-                handle = self._handle()
-                origin.root._recall()
-                self._h, self._mutex, self._origin = handle, origin.root._mutex, None
+        if (
+            origin
+            and origin.is_heir()
+            and not (SCOPE.get().interceptors or origin.root._h.shared or origin.root._h.trace)
+        ):
+            handle = self._handle()
+            origin.root._recall()
+            self._h, self._mutex, self._origin = handle, origin.root._mutex, None
 
     def _step_aside(self) -> tuple[Self, bool]:
         """Before this array takes another shape: one that is what this is now, and whether any view has moved to it.
@@ -199,7 +223,7 @@ class Storage(Operand):
         with self._lock():
             double._mutex = self._mutex
             self._root()._recall()
-            origins = [origin for origin in gc.get_referrers(self) if type(origin) is _Origin]
+            origins = [origin for origin in gc.get_referrers(self) if type(origin) is Origin]
             for origin in origins:
                 origin.base, origin.root = (double if x is self else x for x in (origin.base, origin.root))
         return double, bool(origins)
@@ -214,54 +238,43 @@ class Storage(Operand):
         """A view of one row, for which no op is issued until it is used."""
         row, spec = object.__new__(type(self)), self._spec()
         base, key = self._rooted(keys.row(position, spec.shape))
-        row._h, row._origin = ABSENT, _Origin(base, key, cached_spec(spec.shape[1:], spec.dtype), base._root())
+        row._h, row._origin = ABSENT, Origin(base, key, cached_spec(spec.shape[1:], spec.dtype), base._root())
         return row
 
     def _attach(self, base: Storage, key: Key | Remap) -> None:
         """Turn this array, which has been read as `base[key]` under the lock that is still held, into a view."""
         handle, self._h, root = self._h, ABSENT, base._root()
-        self._origin = _Origin(base, key, handle.spec, root)
+        self._origin = Origin(base, key, handle.spec, root)
         if not handle.spec.shape:
             self._boxed = True
         root._lend(self, handle)
 
     def _write(self, op: Op, operands: tuple[Any, ...], attrs: Attrs) -> None:
-        """Replace the value by `op(self, *operands)`. Every write comes through here."""
+        """Replace the value by `op(self, *operands)`. Every write comes through here, or `_write_quickly`."""
         operands = tuple([x._handle() if isinstance(x, Storage) and x._origin else x for x in operands])
         with self._lock():
             root = self
             if self._origin is not None:
                 self._inherit()
             if self._origin is not None:
-                root, (op, operands, attrs) = self._origin.root, self._as_write_to_root(op, operands, attrs)
+                chain, root = self._chain(), self._origin.root
+                op, operands, attrs = direct_write(chain, op, operands, attrs) or write_by_steps(
+                    chain, self._refresh(whole=True), op, operands, attrs
+                )
             if root._views:
                 root._recall()
             update(op, root, operands, attrs)
 
-    def _as_write_to_root(self, op: Op, operands: tuple[Any, ...], attrs: Attrs) -> tuple[Op, tuple[Any, ...], Attrs]:
-        """Work out this view's new value, then that of each base in turn, up to the write that the root needs."""
-        chain = self._chain()
-        if len(chain) == 1 and type(key := chain[0].key) is Key and not key.template:
-            return op, operands, attrs
-        if any([type(origin.key) is Remap for origin in chain]):  # noqa: C419 (faster)
-            if not self._is_writable():
-                raise remaps.read_only()
-            if (
-                op.inplace
-                and all(origin.key.op.name in THROUGH for origin in chain)
-                and _takes_writes(chain[0].root._h)
-            ):
-                return _as_one_op(chain, op, operands, attrs)
-        handles = self._refresh(whole=True)
-        for origin in reversed(chain):
-            scratch = Operand()
-            scratch._h = handles.pop()
-            update(op, scratch, operands, attrs)
-            if isinstance(key := origin.key, Key):
-                op, operands, attrs = _SETITEM, (scratch._h, *key.operands), {"index": key.template}
-            else:
-                op, operands, attrs = _SETITEM, (remaps.undone(key, handles[-1], scratch._h),), {"index": (ELLIPSIS,)}
-        return op, operands, attrs
+    def _write_quickly(self, op: Op, cut: Cut | None, words: tuple[int, ...], operand: Any, depth: int) -> bool:
+        """The fast path of `_write`, for a root or a cut of one. False if it has done nothing."""
+        with self._mutex or self._lock():
+            if self._views:
+                self._recall()
+            x: Any = self._h
+            if x.epoch is None or sys.getrefcount(x) != _ALONE:
+                return False
+            x.copies = None
+            return issue(op, x, cut or x.spec._key, (x.id, *words), operand, depth, self) is not None
 
     def _assign(self, key: Key, value: Any) -> None:
         """`self[key] = value`."""
@@ -272,6 +285,10 @@ class Storage(Operand):
                 return  # The last step of `x[i] += 1`, whose view has written through already.
         else:
             value = self._assignable(value)
+        if base is not self and not base._origin and base._h.epoch and key.selection is not None:
+            found = cut_of(numpy_key(keys.without_operands(key.selection), ()), base._h.spec)
+            if found and base._write_quickly(_SETITEM, *found, value, 1):
+                return
         base._write(_SETITEM, (value, *key.operands), {"index": key.template})
 
     def _assignable(self, value: Any) -> Any:
@@ -292,6 +309,11 @@ class Storage(Operand):
 
     def _combine(self, op: Op, other: Any) -> Self:
         """`self += other` and its kin."""
+        if (origin := self._origin) is None:
+            if self._h.epoch is not None and self._write_quickly(op, None, (), other, 4):
+                return self
+        elif origin.cut is not None and origin.root._write_quickly(op, origin.cut, origin.words, other, 4):
+            return self
         try:
             self._write(op, (other,), {})
             return self
@@ -316,10 +338,10 @@ class Storage(Operand):
             raise
         except FarsideError:
             # No op can be issued while the executor is in its error state, but a view of a good base is readable.
-            chain = self._chain()
-            if not chain or any(origin.key.operands and origin.key.selection is None for origin in chain):
+            ops: Any = [origin.as_op() for origin in self._chain()]
+            if not ops or None in ops:
                 raise
-            return peek(chain[0].root._h, [_without_operands(origin.key) for origin in chain], timeout)
+            return peek(self._root()._h, ops, timeout)
         return handle.read(timeout)
 
     def _export(self) -> Array:
@@ -329,7 +351,7 @@ class Storage(Operand):
             if isinstance(key, Remap):
                 return key.op.kernel(base._export(), **key.attrs)  # type: ignore[no-any-return]
             index = numpy_key(key.template, [np.asarray(operand) for operand in key.operands])
-            return base._export()[index if ... in index else (*index, ...)]
+            return base._export()[index if ... in index else (*index, ...)]  # type: ignore[no-any-return]
         with self._lock():
             self._recall()
             return self._handle().share()
@@ -360,39 +382,26 @@ class Storage(Operand):
         self._views = None
 
 
-_ALONE = _only_the_origin()  # measured, because what a call adds to a reference count differs between Python versions
+def _sole_holder() -> int:
+    array = Storage()
+    handle = array._h = Handle()
+    return sys.getrefcount(handle)
 
 
-def _keeps_order(key: Key | Remap) -> bool:
-    """Whether a view is all of its base, in the same order."""
-    return not key.template if isinstance(key, Key) else key.op is _RESHAPE
+_ALONE = _sole_holder()  # measured, because what a call adds to a reference count differs between Python versions
 
 
-def _beside(base: Handle, key: Key | Remap) -> Device | None:
-    return None if key.op.pinned else base.device
-
-
-def _without_operands(key: Key | Remap) -> tuple[Op, Attrs]:
-    return key.op, key.attrs if key.selection is None else {"index": keys.without_operands(key.selection)}
-
-
-def _takes_writes(root: Handle) -> bool:
-    """Whether a write can follow its views on the device. Otherwise each is written back to its base as a whole."""
-    device = root.device
-    if SCOPE.get().interceptors or root.shared:
-        return False
-    if isinstance(device, RemoteDevice):
-        return device.spec.device_type == "CPU" and not device.worker.abilities.lack([WRITE])
-    return device.is_local
-
-
-def _as_one_op(chain: list[_Origin], op: Op, operands: Any, attrs: Attrs) -> tuple[Op, tuple[Any, ...], Attrs]:
-    target = Handle()
-    target.spec = chain[-1].spec
-    stages = [(origin.key.op, origin.key.operands, origin.key.attrs) for origin in chain]
-    stages.append((op, to_handles(op, (target, *operands), keep=False)[1:], attrs))
-    steps = tuple([(op.name, tuple(attrs.items()), len(own)) for op, own, attrs in stages])
-    return WRITE, tuple([x for _, own, _ in stages for x in own]), {"steps": steps}
+def _taken(origin: Origin, base: Any) -> Handle:
+    """A view's handle, from its base's."""
+    scope = SCOPE.get()
+    if origin.cut is not None and base.epoch is not None:
+        if handle := issue(_GETITEM, base, origin.cut, (base.id, *origin.words), Operand, 1):
+            return handle  # type: ignore[no-any-return]
+        if base.id == origin.born and scope.interceptors:  # They came after the view, which only put off its op.
+            with within(scope.replace(interceptors=())):
+                return _taken(origin, base)
+    key = origin.key
+    return apply(key.op, (base, *key.operands), key.attrs, None if key.op.pinned else base.device)[0]
 
 
 def _check_narrowing(op: Op, result: TensorSpec, target: TensorSpec) -> None:

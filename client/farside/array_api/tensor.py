@@ -19,8 +19,8 @@ from farside.array_api.storage import Storage
 from farside.core.dtypes import INTEGRAL, ORDERED, SUPPORTED, Array, Category, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.ops.shapes import product
-from farside.ops.table import OPS
-from farside.runtime import SCOPE, Device, DeviceLike, Handle, UnsupportedOperand, apply, copy_to, fast_paths
+from farside.ops.table import OPS, Op
+from farside.runtime import Bound, Device, DeviceLike, Handle, UnsupportedOperand, apply, copy_to, cut_of, fast_paths
 
 TensorLike: TypeAlias = "Tensor | Array | np.generic | complex | list[Any] | tuple[Any, ...]"
 Axes: TypeAlias = int | tuple[int, ...]
@@ -31,6 +31,8 @@ _API_VERSIONS = {
     "2025.12": "farside.array_api.v2025_12",
 }
 _DLPACK_CPU = (1, 0)
+_new = object.__new__
+_CONSTANTS = (int, str, type(None), type, np.dtype)
 _TO_STAY = "to compute on the device, wrap the tensor with farside.numpy.asarray and use farside.numpy's functions"
 
 _ABS = OPS["abs"]
@@ -44,7 +46,6 @@ _BITWISE_XOR = OPS["bitwise_xor"]
 _DIVIDE = OPS["divide"]
 _EQUAL = OPS["equal"]
 _FLOOR_DIVIDE = OPS["floor_divide"]
-_GETITEM = OPS["getitem"]
 _GREATER = OPS["greater"]
 _GREATER_EQUAL = OPS["greater_equal"]
 _LESS = OPS["less"]
@@ -56,6 +57,7 @@ _NOT_EQUAL = OPS["not_equal"]
 _POSITIVE = OPS["positive"]
 _POW = OPS["pow"]
 _REMAINDER = OPS["remainder"]
+_SETITEM = OPS["setitem"]
 _SUBTRACT = OPS["subtract"]
 
 
@@ -122,7 +124,7 @@ class Tensor(Storage):
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block until the tensor is computed, and raise if it failed. Nothing is downloaded."""
-        self._handle_by(timeout=timeout).wait(timeout)
+        self._deciding_handle(timeout).wait(timeout)
         return self
 
     # Reading the elements
@@ -232,16 +234,8 @@ class Tensor(Storage):
     # Indexing
 
     def __getitem__(self, key: Any, /) -> Tensor:
-        if type(key) is int and self._h.epoch is not None and self._origin is None and not SCOPE.get().interceptors:
-            # A loop over the rows of a remote tensor goes the way of an operator, which is about five times as fast.
-            spec: Any = self._h.spec
-            if spec.nbytes and (shape := spec.shape) and -shape[0] <= key < shape[0]:
-                if len(shape) == 1:
-                    return binary(_GETITEM, self, key)
-                with self._lock():
-                    result = binary(_GETITEM, self, key)
-                    result._attach(self, keys.row(key, shape))
-                return result
+        if self._origin is None and self._cut(key, result := _new(type(self)), 3):
+            return result
         key = keys.parse(key, self._shape())
         result = object.__new__(kind_of((self, *key.operands)))
         self._select(key, result)
@@ -250,6 +244,13 @@ class Tensor(Storage):
         return result
 
     def __setitem__(self, key: Any, value: TensorLike, /) -> None:
+        if self._origin is None and self._h.epoch is not None and (found := cut_of(key, self._h.spec)):
+            cut, words = found
+            origin = value._origin if type(value) in KINDS else None  # type: ignore[union-attr]
+            if origin is not None and origin.cut is cut and origin.root is self and origin.words == words:
+                return  # The last step of `x[i] += 1`, whose view has written through already.
+            if self._write_quickly(_SETITEM, cut, words, value, 3):
+                return
         self._assign(keys.parse(key, self._shape()), value)
 
     def __len__(self) -> int:
@@ -537,7 +538,23 @@ def wrapper_of(x: Any) -> Callable[[Handle], Tensor]:
 
 def call(name: str, /, *operands: Any, device: DeviceLike | None = None, **attrs: Any) -> Tensor:
     """Run a built-in op that has one output."""
+    if len(operands) == 1 and device is None:
+        try:
+            op = bound(name, **attrs)
+        except TypeError:
+            pass
+        else:
+            return unary(op, operands[0])
     return wrap(apply(OPS[name], operands, plain_attrs(attrs), device)[0], kind_of(operands))
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def bound(name: str, /, **attrs: Any) -> Op | Bound:
+    """An op for `unary`. Raises `TypeError` unless each attribute is a value that cannot change."""
+    for value in attrs.values():
+        if not all(isinstance(item, _CONSTANTS) for item in (value if type(value) is tuple else (value,))):
+            raise TypeError
+    return Bound(OPS[name], plain_attrs(attrs)) if attrs else OPS[name]
 
 
 def call_many(name: str, /, *operands: Any, **attrs: Any) -> list[Tensor]:

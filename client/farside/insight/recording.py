@@ -38,6 +38,8 @@ class Recording:
         """Have every task record. Calling this again takes in those that have joined since."""
         context, services = self.context, self.context.executors.services
         services.archive, services.on_transfer = self._archive, self._on_transfer
+        for executor in self.context.executors.all:
+            executor.close_fast_paths()  # since an open signature does not say what shapes an op has
         joined = [WorkerLog(worker) for worker in context.roster.workers if worker not in self._logs]
         for log in joined:
             self._logs[log.worker] = log

@@ -11,6 +11,8 @@ import numpy as np
 
 from farside.array_api import remaps
 from farside.array_api.downloads import read_implicitly
+from farside.array_api.keys import Key
+from farside.array_api.origins import is_writable
 from farside.array_api.remaps import Remap
 from farside.array_api.tensor import KINDS, Tensor, binary, call, numpy_namespace, plain, plain_attrs
 from farside.core.call_site import user_frame
@@ -52,7 +54,7 @@ class ndarray(Tensor):
 
     @property
     def _is_scalar(self) -> bool:
-        return not (self._boxed or self._spec().shape)
+        return not (self._boxed or (self._origin or self._h).spec.shape)
 
     @property
     def _wrapper(self) -> Callable[[Handle], ndarray]:
@@ -306,17 +308,19 @@ class ndarray(Tensor):
             raise DTypeError("an array cannot be hashed, since it may change; use tuple(array.tolist())")
         return hash(self.item())
 
-    def __setitem__(self, key: Any, value: Any, /) -> None:
+    def _assign(self, key: Key, value: Any) -> None:
         if self._is_scalar:
             raise DTypeError("a scalar does not support item assignment; make an array of it with asarray")
         if isinstance(value, list | tuple):
             value = numpy_namespace().conversion.operand(value, self)
         elif isinstance(value, Tensor | np.ndarray):
             value = real_for(value, self.dtype)
-        super().__setitem__(key, value)
+        super()._assign(key, value)
 
     def _combine(self, op: Op, other: Any) -> Self:
-        return binary(op, self, other) if self._is_scalar else super()._combine(op, other)  # type: ignore[return-value]
+        if self._boxed or (self._origin or self._h).spec.shape:
+            return Tensor._combine(self, op, other)
+        return binary(op, self, other)  # type: ignore[return-value]
 
     def __divmod__(self, other: Any, /) -> tuple[Tensor, Tensor]:
         return self // other, self % other
@@ -407,7 +411,7 @@ class Flags:
 
     @property
     def writeable(self) -> bool:
-        return not self._array._is_scalar and self._array._is_writable()
+        return not self._array._is_scalar and is_writable(self._array._chain())
 
     def __getitem__(self, key: str) -> bool:
         return getattr(self, self._KEYS.get(key, key.lower()))  # type: ignore[no-any-return]

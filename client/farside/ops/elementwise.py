@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import COMPLEX, INTEGRAL, Array, as_dtype
+from farside.core.dtypes import COMPLEX, INTEGRAL, Array, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
+from farside.core.wire.codec import cached_spec
 from farside.ops.blocks import by_element, quick_if_small
 from farside.ops.shapes import broadcast, check_keeps_imaginary
 from farside.ops.table import VIEW, Kernel, Rule, Scalars, define
@@ -29,17 +30,21 @@ _NON_INTEGER = """
 
 
 def elementwise_rule(name: str, kernel: Kernel, arity: int) -> Rule:
+    @functools.cache
+    def result(*dtypes: DType) -> Any:
+        return kernel(*[np.empty(0, dtype) for dtype in dtypes]).dtype
+
     def infer(*specs: TensorSpec, **attrs: Any) -> TensorSpec:
         if len(specs) != arity:
             raise InvalidArgumentError(f"{name} takes {arity} input{'s' * (arity > 1)}, not {len(specs)}")
         if attrs:
             raise InvalidArgumentError(f"{name} takes no attributes, but got {', '.join(attrs)}")
         try:
-            dtype = kernel(*[np.empty(0, spec.dtype) for spec in specs]).dtype
+            dtype = result(*[spec.dtype for spec in specs])
         except TypeError:
             dtypes = " and ".join(str(spec.dtype) for spec in specs)
             raise DTypeError(f"{name} is not defined for {dtypes}; convert with astype first") from None
-        return TensorSpec(broadcast(*[spec.shape for spec in specs]), dtype)
+        return cached_spec(broadcast(*[spec.shape for spec in specs]), dtype)
 
     return infer
 

@@ -18,6 +18,7 @@ import numpy as np
 from farside.core.dtypes import HALF, Array, DType, widened
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
+from farside.core.wire.codec import cached_spec
 from farside.ops import blocks
 from farside.ops.blocks import Labels, blockwise, trailing
 from farside.ops.linalg import matrices
@@ -29,6 +30,8 @@ THIN = 64  # columns at most
 
 
 def _matmul_rule(x1: TensorSpec, x2: TensorSpec, /) -> TensorSpec:
+    if x1.ndim == x2.ndim == 1 and x1.shape == x2.shape and x1.dtype == x2.dtype:  # in loops, over ever new lengths
+        return cached_spec((), x1.dtype)
     complaint = f"cannot multiply matrices of shapes {x1.shape} and {x2.shape}"
     if not x1.ndim or not x2.ndim:
         raise InvalidArgumentError(f"{complaint}; use * to multiply by a scalar")

@@ -103,6 +103,15 @@ def lookup(name: str) -> Op:
     return op
 
 
+def may_be_open(op: Op, in_place: bool) -> bool:
+    """Whether one signature may serve all small sizes: the kernel checks them, and allocates only its result."""
+    if op.version or (op.workspace is not None and op.name != "setitem"):
+        return False
+    if in_place:
+        return op.inplace is not None and (op.elementwise or op.name == "setitem")
+    return (op.elementwise and op.allocates) or op.name in ("matmul", "getitem")
+
+
 def infer_outputs(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> tuple[tuple[TensorSpec, ...], bool]:
     """The specs of an op's outputs, and whether its kernel returns a sequence rather than one bare array."""
     try:

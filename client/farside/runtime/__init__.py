@@ -5,10 +5,11 @@ from farside.runtime.call import Call, Role
 from farside.runtime.context.context import WATCHERS, Context, connect
 from farside.runtime.context.executor import Executor, clear_error, executor_for, wait
 from farside.runtime.context.state import ContextState, context_of, current_context, open_contexts
+from farside.runtime.cuts import Cut, cut_of
 from farside.runtime.devices import LOCAL, VIRTUAL, Device, DeviceLike, all_devices, as_spec, resolve_device
 from farside.runtime.dispatch.copies import copy_window
 from farside.runtime.dispatch.entry import apply, copy_to, device_near, dispatch_call, from_array, peek, update
-from farside.runtime.dispatch.fastpath import fast_paths
+from farside.runtime.dispatch.fastpath import fast_paths, issue
 from farside.runtime.dispatch.issue import check_able
 from farside.runtime.dispatch.joint import Joint
 from farside.runtime.dispatch.local import check_in_place
@@ -22,6 +23,7 @@ from farside.runtime.dispatch.placement import (
     place_traced,
 )
 from farside.runtime.dispatch.repeats import Repeats
+from farside.runtime.dispatch.templates import Bound
 from farside.runtime.dispatch.together import run_together
 from farside.runtime.execution.queue import Definition
 from farside.runtime.execution.remote_handle import RemoteHandle
@@ -42,9 +44,11 @@ __all__ = [
     "SCOPE",
     "VIRTUAL",
     "WATCHERS",
+    "Bound",
     "Call",
     "Context",
     "ContextState",
+    "Cut",
     "DebugInfo",
     "Definition",
     "Device",
@@ -79,6 +83,7 @@ __all__ = [
     "copy_to",
     "copy_window",
     "current_context",
+    "cut_of",
     "default_device",
     "device",
     "device_near",
@@ -87,6 +92,7 @@ __all__ = [
     "fast_paths",
     "from_array",
     "identity_of",
+    "issue",
     "members_named",
     "mixed_contexts",
     "open_contexts",

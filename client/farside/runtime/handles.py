@@ -102,6 +102,7 @@ class Operand:
     __slots__ = ("_h",)
 
     _h: Handle
+    _origin: Any = None  # of a view. If that has a `cut`, the fast path takes that of its `root`, with its `words`.
 
     def _handle(self) -> Handle:
         return self._h

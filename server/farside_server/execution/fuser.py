@@ -88,10 +88,21 @@ class Fuser:
             return False
         self._steps.execute(plan, op_id, arrays)  # which flushes if it has to wait long for a peer
         if held:
-            held.append(_Entry(plan, op_id, [], None))
+            self.passed(plan, op_id)
         else:
             self._queue.retire(op_id)
         return True
+
+    def lets_pass(self, plan: Plan, words: memoryview, position: int, has_room: bool) -> bool:
+        """Whether an op with an open signature may run without ending the group."""
+        held, store = self.held, self._queue.store
+        if plan.inplace or not has_room or len(held) >= _MOST_OPS or isinstance(held[-1].node, Write):
+            return False
+        inputs = [store.get(words[position + own.at]) for own in plan.inputs if not own.inline]
+        return words[position + 1] > held[-1].op_id and not any(isinstance(x, Node) for x in inputs)
+
+    def passed(self, plan: Plan, op_id: int) -> None:
+        self.held.append(_Entry(plan, op_id, [], None))
 
     def _is_cheap(self, plan: Plan, arrays: list[Any]) -> bool:
         """Whether a brief op has room beside the group's inputs, and would take little from its results."""

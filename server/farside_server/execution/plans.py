@@ -13,14 +13,15 @@ from farside.core.errors import FarsideError, InvalidArgumentError, translate
 from farside.core.tensor_spec import TensorSpec
 from farside.core.wire.attrs import decode_attr
 from farside.core.wire.codec import cached_spec, decode_layout
-from farside.core.wire.protocol import WORD, padded
+from farside.core.wire.protocol import CUT_WORDS, WORD, padded
 from farside.graph.fusion.nodes import LARGE_BYTES, may_wait
 from farside.ops.mesh.moves import MOVE
 from farside.ops.state import RECEIVE
-from farside.ops.table import Kernel, Op, infer_outputs, lookup, workspace_bytes
+from farside.ops.table import Kernel, Op, infer_outputs, lookup, may_be_open, workspace_bytes
 from farside_protos import worker_pb2 as pb
 from farside_server.backends.protocol import Backend
 from farside_server.execution.memory import TENSOR_OVERHEAD
+from farside_server.execution.open_ops import QUICK_ELEMENTS, OpenOp
 
 # An op that allocates no more than this draws on its queue's credit instead of asking the budget.
 SMALL_BYTES = 64 << 10
@@ -60,6 +61,7 @@ class Plan:
     plain_inputs: int = 0  # 1 or 2 if the op only makes one small output from that many stored inputs, or else 0
     first_shape: tuple[int, ...] = ()
     second_shape: tuple[int, ...] = ()
+    open: OpenOp | None = None
 
 
 def compile_plan(encoded: bytes, backend: Backend) -> Plan:
@@ -75,6 +77,8 @@ def compile_plan(encoded: bytes, backend: Backend) -> Plan:
             inline_bytes += nbytes * item.inline
         plan = Plan(name, tuple(inputs), width, _raiser(InvalidArgumentError()))
         _resolve(plan, signature, inline_bytes, backend)
+        if signature.open:
+            _open(plan, signature, backend)
     except Exception as error:
         return Plan(name, (), width, _raiser(translate(error)))
     return plan
@@ -83,7 +87,7 @@ def compile_plan(encoded: bytes, backend: Backend) -> Plan:
 def _words(item: pb.Signature.Input) -> int:
     """How much of an instruction an input takes."""
     if not item.inline:
-        return 1
+        return 1 + sum(CUT_WORDS[letter] for letter in item.cut)
     try:
         return padded(decode_layout(item.spec)[2]) // WORD
     except FarsideError:
@@ -129,6 +133,18 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     if plain and small and plan.workspace <= SMALL_BYTES and len(specs) in (1, 2):
         plan.plain_inputs = len(specs)
         plan.first_shape, plan.second_shape = plan.inputs[0].shape, plan.inputs[-1].shape
+
+
+def _open(plan: Plan, signature: pb.Signature, backend: Backend) -> None:
+    assert plan.op is not None
+    if not (backend.fuses and may_be_open(plan.op, signature.reuse) and len(plan.inputs) in (1, 2)):
+        raise InvalidArgumentError(f"{plan.name} cannot have an open signature here")
+    inputs = [
+        (own.at, own.dtype if own.inline else None, item.cut)
+        for own, item in zip(plan.inputs, signature.inputs, strict=True)
+    ]
+    plan.open = OpenOp(plan.op, plan.kernel, inputs, signature.reuse)
+    plan.charge, plan.quick, plan.plain_inputs = TENSOR_OVERHEAD + 16 * QUICK_ELEMENTS, True, 0
 
 
 def _is_brief(op: Op, plan: Plan, specs: list[TensorSpec], moved: int) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from farside.core.errors import InvalidArgumentError, ResourceExhaustedError, translate
 from farside.core.wire import protocol
 from farside.core.wire.codec import encode_failure
-from farside.core.wire.protocol import FIRST_OPCODE, WORD
+from farside.core.wire.protocol import FIRST_OPCODE, MAX_OPEN_ELEMENTS, WORD
 from farside.ops.binding import is_exclusive
 from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import Device
@@ -24,6 +24,8 @@ from farside_server.execution.background import Background
 from farside_server.execution.environment import WorkerEnvironment
 from farside_server.execution.fuser import Fuser
 from farside_server.execution.heap import return_free_memory
+from farside_server.execution.memory import TENSOR_OVERHEAD
+from farside_server.execution.open_ops import QUICK_ELEMENTS, Unusual
 from farside_server.execution.plans import SMALL_BYTES, Plan, compile_plan
 from farside_server.execution.queue import Inherited, Queue, Stopped
 from farside_server.execution.reassembly import Reassembly, directive_width
@@ -149,6 +151,29 @@ class Runner:
                 if op_id > queue.limit:
                     fuser.flush()
                     self._discard(op_id)
+                elif (small := plan.open) is not None:
+                    if held and not fuser.lets_pass(plan, words, position, self._credit >= plan.charge):
+                        fuser.flush()
+                        if op_id > queue.limit:
+                            raise Stopped
+                    try:
+                        first = small.run(
+                            store, words, position, code, QUICK_ELEMENTS if quick_only else MAX_OPEN_ELEMENTS
+                        )
+                    except Unusual:
+                        if quick_only:
+                            return position, plan.width
+                        self._environment.op_id = op_id
+                        first = small.run_with_care(store, words, position, code, self._environment)
+                    self._credit -= (charge := TENSOR_OVERHEAD if small.in_place else TENSOR_OVERHEAD + first.nbytes)
+                    if self._credit < 0:
+                        self._refill(op_id, charge)
+                    store[op_id] = first
+                    plan.runs += 1
+                    if held:
+                        fuser.passed(plan, op_id)
+                    else:
+                        queue.done = op_id
                 elif (count := plan.plain_inputs) and unobserved and not held:
                     self._credit -= plan.charge
                     if self._credit < 0:

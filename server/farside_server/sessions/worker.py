@@ -158,7 +158,10 @@ class Worker:
             incarnation=self._incarnation,
             session_gone=session is None,
             received=session.replies.received if session else 0,
-            devices=[pb.Welcome.Device(kind=device.kind, index=device.index) for device in self.devices],
+            devices=[
+                pb.Welcome.Device(kind=x.kind, index=x.index, opens=x.backend.fuses and not config.log_device_placement)
+                for x in self.devices
+            ],
             replica=config.replica,
             plugin_ops={name: op.version for name, op in OPS.items() if op.version},
             device_filters=map(str, config.device_filters),

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from farside.core.dtypes import NAMES, Array, DType, named_dtype
 from farside.core.errors import FarsideError, InvalidArgumentError, error_class
-from farside.core.tensor_spec import TensorSpec
+from farside.core.tensor_spec import Shape, TensorSpec
 from farside_protos import worker_pb2 as pb
 
 if sys.byteorder != "little":
@@ -30,7 +30,7 @@ def detached(part: M) -> M:
 
 
 @functools.lru_cache(maxsize=4096)
-def cached_spec(shape: tuple[int, ...], dtype: DType) -> TensorSpec:
+def cached_spec(shape: Shape, dtype: DType) -> TensorSpec:
     return TensorSpec(shape, dtype)
 
 

@@ -21,6 +21,10 @@ ROOM_SECONDS = 10.0
 MAX_SIGNATURES = 2048
 MAX_SIGNATURE_BYTES = 128 * MIB
 
+# The words that each letter of a cut takes in an instruction.
+CUT_WORDS = {"i": 1, "s": 2, "t": 3, ":": 0, "n": 0}
+MAX_OPEN_ELEMENTS = 1 << 20  # of each input and of the result of an op whose signature is open
+
 MAX_QUEUES = 4096  # of one session
 
 DEFINE, FORGET, RESUME = 0, 1, 2

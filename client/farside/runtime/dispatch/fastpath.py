@@ -3,9 +3,10 @@
 The slow path opens it for a scope and a thread by issuing an op there. Whatever could make that op's checks fail closes
 it again. So each function here is `instructions.append` with the checks taken out and the rest inlined.
 
-`express` serves any op. `unary` and `binary` serve operators and elementwise functions, and skip the making of a `Call`
-too, as `on_rows` does for them on several devices. They repeat each other on purpose: a whole op costs about as much as
-ten Python calls. Whatever is out of the ordinary goes by the slow path, which alone raises errors.
+`express` serves any op. `unary` and `binary` serve operators and functions of one tensor, and skip the making of a
+`Call` too, as `on_rows` does for them on several devices, and `issue` for cuts, elements and writes. They repeat each
+other on purpose: a whole op costs about as much as ten Python calls. Whatever is out of the ordinary goes by the slow
+path, which alone raises errors.
 """
 
 from __future__ import annotations
@@ -21,16 +22,14 @@ from types import MethodType
 from typing import Any, TypeVar
 
 from farside.core.call_site import user_frame
-from farside.core.dtypes import NAMES
 from farside.core.wire.attrs import attrs_key
 from farside.core.wire.protocol import pack_word
 from farside.ops.table import Op
 from farside.runtime.call import Call
-from farside.runtime.dispatch.instructions import definition_for
+from farside.runtime.dispatch.templates import Bound, learn, open_template
 from farside.runtime.execution.epoch import Epoch
 from farside.runtime.execution.remote_handle import RemoteHandle
-from farside.runtime.handles import Handle, Operand
-from farside.runtime.operands import scalar_dtype, to_handles
+from farside.runtime.handles import ABSENT, Handle, Operand
 from farside.runtime.scopes import SCOPE, THREAD, Scope
 
 T = TypeVar("T", bound=Operand)
@@ -39,23 +38,9 @@ T = TypeVar("T", bound=Operand)
 _MAX_INPUTS = 32
 MAX_LITERAL_BYTES = 16
 
+_get_scope, _get_frame = SCOPE.get, sys._getframe
 exhaust = deque[Any](maxlen=0).extend
 _IDLE, _WAKE = attrgetter("idle"), methodcaller("wake")
-
-# How a Python scalar is packed into one word. A value that does not fit makes `struct` raise, and goes the slow way.
-_WORD_FORMATS = {
-    "bool": "?7x",
-    "int8": "b7x",
-    "int16": "h6x",
-    "int32": "i4x",
-    "int64": "q",
-    "uint8": "B7x",
-    "uint16": "H6x",
-    "uint32": "I4x",
-    "uint64": "Q",
-    "float32": "f4x",
-    "float64": "d",
-}
 
 
 def express(call: Call, scope: Scope) -> tuple[Handle, ...] | None:
@@ -119,62 +104,99 @@ def express(call: Call, scope: Scope) -> tuple[Handle, ...] | None:
     return outputs
 
 
-def inputs_as_keyed(
-    op: Op, operands: Sequence[Any], keys: Sequence[Any], key_of: Callable[[Any], object]
-) -> tuple[Handle, ...] | None:
-    """The handles of an op's operands, if each is a Python scalar or a tensor that still has the key it had."""
-    if not all(isinstance(key, str) or key in (bool, int, float) for key in keys):
-        return None
-    inputs = to_handles(op, operands, keep=False)
-    # A key differs if the tensor's shape was not known when it was made.
-    return inputs if all(x.literal or key_of(x) == key for x, key in zip(inputs, keys, strict=True)) else None
+def issue(op: Op, x: Any, first: Any, words: Any, b: Any, depth: int, target: Operand | None = None) -> Any:
+    """Issue an op on small operands, each a tensor, a cut of one or a number, and give its handle. Or give None.
 
-
-def packer(op: Op, operands: Sequence[Any], inputs: Sequence[Handle]) -> Callable[..., bytes] | None:
-    """What packs an op's instruction from ids and Python scalars, if others of the same types are packed alike."""
-    kinds: Any = tuple([type(x) if h.literal else h.spec.dtype for x, h in zip(operands, inputs, strict=True)])
-    formats = []
-    for position, handle in enumerate(inputs):
-        if not handle.literal:
-            formats.append("q")
-        elif type(operands[position]) in (bool, int, float) and handle.spec.dtype == scalar_dtype(op, position, kinds):
-            formats.append(_WORD_FORMATS.get(NAMES[handle.spec.dtype], ""))
+    The first operand comes taken apart: its handle unless it is a number, its key, and its words. `b` is `Operand` if
+    there is no second. With a `target`, the op is in place. The user's frame is at least `depth` calls up.
+    """
+    y: Any = x
+    if not isinstance(b, Operand):
+        second, epoch = type(b), x.epoch
+        if b is not Operand:
+            words += (b,)
+    else:
+        if (epoch := (y := b._h).epoch) is not None:
+            second = y.spec._key
+            words += (y.id,)
+        elif (origin := b._origin) and (second := origin.cut) and (epoch := (y := origin.root._h).epoch) is not None:
+            words += (y.id, *origin.words)
         else:
             return None
-    return struct.Struct("<qq" + "".join(formats)).pack if all(formats) else None
-
-
-def _learn(epoch: Epoch, key: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
-    """Add the template for an op that has just gone by the slow path."""
-    op = key[0]
-    if epoch.scope is not SCOPE.get().token or key in epoch.templates or op.stateful:
-        return
-    inputs = inputs_as_keyed(op, operands, key[1:], lambda x: x.spec._key)
-    if inputs is None or (pack := packer(op, operands, inputs)) is None:
-        return
-    with epoch.sequencer.lock:
-        if epoch.scope is not None:
-            definition = definition_for(epoch, Call(op, inputs, {}), inputs)
-            epoch.templates[key] = (definition.opcode, pack, definition.outputs[0], definition)
+        if x is not None and x.epoch is not epoch:
+            return None
+    if epoch.scope is not _get_scope().token or epoch.thread is not THREAD.token:
+        return None
+    frame = _get_frame(depth)
+    if frame.f_code is not epoch.caller:
+        frame = user_frame(frame)
+        epoch.caller = frame.f_code
+    key = (op, first, second) if target is None else (op, first, second, True)
+    sequencer = epoch.sequencer
+    with sequencer.lock:
+        if (template := epoch.templates.get(key)) is None:
+            template = open_template(epoch, key, x or words[0], y if isinstance(b, Operand) else b)
+        op_id = sequencer.last_id + 1
+        if not template or op_id >= sequencer.admitted:
+            return None
+        opcode, pack, spec, definition = template
+        try:
+            instruction = pack(opcode, op_id, *words)
+        except (struct.error, OverflowError):
+            return None
+        sequencer.last_id = op_id
+        handle = RemoteHandle()
+        handle.spec = spec if target is None else x.spec
+        handle.copies = None
+        handle.id = op_id
+        handle.epoch = epoch
+        handle.__del__ = MethodType(epoch.append, pack_word(-op_id))
+        epoch.log += (op_id, definition, frame.f_code, frame.f_lasti)
+        epoch.code += instruction
+        if target is not None:
+            target._h = handle
+    if epoch.worker.idle:
+        epoch.worker.wake()
+    return handle
 
 
 def fast_paths(
     kinds: Container[type], kind_of: Callable[[Sequence[Any]], type[T]], apply: Callable[..., tuple[Handle, ...]]
-) -> tuple[Callable[[Op, Any], T], Callable[[Op, Any, Any], T]]:
+) -> tuple[Callable[[Op | Bound, Any], T], Callable[[Op, Any, Any], T]]:
     """`unary(op, x)` and `binary(op, a, b)` for the classes `kinds`. Call them straight from a public function.
 
     `kind_of(operands)` gives the class of a result. Operands of two classes go by the slow path.
     """
     new, get_scope, get_frame = object.__new__, SCOPE.get, sys._getframe
 
-    def slow(op: Op, operands: tuple[Any, ...], epoch: Epoch | None = None, key: Any = None) -> T:
+    def slow(op: Any, operands: tuple[Any, ...], epoch: Epoch | None = None, key: Any = None) -> T:
         result = new(kind_of(operands))
-        result._h = apply(op, operands, {})[0]
+        result._h = (apply(op.op, operands, dict(op.attrs)) if type(op) is Bound else apply(op, operands, {}))[0]
         if epoch is not None and result._h.epoch is epoch:
-            _learn(epoch, key, operands)
+            learn(epoch, key, operands)
         return result
 
-    def on_rows(op: Op, a: Any, b: Any) -> T:
+    def on_cuts(op: Any, a: Any, b: Any, epoch: Epoch | None = None, key: Any = None) -> T:
+        """For operands that have no template as they are: views that hold no handle, and shapes that are new."""
+        x: Any = None
+        if (cls := type(a)) not in kinds:
+            handle = issue(op, x, cls, (a,), b, 4)
+            cls = type(b)
+        elif (x := a._h).epoch is not None:
+            handle = issue(op, x, x.spec._key, (x.id,), b, 4)
+        elif (origin := a._origin) and origin.cut and (x := origin.root._h).epoch is not None:
+            handle = issue(op, x, origin.cut, (x.id, *origin.words), b, 4)
+        else:
+            handle = None
+        if handle is not None:
+            result: T = new(cls if type(b) is cls or type(b) not in kinds else kind_of((a, b)))
+            result._h = handle
+            return result
+        if b is Operand and epoch is None and a._origin and a._origin.cut and a._handle() is a._h:
+            return unary(op, a)
+        return slow(op, (a,) if b is Operand else (a, b), epoch, key)
+
+    def on_rows(op: Any, a: Any, b: Any) -> T:
         """The same for tensors with a part on each of several devices. `b` is `Operand` if the op has one input."""
         cls: Any
         result: T
@@ -230,19 +252,21 @@ def fast_paths(
                         exhaust(map(_WAKE, filter(_IDLE, workers)))
                         return result
         result = slow(op, operands)
-        if key[1] is not None:
+        if key[1] is not None and type(op) is not Bound:
             key[1].teach(x.device, key, operands, get_scope())
         return result
 
-    def unary(op: Op, a: Any) -> T:
+    def unary(op: Any, a: Any) -> T:
         cls: Any
         result: T
         x: Any
-        if (cls := type(a)) not in kinds or (epoch := (x := a._h).epoch) is None:
-            return on_rows(op, a, Operand)
+        if (cls := type(a)) not in kinds:
+            return slow(op, (a,))
+        if (epoch := (x := a._h).epoch) is None:
+            return (on_cuts if x is ABSENT else on_rows)(op, a, Operand)
         if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
             return slow(op, (a,))
-        key = (op, x.spec._key)
+        key = (op, x.spec._key, type)
         frame = get_frame(2)
         if frame.f_code is not epoch.caller:
             frame = user_frame(frame)
@@ -251,7 +275,7 @@ def fast_paths(
         with sequencer.lock:
             op_id = sequencer.last_id + 1
             template = epoch.templates.get(key)
-            if template is not None and op_id < sequencer.admitted:
+            if template and op_id < sequencer.admitted:
                 opcode, pack, spec, definition = template
                 instruction = pack(opcode, op_id, x.id)
                 sequencer.last_id = op_id
@@ -268,7 +292,7 @@ def fast_paths(
                 result = new(cls)
                 result._h = handle
                 return result
-        return slow(op, (a,), epoch, key)
+        return on_cuts(op, a, Operand, epoch, key)
 
     def binary(op: Op, a: Any, b: Any) -> T:
         # `x` and `y` keep the handles alive, and so their releases behind this op, whatever other threads do.
@@ -284,11 +308,11 @@ def fast_paths(
             elif (y := b._h).epoch is epoch:
                 key, second = (op, x.spec._key, y.spec._key), y.id
             else:
-                return slow(op, (a, b))
-        elif cls not in kinds and (cls := type(b)) in kinds and (epoch := (y := b._h).epoch) is not None:
-            key, first, second = (op, type(a), y.spec._key), a, y.id
+                return on_cuts(op, a, b)
+        elif cls not in kinds and (cls := type(b)) in kinds and (epoch := (x := b._h).epoch) is not None:
+            key, first, second = (op, type(a), x.spec._key), a, x.id
         else:
-            return on_rows(op, a, b)
+            return (on_cuts if cls in kinds and x is ABSENT else on_rows)(op, a, b)
         if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
             return slow(op, (a, b))
         frame = get_frame(2)
@@ -299,7 +323,7 @@ def fast_paths(
         with sequencer.lock:
             op_id = sequencer.last_id + 1
             template = epoch.templates.get(key)
-            if template is not None and op_id < sequencer.admitted:
+            if template and op_id < sequencer.admitted:
                 opcode, pack, spec, definition = template
                 try:
                     instruction = pack(opcode, op_id, first, second)
@@ -320,6 +344,6 @@ def fast_paths(
                     result = new(cls)
                     result._h = handle
                     return result
-        return slow(op, (a, b), epoch, key)
+        return on_cuts(op, a, b, epoch, key)
 
     return unary, binary

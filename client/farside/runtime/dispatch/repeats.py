@@ -8,8 +8,8 @@ from typing import Any
 from farside.core.wire.attrs import attrs_key
 from farside.runtime.call import Call
 from farside.runtime.devices import Device
-from farside.runtime.dispatch.fastpath import inputs_as_keyed, packer
 from farside.runtime.dispatch.joint import Joint
+from farside.runtime.dispatch.templates import inputs_as_keyed, packer
 from farside.runtime.execution.row import Row
 from farside.runtime.handles import Handle
 from farside.runtime.scopes import THREAD, Scope

@@ -11,16 +11,15 @@ from __future__ import annotations
 import bisect
 import enum
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from types import CodeType
 from typing import Any
 
 from farside.core.call_site import format_site
 from farside.core.errors import FarsideError
-from farside.core.tensor_spec import TensorSpec
 from farside.core.wire.protocol import NEVER
 from farside.runtime.execution.errors import Cause, ErrorState, IssuedOp
-from farside.runtime.execution.queue import Definition, Queue
+from farside.runtime.execution.queue import Queue
 from farside.runtime.execution.sequencer import Sequencer
 from farside.runtime.execution.services import Services
 
@@ -86,7 +85,8 @@ class Epoch:
         self.scope: object = None
         self.thread: object = None
         # For an operator and its operands: the opcode, what packs the instruction, the output's spec, the definition.
-        self.templates: dict[Hashable, tuple[int, Callable[..., bytes], TensorSpec, Definition]] = {}
+        # An empty one says that no open signature can serve them.
+        self.templates: dict[Hashable, Any] = {}
         self.caller: CodeType | None = None  # known to lie outside the library
 
     def close_fast_path(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -31,18 +32,20 @@ class Signature:
     reuse: bool = False
     peers: Sequence[Queue] = ()
     role: Role | None = None
+    cuts: Sequence[str] = ()  # one for each input, if the signature is open
 
     def encode(self) -> bytes:
         return pb.Signature(
             op=self.op.name,
             inputs=[
-                pb.Signature.Input(spec=encode_spec(spec), inline=inline, nbytes=spec.nbytes if inline else None)
-                for spec, inline in zip(self.specs, self.inline, strict=True)
+                pb.Signature.Input(spec=encode_spec(x), inline=inline, nbytes=x.nbytes if inline else None, cut=cut)
+                for x, inline, cut in itertools.zip_longest(self.specs, self.inline, self.cuts)
             ],
             attrs={name: encode_attr(value) for name, value in self.attrs.items()},
             reuse=self.reuse,
             peers=[peer.endpoint for peer in self.peers],
             step_of=self.role.name if self.role else "",
+            open=bool(self.cuts),
         ).SerializeToString()
 
 

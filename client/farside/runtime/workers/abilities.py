@@ -23,6 +23,7 @@ class Abilities:
     def __init__(self, welcome: pb.Welcome) -> None:
         self._version = welcome.version
         self._plugin_ops = dict(welcome.plugin_ops)
+        self.opens = {index for index, device in enumerate(welcome.devices) if device.opens}
         listed = welcome.HasField("abilities")
         self._ops = frozenset(welcome.abilities.ops) if listed else None
         self._dtypes = frozenset(welcome.abilities.dtypes) if listed else None
