@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,7 +21,12 @@ from farside.ops.random import generator
 from farside.ops.shapes import choice, integers, one_axis, replaced
 from farside.ops.table import OPS, define
 
-_BLOCK = 1 << 16
+BLOCK = 1 << 16
+
+# Gives so many numbers, the first of which is at a position in the flattened whole.
+Source: TypeAlias = Callable[[int, int], Array]
+# Takes a stream from one position to a later one.
+Skip: TypeAlias = Callable[[int, int], None]
 
 
 def _draw_rule(*specs: TensorSpec, op: Any, axis: Any, run: Any, **attrs: Any) -> TensorSpec:
@@ -34,30 +39,82 @@ def _draw_rule(*specs: TensorSpec, op: Any, axis: Any, run: Any, **attrs: Any) -
     return TensorSpec(replaced(whole.shape, axis % whole.ndim, stop - start), whole.dtype)
 
 
-class _NarrowIntegers:
-    """NumPy cuts these from 32-bit words, and drops the rest of a word when a call ends. This carries it over."""
+class NarrowIntegers:
+    """NumPy cuts these from 32-bit words, and drops the rest of a word when a call ends. This carries it over.
 
-    def __init__(self, rng: np.random.Generator, low: int, count: int, dtype: DType) -> None:
-        self._rng, self._low, self._count, self._dtype = rng, low, count, dtype
+    It takes no word before it is needed, so the stream ends where one call would leave it. `masked` is the way in
+    which `RandomState` brings a number into range.
+    """
+
+    def __init__(self, rng: np.random.Generator, low: int, count: int, dtype: DType, masked: bool = False) -> None:
+        self._rng, self._low, self._count, self._dtype, self._masked = rng, low, count, dtype, masked
         self._spare = np.empty(0, np.int64)
 
-    def __call__(self, size: int) -> Array:
+    def __call__(self, position: int, size: int) -> Array:
         while len(self._spare) < size:
-            self._spare = np.concatenate((self._spare, self._more()))
+            self._spare = np.concatenate((self._spare, self._at_most(size - len(self._spare))))
         drawn, self._spare = self._spare[:size], self._spare[size:]
         return (drawn + self._low).astype(self._dtype)
 
-    def _more(self) -> Array:
-        words = self._rng.integers(1 << 32, size=_BLOCK // 4, dtype=np.uint32).astype("<u4")
-        if self._dtype in BOOLEAN:
-            return np.unpackbits(words.view(np.uint8), bitorder="little") * (self._count - 1)
-        scale = 256**self._dtype.itemsize
-        whole, fraction = np.divmod(words.view(f"<u{self._dtype.itemsize}").astype(np.int64) * self._count, scale)
-        return whole[fraction >= scale % self._count]  # type: ignore[no-any-return]
+    def _at_most(self, wanted: int) -> Array:
+        if self._count == 1:
+            return np.zeros(wanted, np.int64)
+        bits = 1 if self._dtype in BOOLEAN else 8 * self._dtype.itemsize
+        words = self._rng.integers(1 << 32, size=-(-wanted * bits // 32), dtype=np.uint32).astype("<u4")
+        if bits == 1:
+            return np.unpackbits(words.view(np.uint8), bitorder="little")
+        pieces, scale = words.view(f"<u{bits // 8}").astype(np.int64), 1 << bits
+        if self._masked:
+            pieces &= (1 << (self._count - 1).bit_length()) - 1
+            return pieces[pieces < self._count]
+        whole, fraction = np.divmod(pieces * self._count, scale)
+        return whole[fraction >= scale % self._count]
 
 
-def _source(rng: np.random.Generator, op: str, bounds: list[Array], attrs: Any) -> Callable[[int, int], Array]:
-    """What gives so many numbers, the first of which is at a position in the flattened whole."""
+def stretch(x: Array, shape: Sequence[int], position: int, size: int) -> Array:
+    """What a parameter has for some consecutive elements of a draw."""
+    return np.broadcast_to(x, shape).flat[position : position + size] if x.ndim else x
+
+
+def dropping(env: Environment, source: Source, block: int = BLOCK) -> Skip:
+    def skip(start: int, stop: int) -> None:
+        for position in range(start, stop, block):
+            env.check_cancelled()
+            source(position, min(block, stop - position))
+
+    return skip
+
+
+def jumping(bits: Any) -> Skip:
+    """For a PCG that gives one word to each number. `advance` forgets a spare half of a word, which is put back."""
+
+    def skip(start: int, stop: int) -> None:
+        before = bits.state
+        bits.state = {**before, "state": bits.advance(stop - start).state["state"]}
+
+    return skip
+
+
+def fill(
+    env: Environment, out: Array, shape: Any, axis: int, start: int, source: Source, skip: Skip, block: int = BLOCK
+) -> int:
+    """Write the part of a draw that begins at `start` along `axis`, and give the position that the stream has reached.
+
+    Any axes that `out` has beyond those of `shape` belong to a single sample.
+    """
+    inner, position = math.prod(shape[axis:][1:]), 0
+    rows = out.reshape(math.prod(shape[:axis]), -1, *out.shape[len(shape) :]) if out.size else ()
+    for outer, row in enumerate(rows):
+        first = (outer * shape[axis] + start) * inner
+        skip(position, first)
+        for done in range(0, len(row), block):
+            env.check_cancelled()
+            row[done : done + block] = source(first + done, min(block, len(row) - done))
+        position = first + len(row)
+    return position
+
+
+def _source(rng: np.random.Generator, op: str, bounds: list[Array], attrs: Any) -> Source:
     if op != "random.integers":
         draw = functools.partial(getattr(rng, op.removeprefix("random.")), dtype=attrs.get("dtype", "float64"))
         return lambda position, size: draw(size)
@@ -65,13 +122,10 @@ def _source(rng: np.random.Generator, op: str, bounds: list[Array], attrs: Any) 
     if dtype.itemsize < 4:
         low, high = (bound.item() for bound in bounds)
         np.random.default_rng(0).integers(low, high, 1, dtype, endpoint)  # for its checks
-        narrow = _NarrowIntegers(rng, low, high - low + endpoint, dtype)
-        return lambda position, size: narrow(size)
+        return NarrowIntegers(rng, low, high - low + endpoint, dtype)
 
     def wide(position: int, size: int) -> Any:
-        low, high = (
-            np.broadcast_to(b, attrs["shape"]).flat[position : position + size] if b.ndim else b for b in bounds
-        )
+        low, high = (stretch(bound, attrs["shape"], position, size) for bound in bounds)
         return rng.integers(low, high, size, dtype, endpoint)
 
     return wide
@@ -81,19 +135,8 @@ def _draw(env: Environment, *values: Any, op: str, axis: int, run: Any, **attrs:
     seed, counter, *bounds = arrays = list(map(np.asarray, values))
     part: Any = _draw_rule(*[TensorSpec(x.shape, x.dtype) for x in arrays], op=op, axis=axis, run=run, **attrs)
     out, rng, shape = env.empty(part.shape, part.dtype), generator(seed, counter), integers(attrs["shape"], "size")
-    source, inner, position = _source(rng, op, bounds, attrs), math.prod(shape[axis:][1:]), 0
-    for outer, row in enumerate(out.reshape(math.prod(shape[:axis]), -1) if out.size else ()):
-        first = (outer * shape[axis] + run[0]) * inner
-        if op == "random.random" and out.dtype == np.float64:
-            rng.bit_generator.advance(first - position)  # type: ignore[attr-defined]
-            position = first
-        while position < first + len(row):
-            env.check_cancelled()
-            size = min(_BLOCK, (first if position < first else first + len(row)) - position)
-            drawn = source(position, size)
-            if position >= first:
-                row[position - first : position - first + size] = drawn
-            position += size
+    source, jumps = _source(rng, op, bounds, attrs), op == "random.random" and out.dtype == np.float64
+    fill(env, out, shape, axis, run[0], source, jumping(rng.bit_generator) if jumps else dropping(env, source))
     return out
 
 
