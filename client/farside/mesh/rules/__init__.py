@@ -12,6 +12,7 @@ from farside.mesh.rules import (
     ordering,
     products,
     reductions,
+    sampling,
     variables,
 )
 
@@ -27,5 +28,6 @@ __all__ = [
     "ordering",
     "products",
     "reductions",
+    "sampling",
     "variables",
 ]
