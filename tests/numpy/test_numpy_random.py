@@ -117,8 +117,13 @@ def test_small_draws(worker, kind):
     agree(pair, "permutation", [3, 1, 2])
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("size", [(701,), pytest.param((2, LARGE), marks=thorough)])
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [
+        ("Generator", 701),
+        *[pytest.param(*case, marks=thorough) for case in [("RandomState", 701), *[(k, (2, LARGE)) for k in KINDS]]],
+    ],
+)
 def test_draws_by_an_op(device, by_ops, kind, size):
     pair = twins(kind)
     for name, args in {**PARAMETERS, **VECTORS}.items():
@@ -304,10 +309,11 @@ def test_a_draw_does_not_wait(pair, gate):
         same(x, np.random.default_rng(0).normal(0, np.ones(3)))
 
 
-def test_the_stream_goes_on_after_a_failure(device):
+@pytest.mark.parametrize("position", [0, 12])
+def test_the_stream_goes_on_after_a_failure(device, position):
     def after_failure():
         rng = fnp.random.default_rng(1)
-        rng.normal(0, fnp.arange(12.0, -1, -1) - 1)
+        rng.normal(0, fnp.where(fnp.arange(13) == position, -1.0, 1.0))
         drawn = rng.random()
         with pytest.raises(ValueError, match="scale"):
             far.wait()
@@ -331,6 +337,16 @@ def test_the_stream_outlives_its_context(cluster):
     rng = fnp.random.default_rng(1)
     with far.connect(cluster, device=W0):
         drawn = rng.random(LARGE).numpy()
+    assert rng.random() not in drawn
+
+
+@thorough
+def test_the_stream_outlives_a_worker(fleet):
+    worker, rng = fleet.worker(), fnp.random.default_rng(1)
+    fleet.connect(worker)
+    with far.device(W0):
+        drawn = rng.random(LARGE).numpy()
+    worker.kill()
     assert rng.random() not in drawn
 
 

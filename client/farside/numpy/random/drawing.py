@@ -25,8 +25,12 @@ _DTYPES = frozenset(BY_NAME.values())
 
 def parallel_device(*values: Any) -> Device | None:
     """The device with components that is in scope, or that holds one of the values."""
-    devices = [SCOPE.get().device, *[x.device for x in values if isinstance(x, Tensor)]]
-    return next((device for device in devices if device is not None and device._has_components()), None)
+    if (device := SCOPE.get().device) is not None and device._has_components():
+        return device
+    for x in values:
+        if isinstance(x, Tensor) and x.device._has_components():
+            return x.device
+    return None
 
 
 def is_keyed(*values: Any) -> bool:
@@ -70,8 +74,6 @@ def sample(stream: Stream, method: str, arguments: dict[str, Any], like: Any = N
     given = {name: x for name, x in arguments.items() if name not in ("size", "out")}
     if out is not None:
         return on_client(stream, method, **arguments)
-    if size is None and all(isinstance(x, int | float) for x in given.values()) and not is_keyed():
-        return stream.call(method, **arguments)
     parameters = {
         name: parameter(x) for name, x in given.items() if name not in OPTIONS and not (x is None and name == "high")
     }

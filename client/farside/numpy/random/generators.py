@@ -6,7 +6,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,9 +17,15 @@ from farside.numpy.random.drawing import is_keyed, is_numeric, issued, on_client
 from farside.numpy.random.stream import Stream, trace_token
 from farside.ops.sampling import METHODS
 
+_NUMBERS = frozenset({int, float, np.int64, np.float64})
+
 
 class _Base:
     _stream: Stream
+
+    if TYPE_CHECKING:  # The distributions are added below.
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def _start(self, rng: Any, seed: Any) -> None:
         """A traced function that makes a generator from a seed starts from that seed in every call."""
@@ -179,11 +185,11 @@ class RandomState(_Base):
 
     def rand(self, *args: Any) -> Any:
         """Uniform on [0, 1), with the shape `args`."""
-        return sample(self._stream, "random_sample", {"size": args or None})
+        return self.random_sample(args) if args else self.random_sample()
 
     def randn(self, *args: Any) -> Any:
         """Standard normal, with the shape `args`."""
-        return sample(self._stream, "standard_normal", {"size": args or None})
+        return self.standard_normal(args) if args else self.standard_normal()
 
     def random_integers(self, low: Any, high: Any = None, size: Any = None) -> Any:
         """Integers from `low` to `high`, or from 1 to `low`, with both ends. NumPy has deprecated it."""
@@ -218,8 +224,11 @@ def default_rng(seed: Any = None) -> Generator:
 def _distribution(owner: type, name: str) -> Callable[..., Any]:
     theirs = getattr(getattr(np.random, owner.__name__), name)
     signature = inspect.signature(theirs)
+    before_size = list(signature.parameters).index("size") - 1
 
     def method(self: _Base, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and len(args) <= before_size and _NUMBERS.issuperset(map(type, args)) and not is_keyed():
+            return self._stream.call(name, *args)  # Binding the arguments would cost many times the draw.
         _, *given = signature.bind(self, *args, **kwargs).arguments.items()
         return sample(self._stream, name, dict(given))
 
