@@ -44,6 +44,7 @@ VECTORS = {
     "multivariate_normal": ([1.0, -1.0], [[4.0, 0.0], [0.0, 0.25]]),  # whose products are exact
 }
 KINDS = ["Generator", "RandomState"]
+QUICK_KINDS = ["Generator", pytest.param("RandomState", marks=thorough)]
 
 
 def twins(kind="Generator", bits=None):
@@ -137,7 +138,7 @@ def test_the_clients_device_draws_too():
     agree(pair, "poisson", np.arange(5.0), tensors=True)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", QUICK_KINDS)
 @pytest.mark.parametrize(
     ("names", "shape"),
     [
@@ -155,7 +156,7 @@ def test_tensors_as_parameters(device, kind, names, shape):
             agree(pair, name, *args[:-1], np.full(shape[-1], args[-1]), size=(3, *shape), tensors=True)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", QUICK_KINDS)
 def test_tensors_of_which_a_sample_needs_all(device, kind):
     pair = twins(kind)
     for name, args in VECTORS.items():
@@ -182,7 +183,7 @@ def test_dtypes_and_half_used_words(context, by_ops, kind, bits):
         agree(pair, "random", (2, 701))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", QUICK_KINDS)
 @pytest.mark.parametrize("length", [13, pytest.param(LARGE, marks=thorough)])
 def test_choices_and_orders(device, kind, length):
     pair, x = twins(kind), np.arange(length * 3.0).reshape(length, 3)
@@ -309,7 +310,7 @@ def test_a_draw_does_not_wait(pair, gate):
         same(x, np.random.default_rng(0).normal(0, np.ones(3)))
 
 
-@pytest.mark.parametrize("position", [0, 12])
+@pytest.mark.parametrize("position", [0, pytest.param(12, marks=thorough)])
 def test_the_stream_goes_on_after_a_failure(device, position):
     def after_failure():
         rng = fnp.random.default_rng(1)
