@@ -179,7 +179,7 @@ def test_ops_travel_in_batches_and_tables_stay_bounded(context):
     expected = sum(np.arange(start, start + 2) * start for start in range(3000))
     assert total.tolist() == expected.tolist()
     assert context.traffic().messages_sent - before.messages_sent < 3000
-    assert context.worker_status(W0).ops_executed - executed == 9001
+    assert context.worker_status(W0).ops_executed - executed == 6001  # A slice is no op of its own.
     queue = total._h.epoch.queue
     assert len(queue.definitions) <= protocol.MAX_SIGNATURES
     assert total._h.epoch.log == []

@@ -141,7 +141,7 @@ def test_a_lack_of_memory_fails_the_op_that_would_have_failed(limited):
     x, go = limited
     good = [x + n for n in range(4)]
     line, bad = sys._getframe().f_lineno, x * 7
-    view, small, later = x[1:], far.ones(2) + 1, x - 1
+    view, small, later = x.reshape(2, -1), far.ones(2) + 1, x - 1
     go()
     with pytest.raises(ResourceExhaustedError) as caught:
         later.wait()

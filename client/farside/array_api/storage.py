@@ -159,6 +159,8 @@ class Storage(Operand):
         if cut.is_element:
             view._h = handle = issue(_GETITEM, x, cut, (x.id, *words), Operand, depth)
             return handle is not None
+        if not epoch.sequencer.admitted:  # as in the error state
+            return False
         if self._mutex is None:
             self._lock()  # which also tells `_step_aside` to look for views
         origin = view._origin = _new(Origin)

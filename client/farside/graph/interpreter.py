@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
@@ -11,9 +12,12 @@ from farside.core.errors import translate
 from farside.core.tensor_spec import TensorSpec
 from farside.core.wire.codec import cached_spec
 from farside.graph import scratch
+from farside.graph.fusion.nodes import may_wait
+from farside.graph.fusion.traced import Member, run_in_groups
 from farside.graph.program import Node, Program, infer
 from farside.ops.binding import bind, is_exclusive
 from farside.ops.environment import Environment, buffer_of
+from farside.ops.folds import LARGE_BYTES
 from farside.ops.state import TO_DEVICE
 from farside.ops.table import VIEW, Kernel, infer_outputs, workspace_bytes
 from farside.ops.variables import READ
@@ -97,29 +101,8 @@ class Interpreter:
         values += self._blank
         values += buffers
         try:
-            for form, kernel, first, second, output, dying, node in steps:  # noqa: B007 (the handler names the node)
-                if form == _BINARY_INTO:
-                    kernel(values[first], values[second], out=values[output])
-                elif form == _BINARY:
-                    values[output] = kernel(values[first], values[second])
-                elif form == _UNARY_INTO:
-                    kernel(values[first], out=values[output])
-                elif form == _UNARY:
-                    values[output] = kernel(values[first])
-                elif form == _READ:
-                    values[output] = kernel(env, values[first])
-                elif form == _UPDATE:
-                    kernel(env, values[first], values[second])
-                else:
-                    kernel(env, values)
-                for value in dying:
-                    values[value] = None
+            _run(steps, env, values)
             return [values[value] for value in self._program.outputs]
-        except Exception as cause:
-            error = node.blame(translate(cause))
-            if error is cause:
-                raise
-            raise error from (cause if node.op.version else None)
         finally:
             values.clear()
             spares.append(buffers)
@@ -161,10 +144,70 @@ class Interpreter:
             died += counted.intersection(dying)
             steps.append(step)
         self._blank = blank + [None] * (len(specs) - len(program.inputs) - len(blank))
-        self._peak = _peak(program, specs, last_uses, places)
+        needs = _needs(program, specs, last_uses, places)
+        self._peak = max([need for need, _ in needs], default=0)
+        if env.bind is bind and self._peak >= LARGE_BYTES:
+            rows = zip(steps, program.nodes, needs, strict=True)
+            steps = _grouped(
+                steps, [_member(step, specs, node, self._peak - need, frees) for step, node, (need, frees) in rows]
+            )
         self._layout = layout
         self._steps = steps
         return steps
+
+
+def _run(steps: Sequence[_Step], env: Environment, values: list[Any]) -> None:
+    try:
+        for form, kernel, first, second, output, dying, node in steps:  # noqa: B007 (the handler names the node)
+            if form == _BINARY_INTO:
+                kernel(values[first], values[second], out=values[output])
+            elif form == _BINARY:
+                values[output] = kernel(values[first], values[second])
+            elif form == _UNARY_INTO:
+                kernel(values[first], out=values[output])
+            elif form == _UNARY:
+                values[output] = kernel(values[first])
+            elif form == _READ:
+                values[output] = kernel(env, values[first])
+            elif form == _UPDATE:
+                kernel(env, values[first], values[second])
+            else:
+                kernel(env, values)
+            for value in dying:
+                values[value] = None
+    except Exception as cause:
+        error = node.blame(translate(cause))
+        if error is cause:
+            raise
+        raise error from (cause if node.op.version else None)
+
+
+def _grouped(steps: list[_Step], members: list[Member | None]) -> list[_Step]:
+    """With one step for each run of members that begins with an op that may wait."""
+    result: list[_Step] = []
+    group: list[Member] = []
+    for step, member in zip(steps, members, strict=True):
+        if member is None or not (group or member.kernel):
+            result.append(step)
+            group = []
+            continue
+        if not group:
+            result.append((_GENERAL, functools.partial(run_in_groups, group), 0, 0, 0, [], step[-1]))
+        group.append(member)
+    return result
+
+
+def _member(step: _Step, specs: dict[int, TensorSpec], node: Node, spare: int, frees: int) -> Member | None:
+    op, placed = node.op, step[-1]
+    if op.stateful or op.version or not node.outputs or _is_metered(node, specs):
+        return None
+    inputs, outputs = ([specs[value] for value in own] for own in (node.inputs, node.outputs))
+    kernel = bind(op, inputs, node.attrs, outputs, False) if may_wait(op, inputs, node.attrs, outputs) else None
+    borrowed = [place for place in placed.inputs if place >= len(specs)]
+    if kernel and step[0] in (_UNARY_INTO, _BINARY_INTO):  # Its result is small, and later ops look for it in a buffer.
+        kernel = None
+    run = functools.partial(_run, [step])
+    return Member(op, node.attrs, placed.inputs, node.outputs, step[5], run, kernel, outputs[0], spare, frees, borrowed)
 
 
 def _is_metered(node: Node, specs: dict[int, TensorSpec]) -> bool:
@@ -284,16 +327,19 @@ def _by_shape(node: Node) -> _Apply:
     return apply
 
 
-def _peak(program: Program, specs: dict[int, TensorSpec], last_uses: list[list[int]], buffered: Container[int]) -> int:
-    """The most bytes that the nodes' outputs take at one time, as far as their shapes are known."""
+def _needs(
+    program: Program, specs: dict[int, TensorSpec], last_uses: list[list[int]], buffered: Container[int]
+) -> list[tuple[int, int]]:
+    """For each node, the bytes that outputs of known shapes take while it runs, and those that it frees."""
     held: dict[int, int] = {}
-    live = peak = 0
+    live, needs = 0, []
     for node, dying in zip(program.nodes, last_uses, strict=True):
         for value in node.outputs:
             held[value] = (specs[value].nbytes or 0) * (node.op.allocates and value not in buffered)
             live += held[value]
         if not node.op.allocates and node.outputs:  # a view keeps alive what it was taken from
             held[node.outputs[0]] = sum(held.pop(value, 0) for value in dying if value in node.inputs)
-        peak = max(peak, live + workspace_bytes(node.op, [specs[value] for value in node.inputs], node.attrs))
-        live -= sum(held.pop(value, 0) for value in dying)
-    return peak
+        freed = sum(held.pop(value, 0) for value in dying)
+        needs.append((live + workspace_bytes(node.op, [specs[value] for value in node.inputs], node.attrs), freed))
+        live -= freed
+    return needs

@@ -56,6 +56,10 @@ class Environment(Protocol):
     def device_name(self) -> str: ...
 
     @property
+    def threads(self) -> int:
+        """How many an op may keep busy."""
+
+    @property
     def shared(self) -> MutableMapping[str, Any]:
         """Resources by name, for all clients of this device. An entry lives while something else refers to it."""
 

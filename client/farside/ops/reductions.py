@@ -13,6 +13,7 @@ from farside.core.dtypes import COMPLEX, EXACT, FLOATING, HALF, UNSIGNED, Array,
 from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.blocks import blockwise, fits, fold, quick_if_small
+from farside.ops.folds import folding
 from farside.ops.shapes import (
     INDEX,
     check_keeps_imaginary,
@@ -25,7 +26,7 @@ from farside.ops.shapes import (
     reduced,
     replaced,
 )
-from farside.ops.table import Kernel, define
+from farside.ops.table import Kernel, Rule, define
 
 
 def _total_dtype(x: TensorSpec | Array, dtype: Any) -> DType:
@@ -184,9 +185,15 @@ def _cumulative_workspace(x: TensorSpec, /, **attrs: Any) -> int:
     return max(conversion_bytes(x, wide), joined) + conversion_bytes(result, wide)
 
 
+def _define_folding(name: str, rule: Rule, kernel: Kernel) -> None:
+    special = folding(name, rule, lambda x, **attrs: functools.partial(kernel, **attrs))
+    define(name, rule, kernel, specialize=special, reduces=True)
+
+
 for _name, _ufunc, _running in (("sum", np.add, np.cumulative_sum), ("prod", np.multiply, np.cumulative_prod)):
     _kernel = _total(_ufunc)
-    define(_name, _total_rule, _kernel, specialize=_unless_half(_reduction(_ufunc), _kernel), reduces=True)
+    _special = folding(_name, _total_rule, _unless_half(_reduction(_ufunc), _kernel))
+    define(_name, _total_rule, _kernel, specialize=_special, reduces=True)
     _kernel = _cumulative(_running)
     define(
         f"cumulative_{_name}",
@@ -202,8 +209,8 @@ for _name, _then in (("var", np.asarray), ("std", np.sqrt)):
     _kernel = _spread(functools.partial(_variance, then=_then))
     _quick = _spread(getattr(np.ndarray, _name))
     define(_name, _spread_rule, _kernel, specialize=quick_if_small(_quick, _kernel), workspace=_spread_workspace)
-define("max", _extreme_rule, _reduction(np.maximum), reduces=True)
-define("min", _extreme_rule, _reduction(np.minimum), reduces=True)
-define("all", _truth_rule, _reduction(np.logical_and, bool), reduces=True)
-define("any", _truth_rule, _reduction(np.logical_or, bool), reduces=True)
-define("mean", _mean_rule, _mean)
+_define_folding("max", _extreme_rule, _reduction(np.maximum))
+_define_folding("min", _extreme_rule, _reduction(np.minimum))
+_define_folding("all", _truth_rule, _reduction(np.logical_and, bool))
+_define_folding("any", _truth_rule, _reduction(np.logical_or, bool))
+_define_folding("mean", _mean_rule, _mean)

@@ -7,6 +7,7 @@ memory is short or a halt has come, the ops that were held run one by one instea
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
@@ -14,9 +15,13 @@ from typing import Any, NamedTuple, Protocol
 
 from farside.core.dtypes import Array
 from farside.core.tensor_spec import TensorSpec
-from farside.graph.fusion.nodes import LARGE_BYTES, Node, Write, defer, leaf
+from farside.graph.fusion.means import Means
+from farside.graph.fusion.nodes import Node, Write, defer, leaf
 from farside.graph.fusion.passes import Rows, evaluate
+from farside.graph.fusion.whole import is_ufunc, order_of, run_into
 from farside.graph.fusion.writes import may_overwrite, prepare
+from farside.ops.binding import is_exclusive
+from farside.ops.folds import LARGE_BYTES
 from farside.ops.mesh.moves import MOVE
 from farside_server.execution.environment import WorkerEnvironment
 from farside_server.execution.plans import Plan
@@ -41,6 +46,10 @@ class Steps(Protocol):
     def record(self, plan: Plan, op_id: int, began: float, ended: float) -> None: ...
 
 
+class _Alone(Node):
+    """An op that can join no group. It waits only to see whether an input is released."""
+
+
 class _Entry(NamedTuple):
     plan: Plan
     op_id: int
@@ -62,14 +71,18 @@ class Fuser:
     def take(self, plan: Plan, op_id: int, inputs: list[Any], arrays: list[Any]) -> bool:
         """Hold an op back, or run it without ending the group. If neither can be done, the caller has to `flush`."""
         held = self.held
-        if held and (len(held) >= _MOST_OPS or isinstance(held[-1].node, Write) or op_id <= held[-1].op_id):
+        if held and (len(held) >= _MOST_OPS or isinstance(held[-1].node, Write | _Alone) or op_id <= held[-1].op_id):
             return False
         if plan.may_wait and plan.op is not None:
             nodes = [
                 x if isinstance(x, Node) else self._leaves.get(_id(i)) or leaf(x)
                 for i, x in zip(inputs, arrays, strict=True)
             ]
-            if node := defer(plan.op, plan.attrs, plan.kernel, plan.outputs[0], nodes, plan.inplace is not None):
+            reuse = plan.inplace is not None
+            node = defer(plan.op, plan.attrs, plan.kernel, plan.outputs[0], nodes, reuse, self._env.threads)
+            if node is None and not (held or reuse) and is_ufunc(plan.op):
+                node = _Alone(plan.outputs[0].shape, plan.outputs[0].dtype)
+            if node is not None:
                 for tensor, x in zip(map(_id, inputs), nodes, strict=True):
                     if tensor and x.value is not None:
                         self._env.hold(self._leaves.setdefault(tensor, x).value)  # it may outlive its release
@@ -79,7 +92,7 @@ class Fuser:
         if (
             plan.op is MOVE
             and isinstance(arrays[0], Node)
-            and not arrays[0].paneled
+            and not arrays[0].block
             and plan.brief
             and plan.attrs["axis"] == 0
         ):
@@ -96,7 +109,7 @@ class Fuser:
     def lets_pass(self, plan: Plan, words: memoryview, position: int, has_room: bool) -> bool:
         """Whether an op with an open signature may run without ending the group."""
         held, store = self.held, self._queue.store
-        if plan.inplace or not has_room or len(held) >= _MOST_OPS or isinstance(held[-1].node, Write):
+        if plan.inplace or not has_room or len(held) >= _MOST_OPS or isinstance(held[-1].node, Write | _Alone):
             return False
         inputs = [store.get(words[position + own.at]) for own in plan.inputs if not own.inline]
         return words[position + 1] > held[-1].op_id and not any(isinstance(x, Node) for x in inputs)
@@ -127,12 +140,12 @@ class Fuser:
         entries, leaves, self._leaves = self.held.copy(), self._leaves, {}
         self.held.clear()
         try:
-            self._together(entries, leaves)
+            if not isinstance(entries[0].node, _Alone):
+                self._together(entries, leaves)
+                entries.clear()
         except (Stopped, Exception) as error:
             if not isinstance(error, Stopped | MemoryError):
                 _log.exception("a group of ops failed, and they are run one by one instead")
-        else:
-            entries.clear()
         finally:
             self._env.leave()
         if entries:  # out here, where no traceback holds an array
@@ -147,20 +160,16 @@ class Fuser:
 
     def _together(self, entries: list[_Entry], leaves: dict[int, Node]) -> None:
         """If this raises, it has changed nothing."""
-        queue, env, timed, began = self._queue, self._env, self._services.events is not None, time.perf_counter()
+        queue, env, began = self._queue, self._env, time.perf_counter()
+        means = Means(self._allocate, env.check_cancelled, self._services.events is not None, env.threads)
         env.op_id = entries[-1].op_id
         env.check_cancelled()
         wanted = {entry.op_id: entry.node for entry in entries if entry.node and entry.op_id in queue.store}
-        evaluate(
-            [node for node in wanted.values() if not isinstance(node, Write)],
-            self._allocate,
-            env.check_cancelled,
-            timed,
-        )
+        evaluate([node for node in wanted.values() if not isinstance(node, Write)], means)
         failure = None
         if isinstance(write := wanted.get(entries[-1].op_id), Write):
             stored = queue.store.get(_id(entries[-1].inputs[0])) is write.inputs[0].value
-            finish = prepare(write, may_overwrite(write, leaves.values(), stored), self._allocate, timed)
+            finish = prepare(write, may_overwrite(write, leaves.values(), stored), means)
             try:
                 finish()
             except Exception as error:  # The base may be half written, so nothing can be run again.
@@ -192,9 +201,11 @@ class Fuser:
                 if op_id > queue.limit:
                     raise Stopped
                 if waiting:
-                    self._steps.execute(
-                        plan, op_id, [x if not _id(x) else released[x] if x in released else store[x] for x in inputs]
-                    )
+                    dying = [x for x in filter(_id, inputs) if x in released and last_use[x] == op_id]
+                    dying = [x for x in dying if is_exclusive([released[x]])]
+                    arrays = [x if not _id(x) else released[x] if x in released else store[x] for x in inputs]
+                    self._run_alone(plan, op_id, arrays, [released[x] for x in dying])
+                    del arrays
                     self._env.hold(store[op_id])
                     if not wanted:
                         released[op_id] = store.pop(op_id)
@@ -204,6 +215,28 @@ class Fuser:
                     store.pop(tensor, None)
                 self._steps.fail(plan, op_id, error)
             released = {tensor: value for tensor, value in released.items() if last_use.get(tensor, 0) > op_id}
+
+    def _run_alone(self, plan: Plan, op_id: int, arrays: list[Any], spare: list[Array]) -> None:
+        """`spare` has the inputs that nothing will see again."""
+        op, spec, env = plan.op, plan.outputs[0], self._env
+        if op is None or plan.inplace or not is_ufunc(op) or (order := order_of(arrays, spec)) is None:
+            return self._steps.execute(plan, op_id, arrays)
+        shape: Any = spec.shape
+        out = next((x for x in spare if spec.accepts(x.shape, x.dtype) and x.flags[order]), None)
+
+        def kernel(*inputs: Array) -> Array:
+            into = (
+                out
+                if out is not None
+                else env.empty(shape, spec.dtype)
+                if order == "C"
+                else env.empty(shape[::-1], spec.dtype).T
+            )
+            return run_into(into, op.kernel, env.threads, *inputs)
+
+        charge = plan.charge - (0 if out is None else out.nbytes)
+        self._steps.execute(dataclasses.replace(plan, kernel=kernel, charge=charge), op_id, arrays)
+        plan.runs += 1
 
 
 def _id(operand: Any) -> int:

@@ -14,7 +14,8 @@ from farside.core.tensor_spec import TensorSpec
 from farside.core.wire.attrs import decode_attr
 from farside.core.wire.codec import cached_spec, decode_layout
 from farside.core.wire.protocol import CUT_WORDS, WORD, padded
-from farside.graph.fusion.nodes import LARGE_BYTES, may_wait
+from farside.graph.fusion.nodes import may_wait
+from farside.ops.folds import LARGE_BYTES
 from farside.ops.mesh.moves import MOVE
 from farside.ops.state import RECEIVE
 from farside.ops.table import Kernel, Op, infer_outputs, lookup, may_be_open, workspace_bytes

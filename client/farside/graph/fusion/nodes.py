@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,14 +10,15 @@ import numpy as np
 
 from farside.core.dtypes import COMPLEX, HALF, INTEGRAL, Array
 from farside.core.tensor_spec import TensorSpec
+from farside.ops.folds import LARGE_BYTES, WIDEST_ROW, Fold, fold_of, in_row_order
 from farside.ops.indexing import checked_key
 from farside.ops.mesh.moves import PATCHED
-from farside.ops.products import THIN, long_axis, suits_blas
-from farside.ops.shapes import elements
+from farside.ops.products import PANEL_ROWS, long_axis, suits_blas
+from farside.ops.shapes import elements, many_axes
 from farside.ops.table import OPS, Attrs, Kernel, Op
 
-LARGE_BYTES = 1 << 20  # smaller tensors are in the cache anyway
-_WIDEST_ROW = 1 << 16  # elements
+SHARED_BYTES = 4 << 20  # One op on less is done sooner than another thread starts.
+_LARGEST_BLOCK = 1 << 19  # elements, where the size is not ours to choose
 _SETITEM, _MATMUL = OPS["setitem"], OPS["matmul"]
 
 
@@ -35,9 +35,10 @@ class Node:
         self.runs: Sequence[range] = ()
         # The rows at which it, or something that it is made from, passes from one run to another.
         self.cuts: frozenset[int] = frozenset().union(*[x.cuts for x in inputs])
-        self.paneled: bool = any(
-            x.paneled for x in inputs
-        )  # It comes from a product, so its blocks must be the panels.
+        # The rows that a block must have for the bits to be right, as after a product. 0 if any number will do.
+        self.block: int = max([x.block for x in inputs], default=0)
+        self.calls_blas: bool = any(x.calls_blas for x in inputs)  # which has threads of its own
+        self.widest: int = max([math.prod(shape[1:]), *[x.widest for x in inputs if x.follows(self)]])
 
     @property
     def rows(self) -> Node:
@@ -46,7 +47,7 @@ class Node:
 
     def follows(self, result: Node) -> bool:
         """Whether each row of the result takes its own row of this input, and not all of it."""
-        return self.ndim >= result.ndim and self.shape[0] == result.shape[0]
+        return self.ndim >= max(1, result.ndim) and self.shape[0] == result.shape[0]
 
 
 class Write(Node):
@@ -62,13 +63,12 @@ class Write(Node):
 
 
 class Total(Node):
-    """`left.T @ right`, to which each block of their rows adds its share."""
+    """What a `Fold` makes of the blocks of some nodes' rows."""
 
-    def __init__(self, spec: TensorSpec, left: Node, right: Node) -> None:
+    def __init__(self, spec: TensorSpec, inputs: Sequence[Node], fold: Fold) -> None:
         super().__init__(spec.shape, spec.dtype)
-        out = self.sum = np.zeros(self.shape, self.dtype)
-        self._shares = Node(left.shape[:1], spec.dtype, (left, right), lambda a, b: np.add(out, a.T @ b, out))
-        self.paneled = self._shares.paneled = True
+        self.fold, self._shares = fold, Node(inputs[0].shape[:1], spec.dtype, inputs, fold.share)
+        self.block = self._shares.block = fold.rows
 
     @property
     def rows(self) -> Node:
@@ -84,7 +84,7 @@ def leaf(array: Array) -> Node:
 def may_wait(op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequence[TensorSpec]) -> bool:
     """Whether an op with this signature could be part of a group. None of those can fail but for lack of memory."""
     every = [*specs, *outputs]
-    if len(outputs) != 1 or any(x.nbytes is None or x.dtype in COMPLEX for x in every) or not outputs[0].ndim:
+    if len(outputs) != 1 or any(x.nbytes is None for x in every):
         return False
     if max(x.nbytes or 0 for x in every) < LARGE_BYTES or not elements(outputs[0]):
         return False
@@ -92,41 +92,63 @@ def may_wait(op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequenc
         return long_axis(*specs) is not None
     if op is PATCHED:
         return bool(attrs["axis"] == -specs[attrs["patched"]].ndim)
-    if op.reduces:  # NumPy adds up each lane of the last axis by itself, in the same order wherever it lies.
-        last = specs[0].ndim - 1
-        return (
-            last > 0 and attrs.get("axis") in (-1, last) and attrs.get("dtype") is None and specs[0].dtype not in HALF
-        )
+    if op.reduces:  # NumPy adds up each lane by itself, in the same order wherever it lies.
+        if 0 in many_axes(attrs.get("axis"), specs[0].ndim):
+            return fold_of(op.name, specs[0], attrs, outputs[0]) is not None
+        converts = attrs.get("dtype") is not None or (op.name == "mean" and specs[0].dtype != outputs[0].dtype)
+        return not converts and specs[0].dtype not in HALF
     return op is _SETITEM or (
         op.elementwise and op.allocates and not (op.name == "pow" and outputs[0].dtype in INTEGRAL)
     )
 
 
-def defer(op: Op, attrs: Attrs, kernel: Kernel, spec: TensorSpec, inputs: Sequence[Node], reuse: bool) -> Node | None:
+def defer(
+    op: Op, attrs: Attrs, kernel: Kernel, spec: TensorSpec, inputs: Sequence[Node], reuse: bool, threads: int
+) -> Node | None:
     """The node for an op that `may_wait`, or None if with these inputs it has to run now, or would gain nothing."""
-    node = _product(spec, *inputs) if op is _MATMUL else _by_element(op, attrs, kernel, spec, inputs, reuse)
-    if node is None or any(isinstance(x, Total) for x in inputs):
+    if any(isinstance(x, Total) or x.dtype in COMPLEX for x in inputs) or spec.dtype in COMPLEX:
         return None
-    rows = node.rows
-    wide = any(math.prod(x.shape[1:]) > THIN for x in (rows, *rows.inputs) if x.follows(rows))
-    return None if rows.paneled and (rows.cuts or wide) else node
+    alone = (op is _SETITEM or op.reduces or reuse) and op is not PATCHED and all(x.value is not None for x in inputs)
+    if alone and (threads == 1 or inputs[op is _SETITEM].value.nbytes < SHARED_BYTES):
+        return None
+    if op is _MATMUL:
+        node = _product(spec, *inputs)
+    elif op.reduces and 0 in many_axes(attrs.get("axis"), inputs[0].ndim):
+        node = _total(op, attrs, spec, *inputs)
+    else:
+        node = _by_element(op, attrs, kernel, spec, inputs, reuse)
+    rows = node and node.rows
+    return None if rows and rows.block and (rows.cuts or rows.block * rows.widest > _LARGEST_BLOCK) else node
 
 
 def _product(spec: TensorSpec, left: Node, right: Node) -> Node | None:
     if not all(suits_blas(x.value) for x in (left, right) if x.value is not None):
         return None
     if left.shape[1] > left.shape[0]:
-        return Total(spec, leaf(left.value.T), right) if left.value is not None and right.value is None else None
-    node = Node(spec.shape, spec.dtype, (left, right), np.matmul)
-    node.paneled = True
-    return None if right.value is None else node
+        if left.value is None or right.value is not None:
+            return None
+        shape: Any = spec.shape
+        fold = Fold(PANEL_ROWS, lambda a, b: a.T @ b, shape, lambda shares: sum(shares, np.zeros(shape, spec.dtype)))
+        node: Node = Total(spec, (leaf(left.value.T), right), fold)
+    elif right.value is None:
+        return None
+    else:
+        node = Node(spec.shape, spec.dtype, (left, right), np.matmul)
+    node.block, node.rows.calls_blas = PANEL_ROWS, True
+    return node
+
+
+def _total(op: Op, attrs: Attrs, spec: TensorSpec, x: Node) -> Node | None:
+    fold = fold_of(op.name, TensorSpec(x.shape, x.dtype), attrs, spec)
+    suits = x.block == 0 if x.value is None else in_row_order(x.value, strictly=True)
+    return Total(spec, (x,), fold) if fold and suits else None
 
 
 def _by_element(
     op: Op, attrs: Attrs, kernel: Kernel, spec: TensorSpec, inputs: Sequence[Node], reuse: bool
 ) -> Node | None:
     if not all(
-        _in_row_order(x.value, not isinstance(op.kernel, np.ufunc) and op.name != "where")
+        in_row_order(x.value, not isinstance(op.kernel, np.ufunc) and op.name != "where")
         for x in inputs
         if x.value is not None
     ):
@@ -138,8 +160,6 @@ def _by_element(
         kernel = op.kernel
         if op is not _SETITEM and inputs[attrs["patched"]].ndim < spec.ndim:
             return None
-    if (op is _SETITEM or op.reduces or reuse) and all(x.value is not None for x in inputs):
-        return None
     if op is _SETITEM:
         return _write(attrs["index"], reuse, *inputs)
     node = Node(spec.shape, spec.dtype, inputs, op.kernel if isinstance(op.kernel, np.ufunc) else kernel)
@@ -149,14 +169,7 @@ def _by_element(
 
 
 def _has_blocks(node: Node, *inputs: Node) -> bool:
-    return all(math.prod(x.shape[1:]) <= _WIDEST_ROW for x in (node, *inputs) if x.follows(node))
-
-
-def _in_row_order(array: Array, strictly: bool) -> bool:
-    """Or NumPy would lay the result out in another order. For a copy it goes `strictly` by broadcast axes too."""
-    pairs = zip(array.strides, array.shape, strict=True)
-    strides = [stride for stride, size in pairs if (stride or strictly) and size > 1]
-    return all(a >= b for a, b in itertools.pairwise([*strides, 0]))
+    return all(math.prod(x.shape[1:]) <= WIDEST_ROW for x in (node, *inputs) if x.follows(node))
 
 
 def _patched(x: Node, edges: Node, own: range, before: int) -> Node:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from farside.core.dtypes import Array
+from farside.graph.fusion.means import Means, at_once
 from farside.graph.fusion.nodes import Node, Total
+from farside.ops.folds import BLOCK_ELEMENTS
 from farside.ops.mesh.moves import Sliceable
-from farside.ops.products import PANEL_ROWS
 from farside.ops.table import Kernel
 
-BLOCK_ELEMENTS = 1 << 15  # A few blocks fit the second-level cache, and each takes far longer than calling its kernel.
+Output: TypeAlias = Callable[[int, int], Array]  # where the rows from a start to a stop go
+
+_ELEMENTS_PER_THREAD = 1 << 19  # over all steps; fewer are done sooner than a thread starts
 _LONG_ROW = 1 << 10
 
 
@@ -29,15 +32,20 @@ def regions(nodes: Sequence[Node], rows: range) -> list[range]:
 class Pass:
     """The steps that compute one of the `regions` of some nodes."""
 
-    def __init__(self, roots: Sequence[Node], rows: range, timed: bool = False) -> None:
-        self._count, self._timed = len(rows), timed
+    def __init__(self, roots: Sequence[Node], rows: range, means: Means) -> None:
+        self._count, self._timed = len(rows), means.timed
         self._values: list[Any] = []  # by slot: an input that every block takes whole, or a block
         self._slots: dict[tuple[Node, int | None], int] = {}
         self._steps: list[tuple[Node, list[int], int]] = []
         self.sliced: dict[int, Array] = {}  # by slot: the arrays of which each block takes its own rows
         self.roots = [self._slot(root, rows.start) for root in roots]
-        widest = max(math.prod(node.shape[1:]) for node, first in self._slots if first is not None)
-        self.block = PANEL_ROWS if any(root.paneled for root in roots) else max(1, BLOCK_ELEMENTS // max(1, widest))
+        widest = max(1, *[math.prod(node.shape[1:]) for node, first in self._slots if first is not None])
+        work = self._count * widest * max(1, len(self._steps))
+        self.threads = (
+            1 if any(root.calls_blas for root in roots) else max(1, min(means.threads, work // _ELEMENTS_PER_THREAD))
+        )
+        # Threads take turns to call kernels, so they are better off with fewer calls.
+        self.block = max(root.block for root in roots) or max(1, BLOCK_ELEMENTS * min(self.threads, 2) // widest)
 
     @property
     def whole(self) -> dict[int, Array]:
@@ -82,42 +90,48 @@ class Pass:
                     pool.pop() if pool else np.empty((min(self.block, self._count), *node.shape[1:]), node.dtype)
                 )
             places = [*inputs, slot] if slot in given or slot in buffers else inputs
-            steps.append((_timing(kernel, node) if self._timed else kernel, places, slot))
+            steps.append((_timing(kernel, node, self.threads) if self._timed else kernel, places, slot))
         return steps, buffers
 
-    def run(self, outputs: Sequence[Callable[[int, int], Array]]) -> Iterator[tuple[int, int]]:
-        """Compute each root's rows into what its output gives for a start and a stop. Gives those after each block."""
-        given = dict(zip(self.roots, outputs, strict=False))  # Any further roots are run for what their kernels do.
-        (steps, buffers), values = self._compile(given), self._values.copy()
+    def share_out(self, outputs: Sequence[Output], check_cancelled: Callable[[], None] = lambda: None) -> None:
+        """Compute all the rows. Each thread takes the next block that no other has."""
+        starts = iter(range(0, self._count, self.block))
+
+        def job() -> None:
+            for _ in self.run(outputs, starts, self._count):
+                check_cancelled()
+
+        at_once([job] * self.threads)
+
+    def run(self, outputs: Sequence[Output], starts: Iterable[int], end: int) -> Iterator[tuple[int, int]]:
+        """Compute blocks of each root into what its output gives for a start and a stop. Gives those after each."""
+        given = dict(zip(self.roots, outputs, strict=True))
+        (steps, buffers), values, length = self._compile(given), self._values.copy(), 0
         with np.errstate():  # which restores the size of NumPy's buffers
             if self._has_long_rows():
                 np.setbufsize(_LONG_ROW)
-            yield from self._blocks(steps, buffers, values, given)
+            for start in starts:
+                stop = min(start + self.block, end)
+                if stop - start != length:
+                    length = stop - start
+                    for slot, buffer in buffers.items():
+                        values[slot] = buffer[:length]
+                for slot, output in given.items():
+                    values[slot] = output(start, stop)
+                for slot, array in self.sliced.items():
+                    if slot in given:
+                        values[slot][...] = array[start:stop]
+                    else:
+                        values[slot] = array[start:stop]
+                for kernel, places, slot in steps:
+                    values[slot] = kernel(*[values[place] for place in places])
+                yield start, stop
 
     def _has_long_rows(self) -> bool:
         """NumPy copies rows that are shorter than its buffers into them, which for these costs more than it saves."""
         arrays = [x for x in (*self.sliced.values(), *self.whole.values()) if x.ndim]
         plain = all(isinstance(node.kernel, np.ufunc) for node, _, _ in self._steps)
         return plain and all(x.shape[-1] >= _LONG_ROW and x.strides[-1] == x.itemsize for x in arrays)
-
-    def _blocks(
-        self, steps: list[Any], buffers: dict[int, Array], values: list[Any], given: Mapping[int, Any]
-    ) -> Iterator[tuple[int, int]]:
-        for start in range(0, self._count, self.block):
-            stop = min(start + self.block, self._count)
-            if not start or stop - start < self.block:
-                for slot, buffer in buffers.items():
-                    values[slot] = buffer[: stop - start]
-            for slot, output in given.items():
-                values[slot] = output(start, stop)
-            for slot, array in self.sliced.items():
-                if slot in given:
-                    values[slot][...] = array[start:stop]
-                else:
-                    values[slot] = array[start:stop]
-            for kernel, places, slot in steps:
-                values[slot] = kernel(*[values[place] for place in places])
-            yield start, stop
 
 
 def _into(kernel: Kernel) -> Kernel:
@@ -133,46 +147,52 @@ def _fresh(kernel: Kernel) -> Kernel:
     return lambda x, *others: x.copy() if (result := kernel(x, *others)) is x else result
 
 
-def _timing(kernel: Kernel, node: Node) -> Kernel:
+def _timing(kernel: Kernel, node: Node, threads: int) -> Kernel:
     def step(*arrays: Array) -> Any:
         began, result = time.perf_counter(), kernel(*arrays)
-        node.seconds += time.perf_counter() - began
+        node.seconds += (time.perf_counter() - began) / threads
         return result
 
     return step
 
 
-def rows_of(array: Array) -> Callable[[int, int], Array]:
+def rows_of(array: Array) -> Output:
     return lambda start, stop: array[start:stop]
 
 
-def compute(
-    roots: Sequence[Node],
-    outputs: Sequence[Array],
-    rows: range,
-    check_cancelled: Callable[[], None] = lambda: None,
-    timed: bool = False,
-) -> None:
+def compute(roots: Sequence[Node], outputs: Sequence[Array], rows: range, means: Means) -> None:
     """Fill arrays with the same rows of several nodes."""
     for region in regions(roots, rows):
         places = [rows_of(out[region.start - rows.start :]) for out in outputs]
-        for _ in Pass(roots, region, timed).run(places):
-            check_cancelled()
+        Pass(roots, region, means).share_out(places, means.check_cancelled)
 
 
-def evaluate(
-    nodes: Sequence[Node], allocate: Callable[[Any, Any], Array], check_cancelled: Callable[[], None], timed: bool
-) -> None:
+def evaluate(nodes: Sequence[Node], means: Means) -> None:
     """Give some nodes their values, in one pass for all that have the same rows."""
     passes: dict[Any, list[Node]] = {}
     for node in nodes:
-        passes.setdefault((node.rows.shape[0], node.paneled), []).append(node)
-    for (length, _), members in passes.items():
-        totals, others = ([x for x in members if isinstance(x, Total) is is_total] for is_total in (True, False))
-        outputs = [allocate(x.shape, x.dtype) for x in others]
-        compute([x.rows for x in (*others, *totals)], outputs, range(length), check_cancelled, timed)
-        for node, out in zip((*others, *totals), (*outputs, *[x.sum for x in totals]), strict=True):  # type: ignore[attr-defined]
-            node.value = out
+        passes.setdefault((node.rows.shape[0], node.block), []).append(node)
+    for (length, block), members in passes.items():
+        arrays = [
+            np.empty((-(-length // block), *x.fold.shape), x.dtype)
+            if isinstance(x, Total)
+            else means.allocate(x.shape, x.dtype)
+            for x in members
+        ]
+        if block:
+            outputs = [
+                _share_of(out, block) if isinstance(x, Total) else rows_of(out)
+                for x, out in zip(members, arrays, strict=True)
+            ]
+            Pass([x.rows for x in members], range(length), means).share_out(outputs, means.check_cancelled)
+        else:
+            compute(members, arrays, range(length), means)
+        for node, out in zip(members, arrays, strict=True):
+            node.value = node.fold.finish(out) if isinstance(node, Total) else out
+
+
+def _share_of(shares: Array, block: int) -> Output:
+    return lambda start, stop: shares[start // block, ...]
 
 
 class Rows(Sliceable):
@@ -184,5 +204,5 @@ class Rows(Sliceable):
     def __getitem__(self, key: tuple[slice]) -> Array:
         node, rows = self._node, range(self._node.shape[0])[key[0]]
         out = np.empty((len(rows), *node.shape[1:]), node.dtype)
-        compute([node], [out], rows)
+        compute([node], [out], rows, Means())
         return out

@@ -29,6 +29,7 @@ class LocalEnvironment:
     """The `Environment` of the client's own device, which has no peers, no memory limit and no queue to cancel."""
 
     device_name = LOCAL.name
+    threads = 1
     bind = staticmethod(bind)
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from farside.core.dtypes import INTEGRAL, NAMES
 from farside.core.errors import FarsideError
 from farside.core.wire.protocol import CUT_WORDS, MAX_OPEN_ELEMENTS
-from farside.graph.fusion.nodes import LARGE_BYTES
+from farside.ops.folds import LARGE_BYTES
 from farside.ops.indexing import ELLIPSIS
 from farside.ops.shapes import elements
 from farside.ops.table import Attrs, Op, may_be_open
