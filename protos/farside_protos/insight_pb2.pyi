@@ -82,18 +82,20 @@ class InsightReply(_message.Message):
 class EventPage(_message.Message):
     __slots__ = ("forms", "form", "op_id", "start", "end", "left", "dropped", "sending")
     class Form(_message.Message):
-        __slots__ = ("kind", "name", "queue", "shapes", "nbytes")
+        __slots__ = ("kind", "name", "queue", "shapes", "nbytes", "group")
         KIND_FIELD_NUMBER: _ClassVar[int]
         NAME_FIELD_NUMBER: _ClassVar[int]
         QUEUE_FIELD_NUMBER: _ClassVar[int]
         SHAPES_FIELD_NUMBER: _ClassVar[int]
         NBYTES_FIELD_NUMBER: _ClassVar[int]
+        GROUP_FIELD_NUMBER: _ClassVar[int]
         kind: str
         name: str
         queue: int
         shapes: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Spec]
         nbytes: int
-        def __init__(self, kind: _Optional[str] = ..., name: _Optional[str] = ..., queue: _Optional[int] = ..., shapes: _Optional[_Iterable[_Union[_worker_pb2.Spec, _Mapping]]] = ..., nbytes: _Optional[int] = ...) -> None: ...
+        group: int
+        def __init__(self, kind: _Optional[str] = ..., name: _Optional[str] = ..., queue: _Optional[int] = ..., shapes: _Optional[_Iterable[_Union[_worker_pb2.Spec, _Mapping]]] = ..., nbytes: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
     FORMS_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
     OP_ID_FIELD_NUMBER: _ClassVar[int]

@@ -58,6 +58,7 @@ def _slice(span: Span, origin: float) -> dict[str, Any]:
         "device": "/device:" in span.track and span.track,
         "bytes": span.nbytes,
         "failed": span.failed,
+        "fused_group": span.group,
     }
     shown = {name: value for name, value in args.items() if value}
     return {"name": span.name, "cat": span.kind, "ts": start / 1000, "dur": (end - start) / 1000, "args": shown}

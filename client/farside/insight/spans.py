@@ -27,6 +27,7 @@ class Span(NamedTuple):
     nbytes: int = 0
     failed: bool = False
     outputs: Shapes = ()
+    group: str = ""  # what the ops that were fused together have in common
 
 
 def format_shapes(span: Span) -> str:

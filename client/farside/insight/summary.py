@@ -34,6 +34,9 @@ def summarize(spans: Sequence[Span], seconds: float, notes: Sequence[str], limit
         mean = format_seconds(_total(group) / len(group))
         return [_name(group), _short(group[0].track), *_amounts(group), mean, _shapes(group), _line(group)]
 
+    def fused_row(group: list[Span]) -> list[str]:
+        return [group[0].name, _short(group[0].track), *_amounts(group), _line(group)]
+
     def transfer_row(group: list[Span]) -> list[str]:
         nbytes = sum(span.nbytes for span in group)
         size = format_bytes(nbytes) if nbytes else ""
@@ -52,10 +55,26 @@ def summarize(spans: Sequence[Span], seconds: float, notes: Sequence[str], limit
     tables = [
         (ops, lambda span: span.track, device_row, ["Device", "Ops", "Busy", "Share"]),
         (ops, _origin, op_row, ["Op", "Device", "Count", "Total", "Mean", "Shapes", "Line"]),
+        (_fused(ops), _origin, fused_row, ["Fused", "Device", "Count", "Total", "Lines"]),
         (transfers, _origin, transfer_row, ["Transfer", "Task", "Count", "Total", "Bytes", "Shapes", "Line"]),
         (waits, lambda span: (span.name, span.call_site), wait_row, ["Waiting for", "Count", "Total", "Share", "Line"]),
     ]
     return _Text("\n\n".join(["\n".join([title, *notes]), *(_table(*table, limit) for table in tables if table[0])]))
+
+
+def _fused(ops: list[Span]) -> list[Span]:
+    """One span for each group, whose site has all its lines, as in "main.py:3,4 model.py:17"."""
+    groups = defaultdict(list)
+    for span in sorted([span for span in ops if span.group], key=lambda span: span.start):
+        groups[span.track, span.group].append(span)
+    spans = []
+    for members in groups.values():
+        lines: dict[str, dict[str, None]] = defaultdict(dict)
+        for file, _, line in [_line([span]).rpartition(":") for span in members]:
+            lines[file][line] = None
+        site = " ".join(f"{file}:{','.join(own)}" for file, own in lines.items())
+        spans.append(members[0]._replace(name=_counted(len(members), "op"), end=members[-1].end, call_site=site))
+    return spans
 
 
 def _table(

@@ -63,13 +63,14 @@ class Timeline:
                 name = "upload"
             elif name != RECEIVE.name:
                 kind = Kind.OP
+        group = f"{executor}.{form.group}" if form.group else ""
         for op_id, start, end in events:
             if after < op_id <= through:
                 site, outputs = issued.get(op_id, (None, ()))
                 if kind is Kind.TRANSFER:
                     yield Span(kind, name, worker.task, track, start, end, site, shapes or outputs, nbytes, failed)
                 else:
-                    yield Span(kind, name, worker.task, track, start, end, site, shapes, 0, failed, outputs)
+                    yield Span(kind, name, worker.task, track, start, end, site, shapes, 0, failed, outputs, group)
 
     def _of_move(self, move: Move) -> Span:
         """A download starts when its tensor has been computed, which may be long after it was asked for."""

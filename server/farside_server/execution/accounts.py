@@ -34,3 +34,4 @@ class Event(NamedTuple):
     end: float
     shapes: tuple[Shape, ...]  # of an op's inputs, or of the tensor that moved
     nbytes: int = 0  # sent, or carried in the op's instruction
+    group: int = 0  # of an op that was fused with others: the id of the first of them

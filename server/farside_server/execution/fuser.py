@@ -43,7 +43,7 @@ class Steps(Protocol):
 
     def fail(self, plan: Plan, op_id: int, error: BaseException) -> None: ...
 
-    def record(self, plan: Plan, op_id: int, began: float, ended: float) -> None: ...
+    def record(self, plan: Plan, op_id: int, began: float, ended: float, *, group: int) -> None: ...
 
 
 class _Alone(Node):
@@ -166,7 +166,7 @@ class Fuser:
         env.check_cancelled()
         wanted = {entry.op_id: entry.node for entry in entries if entry.node and entry.op_id in queue.store}
         evaluate([node for node in wanted.values() if not isinstance(node, Write)], means)
-        failure = None
+        failure, group = None, entries[0].op_id * any(entry.node for entry in entries[1:])
         if isinstance(write := wanted.get(entries[-1].op_id), Write):
             stored = queue.store.get(_id(entries[-1].inputs[0])) is write.inputs[0].value
             finish = prepare(write, may_overwrite(write, leaves.values(), stored), means)
@@ -185,7 +185,7 @@ class Fuser:
                     env.hold(made.value)
                 plan.runs += 1
                 seconds, made.rows.seconds = made.rows.seconds, 0.0
-                self._steps.record(plan, op_id, began, began := began + seconds)
+                self._steps.record(plan, op_id, began, began := began + seconds, group=group)
             queue.retire(op_id)
 
     def _one_by_one(self, entries: list[_Entry], leaves: dict[int, Node]) -> None:

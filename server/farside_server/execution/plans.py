@@ -131,7 +131,7 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
         plan.may_wait = may_wait(op, specs, plan.attrs, plan.outputs) and not plan.quick  # the reader holds none back
         plan.brief = _is_brief(op, plan, specs, moved)
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
-    if plain and small and plan.workspace <= SMALL_BYTES and len(specs) in (1, 2):
+    if plain and small and not plan.may_wait and plan.workspace <= SMALL_BYTES and len(specs) in (1, 2):
         plan.plain_inputs = len(specs)
         plan.first_shape, plan.second_shape = plan.inputs[0].shape, plan.inputs[-1].shape
 

@@ -286,12 +286,12 @@ class Runner:
             raise
         self.record(plan, op_id, began, time.perf_counter())
 
-    def record(self, plan: Plan, op_id: int, began: float, ended: float, kind: str = "op") -> None:
+    def record(self, plan: Plan, op_id: int, began: float, ended: float, kind: str = "op", group: int = 0) -> None:
         if (events := self._services.events) is not None:
             nbytes = sum(math.prod(item.shape) * item.dtype.itemsize for item in plan.inputs if item.inline)
             shapes: Any = [x.shape for x in plan.inputs or (() if plan.counted else plan.outputs)]
             name = plan.name if plan.step_of in ("", plan.name) else f"{plan.step_of} ({plan.name})"
-            events.append(Event(kind, name, self.queue.id, op_id, began, ended, tuple(shapes), nbytes))
+            events.append(Event(kind, name, self.queue.id, op_id, began, ended, tuple(shapes), nbytes, group))
 
     def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
         env = self._environment

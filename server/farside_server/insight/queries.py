@@ -98,10 +98,11 @@ def _read(session: Session, page: pb.EventPage) -> None:
         for _ in range(min(len(log), _PAGE_EVENTS)):
             event = log.popleft()
             shapes = event.shapes[:_MAX_SHAPES]
-            key = (event.kind, event.name, event.queue, shapes, event.nbytes)
+            key = (event.kind, event.name, event.queue, shapes, event.nbytes, event.group)
             if key not in forms:
                 forms[key] = len(forms)
                 form = page.forms.add(kind=event.kind, name=event.name[:300], queue=event.queue, nbytes=event.nbytes)
+                form.group = event.group
                 for shape in shapes:
                     form.shapes.add(shape=[-1 if length is None else length for length in shape])
                 size += form.ByteSize()
