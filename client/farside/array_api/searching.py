@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, overload
 
 from farside.array_api.tensor import Axes, Tensor, TensorLike, call, call_many
 
@@ -29,5 +29,14 @@ def searchsorted(
     return call("searchsorted", x1, x2, *(() if sorter is None else (sorter,)), side=side)
 
 
-def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
+@overload
+def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor: ...
+@overload
+def where(condition: TensorLike, /) -> tuple[Tensor, ...]: ...
+def where(
+    condition: TensorLike, x1: TensorLike | None = None, x2: TensorLike | None = None, /
+) -> Tensor | tuple[Tensor, ...]:
+    """With only a condition it is `nonzero`, as in NumPy."""
+    if x1 is None and x2 is None:
+        return nonzero(condition)
     return call("where", condition, x1, x2)

@@ -200,7 +200,7 @@ class Tensor(Storage):
                 "ask for a copy on the CPU, as in numpy.from_dlpack(tensor, device='cpu')"
             )
         else:
-            array = self._read()
+            array = read_implicitly(self, "exporting by DLPack", "pass the tensor to code that follows the Array API")
         return array.__dlpack__(stream=stream, max_version=max_version)
 
     def __reduce__(self) -> tuple[Any, ...]:

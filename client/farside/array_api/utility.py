@@ -17,7 +17,7 @@ def any(x: TensorLike, /, *, axis: Axes | None = None, keepdims: bool = False) -
 
 
 def diff(
-    x: TensorLike, /, *, axis: int = -1, n: int = 1, prepend: TensorLike | None = None, append: TensorLike | None = None
+    x: TensorLike, /, n: int = 1, *, axis: int = -1, prepend: TensorLike | None = None, append: TensorLike | None = None
 ) -> Tensor:
     x = shaped(x)
     axis = one_axis(plain(axis), x.ndim)
