@@ -46,9 +46,10 @@ def test_scikit_learn_on_a_worker():
     program = (
         block("arrays.md", "# on_a_worker.py")
         + "import numpy, sklearn\n"
+        + "from sklearn.cluster import KMeans\n"
         + "from sklearn.decomposition import PCA\n"
         + "data = numpy.random.default_rng(0).normal(size=(200, 12))\n"
-        + block("arrays.md", "sklearn.set_config")
+        + block("scikit-learn.md", "sklearn.set_config")
         + "print(reduced.shape, reduced.device)"
     )
     assert run_python(program, SCIPY_ARRAY_API="1") == "(200, 10) /job:worker/replica:0/task:0/device:CPU:0\n"

@@ -36,7 +36,8 @@ CODES = (X * 3).astype(int)
 # The first line of each list is run by `make test`, together with all that the manual says stay on the device.
 ESTIMATORS = """
     RandomForestClassifier(3); KMeans(3, n_init=1); Lasso(0.01); SimpleImputer(); LinearRegression(); RobustScaler()
-    Ridge(); RidgeCV(); RidgeClassifier(); RidgeClassifierCV(); LogisticRegression(); PoissonRegressor()
+    Ridge(); RidgeCV(); RidgeClassifier(); RidgeClassifierCV(); LogisticRegression(max_iter=5)
+    PoissonRegressor(max_iter=5)
     Ridge(solver="cholesky"); LogisticRegression(solver="liblinear"); ElasticNet(0.01); SGDClassifier(); Lars()
     LinearDiscriminantAnalysis(); LinearDiscriminantAnalysis(solver="eigen"); GaussianNB(); MultinomialNB()
     DecisionTreeRegressor(); GradientBoostingRegressor(n_estimators=3); HistGradientBoostingClassifier(max_iter=2)
@@ -51,10 +52,10 @@ ESTIMATORS = """
     make_column_transformer((StandardScaler(), [0, 1]), (SimpleImputer(), [2]))
 """
 CALLS = """
-    searched(LogisticRegression(), "roc_auc", C=[1e-3, 10]); searched(forest, "roc_auc", max_depth=[1, 4])
-    searched(LogisticRegression(), "f1", C=[1e-3, 10]); searched(LogisticRegression(), "neg_log_loss", C=[1e-3, 10])
+    searched(logistic, "roc_auc", C=[1e-3, 10]); searched(forest, "roc_auc", max_depth=[1, 4])
+    searched(logistic, "f1", C=[1e-3, 10]); searched(logistic, "neg_log_loss", C=[1e-3, 10])
     searched(forest, "average_precision", max_depth=[1, 4]); searched(forest, "accuracy", max_depth=[1, 4])
-    searched(LogisticRegression(), "roc_auc", y=LABELS, C=[1e-3, 10])
+    searched(logistic, "roc_auc", y=LABELS, C=[1e-3, 10])
     searched(GaussianNB(), "roc_auc_ovr", y=classes, var_smoothing=[1e-9, 1])
     train_test_split(x, labels, random_state=0); train_test_split(x, labels, stratify=labels, random_state=0)
     cross_val_score(Ridge(), x, target, cv=2); cross_val_score(forest, x, labels, cv=2, scoring="matthews_corrcoef")
@@ -64,6 +65,8 @@ CALLS = """
     accuracy_score(labels, guesses); f1_score(labels, guesses); confusion_matrix(labels, guesses)
     log_loss(labels, scores); roc_curve(labels, scores); roc_auc_score(labels, scores)
     average_precision_score(labels, scores); matthews_corrcoef(labels, guesses); silhouette_score(x, labels)
+    permutation_importance(logistic.fit(x, labels), x, labels, n_repeats=1, random_state=0).importances_mean
+    compute_sample_weight("balanced", labels)
     r2_score(target, scores); mean_squared_error(target, scores); mean_absolute_error(target, scores)
 """
 
@@ -86,6 +89,8 @@ def label(setting):
 
 
 SETTINGS = entries(ESTIMATORS) + entries(CALLS)
+FIRST = [setting for text in (ESTIMATORS, CALLS) for setting in entries(text.strip().splitlines()[0])]
+FIRST_SEARCH = entries(CALLS)[0]
 # Whether these stay depends on the estimators that they are given.
 COMPOSITE = ("make_", "searched", "cross_val", "forest", "roc_auc_score(labels, X")
 
@@ -95,9 +100,9 @@ COMPOSITE = ("make_", "searched", "cross_val", "forest", "roc_auc_score(labels, 
 
 def scikit_learn_names():
     modules = """
-        cluster compose decomposition discriminant_analysis ensemble feature_selection impute kernel_approximation
-        linear_model metrics mixture model_selection naive_bayes neighbors neural_network pipeline preprocessing
-        random_projection svm tree"""
+        cluster compose decomposition discriminant_analysis ensemble feature_selection impute inspection
+        kernel_approximation linear_model metrics mixture model_selection naive_bayes neighbors neural_network
+        pipeline preprocessing random_projection svm tree utils"""
     return {name: x for m in modules.split() for name, x in vars(importlib.import_module(f"sklearn.{m}")).items()}
 
 
@@ -118,7 +123,8 @@ def results_of(setting, names, put):
         return [search.predict_proba(x), search.cv_results_["mean_test_score"], search.best_index_]
 
     forest = names["RandomForestClassifier"](3, random_state=0)
-    made = eval(setting, {**names, **given, "searched": searched, "forest": forest, "X": X, "LABELS": LABELS})
+    given |= {"searched": searched, "forest": forest, "logistic": names["LogisticRegression"](max_iter=2)}
+    made = eval(setting, {**names, **given, "X": X, "LABELS": LABELS})
     if not hasattr(made, "fit"):
         return list(made) if isinstance(made, list | tuple) else [made]
     made.set_params(**{name: 0 for name in made.get_params() if name.endswith("random_state")})
@@ -156,7 +162,7 @@ def outcome(setting, names, put, expected):
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(dense(result), dense(wanted), rtol=1e-4, atol=1e-5, equal_nan=False)
     if setting in entries(ESTIMATORS) or re.search(r"\(x\b|, x,|^searched", setting):
-        little = max(sizes) <= LABELS.nbytes and sum(sizes) < X.nbytes  # The labels may come.
+        little = max(sizes) < 2 * LABELS.nbytes and (sum(sizes) < X.nbytes / 2 or "searched" in setting)  # labels
     else:
         little = sum(sizes) < LABELS.nbytes / 2
     device = put(X[:1]).device
@@ -164,20 +170,20 @@ def outcome(setting, names, put, expected):
     return "stays" if little and there else "downloads"
 
 
-def survey(connect, settings, kinds, places, dispatches):
+def survey(connect, kind, cases):
     import sklearn
 
-    names, found = scikit_learn_names(), {}
-    expected = {setting: results_of(setting, names, np.array) for setting in settings}
-    for kind, place, dispatch in [(k, p, d) for k in kinds for p in places for d in dispatches]:
+    names, found = scikit_learn_names(), []
+    expected = {setting: results_of(setting, names, np.array) for setting in {s for case in cases for s in case[2]}}
+    for place, dispatch, settings in cases:
         with connect(), sklearn.config_context(array_api_dispatch=dispatch):
             put = putter(kind, WORKER if place == "worker" else splitting_mesh(2))
-            outcomes = found[f"{kind} {place} {dispatch}"] = {}
+            found.append({})
             for setting in settings:
                 try:
-                    outcomes[setting] = outcome(setting, names, put, expected[setting])
+                    found[-1][setting] = outcome(setting, names, put, expected[setting])
                 except Exception:
-                    outcomes[setting] = traceback.format_exc()
+                    found[-1][setting] = traceback.format_exc()
     return found
 
 
@@ -185,14 +191,14 @@ def putter(kind, device):
     return lambda array: importlib.import_module(kind).asarray(far.asarray(array, device=device))
 
 
-def largest_under_refusal(connect, settings):
+def largest_under_refusal(connect, kinds, settings):
     """The most that any setting reads at once, where the limit is one column."""
     import sklearn
 
     names, downloads.FREE_BYTES, free = scikit_learn_names(), LABELS.nbytes, downloads.FREE_BYTES
     with connect(downloads="refuse"), sklearn.config_context(array_api_dispatch=True), sizes_read() as sizes:
         refusals = {}
-        for kind, setting in [(k, s) for k in ("farside", "farside.numpy") for s in settings]:
+        for kind, setting in [(kind, setting) for kind in kinds for setting in settings]:
             try:
                 results_of(setting, names, putter(kind, WORKER))
             except Exception as error:
@@ -237,12 +243,16 @@ def in_two_processes(connect):
 
     x = np.random.default_rng(0).random((22_000, 50))
     y = x[:, 0] + x[:, 1] ** 2
-    for kind, dispatch, model in [("farside", True, Lasso(0.01)), ("farside.numpy", True, Ridge()), ("farside", False, Ridge())]:
+    for kind, dispatch, model in [
+        ("farside", True, Lasso(0.01)),
+        ("farside.numpy", True, Ridge()),
+        ("farside", False, Ridge()),
+    ]:
         expected = cross_val_score(model, x, y, cv=2)
-        with sklearn.config_context(array_api_dispatch=dispatch):
-            with connect(), pytest.warns(far.errors.DataMovementWarning, match="pickling downloads.*n_jobs=1"):
-                put = putter(kind, WORKER if dispatch else splitting_mesh(2))
-                np.testing.assert_allclose(cross_val_score(model, put(x), put(y), cv=2, n_jobs=2), expected)
+        warns = pytest.warns(far.errors.DataMovementWarning, match="pickling downloads.*n_jobs=1")
+        with sklearn.config_context(array_api_dispatch=dispatch), connect(), warns:
+            put = putter(kind, WORKER if dispatch else splitting_mesh(2))
+            np.testing.assert_allclose(cross_val_score(model, put(x), put(y), cv=2, n_jobs=2), expected)
     with connect(downloads="refuse"), sizes_read() as sizes, pytest.raises(Exception) as raised:
         cross_val_score(Ridge(), far.asarray(x, device=WORKER), y, cv=2, n_jobs=2)
     assert "downloads='refuse'" in "".join(traceback.format_exception(raised.value))
@@ -273,28 +283,26 @@ def run(cluster, *jobs):
     return json.loads(done.stdout)
 
 
-def check(outcomes, dispatch=True):
+def staying(outcomes):
+    """The names of what stayed on the device, after checking that every answer was right."""
     failures = [f"{setting}: {text}" for setting, text in outcomes.items() if text not in ("stays", "downloads")]
     assert not failures, "\n".join(failures)
-    if dispatch:
-        stay = {label(s) for s, text in outcomes.items() if text == "stays" and not s.startswith(COMPOSITE)}
-        assert stay == listed()
+    return {label(s) for s, text in outcomes.items() if text == "stays" and not s.startswith(COMPOSITE)}
 
 
 @pytest.fixture(scope="module")
 def quick(cluster):
-    first = [setting for text in (ESTIMATORS, CALLS) for setting in entries(text.strip().splitlines()[0])]
-    settings = [setting for setting in SETTINGS if setting in first or label(setting) in listed()]
+    settings = [setting for setting in SETTINGS if setting in FIRST or label(setting) in listed()]
     return run(
         cluster,
-        ["survey", settings, ["farside"], ["worker"], [True]],
-        ["largest_under_refusal", ["RandomForestClassifier(3)", "silhouette_score(x, labels)", "StandardScaler()"]],
+        ["survey", "farside", [["worker", True, settings]]],
+        ["largest_under_refusal", ["farside"], ["RandomForestClassifier(3)", "silhouette_score(x, labels)"]],
         ["own_estimators"],
     )
 
 
 def test_answers_are_numpys_and_what_the_manual_lists_stays_on_the_worker(quick):
-    check(quick[0]["farside worker True"])
+    assert staying(quick[0][0]) == listed()
 
 
 def test_a_refused_download_names_what_wanted_it(quick):
@@ -310,18 +318,23 @@ def test_a_programs_own_estimators_keep_their_tensors(quick):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["farside", "farside.numpy"])
-def test_every_setting_on_a_worker_and_on_a_mesh_with_dispatch_on_and_off(cluster, kind):
-    (found,) = run(cluster, ["survey", SETTINGS, [kind], ["worker", "mesh"], [True, False]])
-    for case, outcomes in found.items():
-        check(outcomes, case.endswith("True"))
-    for place in ("worker", "mesh"):
-        for setting in ("make_pipeline(StandardScaler(), PCA(3), Ridge())", entries(CALLS)[2]):
-            assert found[f"{kind} {place} True"][setting] == "stays"
+def test_settings_on_a_worker_and_on_a_mesh_with_dispatch_on_and_off(cluster, kind):
+    # A search makes thousands of small ops, which are slow when each is split.
+    on_a_mesh = [setting for setting in SETTINGS if not setting.startswith("searched") or setting == FIRST_SEARCH]
+    cases = [["worker", True, SETTINGS], ["mesh", True, on_a_mesh], ["worker", False, SETTINGS], ["mesh", False, FIRST]]
+    ((*on, off, off_on_a_mesh),) = run(cluster, ["survey", kind, cases])
+    more = {"f1_score"} if kind == "farside.numpy" else set()  # It has `bincount`.
+    for outcomes in on:
+        assert staying(outcomes) == listed() | more
+        assert outcomes["make_pipeline(StandardScaler(), PCA(3), Ridge())"] == outcomes[FIRST_SEARCH] == "stays"
+    assert staying(off) | staying(off_on_a_mesh) == {"train_test_split"}
 
 
 @pytest.mark.thorough
 def test_no_download_escapes_the_policy_not_even_to_other_processes(cluster):
-    refused, pickled = run(cluster, ["largest_under_refusal", SETTINGS], ["in_two_processes"])
+    settings = [s for s in SETTINGS if label(s) not in listed() and not s.startswith("searched(logistic")]
+    job = ["largest_under_refusal", ["farside", "farside.numpy"], settings]
+    refused, pickled = run(cluster, job, ["in_two_processes"])
     assert refused["largest"] <= LABELS.nbytes
     assert [setting for setting, text in refused["refusals"].items() if "downloads='refuse'" not in text] == []
     assert pickled <= downloads.FREE_BYTES

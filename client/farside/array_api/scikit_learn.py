@@ -96,35 +96,41 @@ def _aid_estimators(base: Any) -> None:
     base.BaseEstimator.__getattribute__ = __getattribute__
 
 
-def _aided_metric(metric: Any) -> Callable[..., Any]:
-    @functools.wraps(metric)
+def _aided_function(function: Any) -> Callable[..., Any]:
+    @functools.wraps(function)
     def aided(*args: Any, **kwargs: Any) -> Any:
         if not (_tensors(args, kwargs) and _dispatching()):
-            return metric(*args, **kwargs)
+            return function(*args, **kwargs)
         try:
-            return metric(*args, **kwargs)
+            return function(*args, **kwargs)
         except (AttributeError, TypeError, ValueError):
             pass  # If the arguments are at fault, the next call says so.
-        cause = f"{metric.__name__}, which could not take these arrays where they are,"
-        return _on_the_client(metric, args, kwargs, cause, "use a metric that has Array API support, on one device")
+        cause = f"{function.__name__}, which could not take these arrays where they are,"
+        return _on_the_client(function, args, kwargs, cause, "use a function that has Array API support, on one device")
 
     return aided
 
 
-def _aid_metrics(metrics: Any) -> None:
-    """A metric has no tags, but neither has it state, so it can be tried on the device first.
+def _aid_functions(module: Any) -> None:
+    """A function has no tags, but these change none of their arguments, so they can be tried on the device first.
 
     Scorers and programs already hold the public functions. What is replaced is the function that each of those calls
     once it has validated its parameters.
     """
-    for public in vars(metrics).values():
+    for public in vars(module).values():
         if type(public) is FunctionType and hasattr(public, "__wrapped__"):
             for name, cell in zip(public.__code__.co_freevars, public.__closure__ or (), strict=True):
                 if name == "func" and cell.cell_contents is public.__wrapped__:
-                    cell.cell_contents = _aided_metric(public.__wrapped__)
+                    cell.cell_contents = _aided_function(public.__wrapped__)
 
 
-_AIDS = {"sklearn.base": _aid_estimators, "sklearn.metrics": _aid_metrics, "sklearn.feature_selection": _aid_metrics}
+_AIDS = {
+    "sklearn.base": _aid_estimators,
+    "sklearn.feature_selection": _aid_functions,
+    "sklearn.inspection": _aid_functions,
+    "sklearn.metrics": _aid_functions,
+    "sklearn.utils.class_weight": _aid_functions,
+}
 
 
 class _Watcher:
