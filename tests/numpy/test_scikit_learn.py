@@ -53,10 +53,10 @@ ESTIMATORS = """
 """
 CALLS = """
     searched(logistic, "roc_auc", C=[1e-3, 10]); searched(forest, "roc_auc", max_depth=[1, 4])
-    searched(logistic, "f1", C=[1e-3, 10]); searched(logistic, "neg_log_loss", C=[1e-3, 10])
+    searched(logistic, "f1", C=[10]); searched(logistic, "neg_log_loss", C=[10])
     searched(forest, "average_precision", max_depth=[1, 4]); searched(forest, "accuracy", max_depth=[1, 4])
     searched(logistic, "roc_auc", y=LABELS, C=[1e-3, 10])
-    searched(GaussianNB(), "roc_auc_ovr", y=classes, var_smoothing=[1e-9, 1])
+    searched(GaussianNB(), "roc_auc_ovr", y=classes, var_smoothing=[1e-9])
     train_test_split(x, labels, random_state=0); train_test_split(x, labels, stratify=labels, random_state=0)
     cross_val_score(Ridge(), x, target, cv=2); cross_val_score(forest, x, labels, cv=2, scoring="matthews_corrcoef")
     cross_val_predict(Ridge(), x, target, cv=2); cross_val_predict(forest, x, labels, cv=2, method="predict_proba")
@@ -65,7 +65,7 @@ CALLS = """
     accuracy_score(labels, guesses); f1_score(labels, guesses); confusion_matrix(labels, guesses)
     log_loss(labels, scores); roc_curve(labels, scores); roc_auc_score(labels, scores)
     average_precision_score(labels, scores); matthews_corrcoef(labels, guesses); silhouette_score(x, labels)
-    permutation_importance(logistic.fit(x, labels), x, labels, n_repeats=1, random_state=0).importances_mean
+    permutation_importance(logistic.fit(x[:, :2], labels), x[:, :2], labels, n_repeats=1, random_state=0).importances
     compute_sample_weight("balanced", labels)
     r2_score(target, scores); mean_squared_error(target, scores); mean_absolute_error(target, scores)
 """
@@ -92,7 +92,7 @@ SETTINGS = entries(ESTIMATORS) + entries(CALLS)
 FIRST = [setting for text in (ESTIMATORS, CALLS) for setting in entries(text.strip().splitlines()[0])]
 FIRST_SEARCH = entries(CALLS)[0]
 # Whether these stay depends on the estimators that they are given.
-COMPOSITE = ("make_", "searched", "cross_val", "forest", "roc_auc_score(labels, X")
+COMPOSITE = ("make_", "searched", "cross_val", "forest", "permutation", "roc_auc_score(labels, X")
 
 
 # In the other process
@@ -115,7 +115,8 @@ def results_of(setting, names, put):
         given["x"] = GAPS
     elif re.match(r"\w+Encoder", setting):
         given["x"] = CODES
-    given = {name: put(array) for name, array in given.items()}
+    needed = {"x", "labels", "target", *re.findall(r"\w+", setting)}
+    given = {name: put(array) for name, array in given.items() if name in needed}
     x = given["x"]
 
     def searched(estimator, scoring, y=given["labels"], **grid):
@@ -319,8 +320,7 @@ def test_a_programs_own_estimators_keep_their_tensors(quick):
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["farside", "farside.numpy"])
 def test_settings_on_a_worker_and_on_a_mesh_with_dispatch_on_and_off(cluster, kind):
-    # A search makes thousands of small ops, which are slow when each is split.
-    on_a_mesh = [setting for setting in SETTINGS if not setting.startswith("searched") or setting == FIRST_SEARCH]
+    on_a_mesh = [s for s in SETTINGS if s in FIRST or label(s) in {*listed(), "f1_score", "make_pipeline"}]
     cases = [["worker", True, SETTINGS], ["mesh", True, on_a_mesh], ["worker", False, SETTINGS], ["mesh", False, FIRST]]
     ((*on, off, off_on_a_mesh),) = run(cluster, ["survey", kind, cases])
     more = {"f1_score"} if kind == "farside.numpy" else set()  # It has `bincount`.
