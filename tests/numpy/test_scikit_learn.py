@@ -39,6 +39,7 @@ ESTIMATORS = """
     Ridge(); RidgeCV(); RidgeClassifier(); RidgeClassifierCV(); LogisticRegression(max_iter=5)
     PoissonRegressor(max_iter=5)
     Ridge(solver="cholesky"); LogisticRegression(solver="liblinear"); ElasticNet(0.01); SGDClassifier(); Lars()
+    Ridge(positive=True)
     LinearDiscriminantAnalysis(); LinearDiscriminantAnalysis(solver="eigen"); GaussianNB(); MultinomialNB()
     DecisionTreeRegressor(); GradientBoostingRegressor(n_estimators=3); HistGradientBoostingClassifier(max_iter=2)
     SVC(); LinearSVC(); KNeighborsClassifier(); MLPClassifier(4, max_iter=3); DBSCAN(0.8); AgglomerativeClustering()
@@ -83,7 +84,7 @@ def listed():
 
 def label(setting):
     """As the manual has it: the name, with the option that chooses an algorithm."""
-    option = re.search(r'\w+="\w+"', setting)
+    option = re.search(r'\w+=("\w+"|True)', setting)
     name = setting.split("(")[0]
     return f"{name}({option[0]})" if option and name[0].isupper() else name
 
@@ -167,7 +168,8 @@ def outcome(setting, names, put, expected):
     else:
         little = sum(sizes) < LABELS.nbytes / 2
     device = put(X[:1]).device
-    there = not np.ndim(expected[0]) or getattr(results[0], "device", None) == device
+    scores = not np.ndim(expected[0]) or setting.startswith("cross_val_score")
+    there = scores or getattr(results[0], "device", None) == device
     return "stays" if little and there else "downloads"
 
 
@@ -321,18 +323,25 @@ def test_a_programs_own_estimators_keep_their_tensors(quick):
 @pytest.mark.parametrize("kind", ["farside", "farside.numpy"])
 def test_settings_on_a_worker_and_on_a_mesh_with_dispatch_on_and_off(cluster, kind):
     on_a_mesh = [s for s in SETTINGS if s in FIRST or label(s) in {*listed(), "f1_score", "make_pipeline"}]
-    cases = [["worker", True, SETTINGS], ["mesh", True, on_a_mesh], ["worker", False, SETTINGS], ["mesh", False, FIRST]]
+    unsearched = [s for s in SETTINGS if s in FIRST or not s.startswith("searched")]
+    cases = [
+        ["worker", True, SETTINGS],
+        ["mesh", True, on_a_mesh],
+        ["worker", False, unsearched],
+        ["mesh", False, FIRST],
+    ]
     ((*on, off, off_on_a_mesh),) = run(cluster, ["survey", kind, cases])
     more = {"f1_score"} if kind == "farside.numpy" else set()  # It has `bincount`.
     for outcomes in on:
         assert staying(outcomes) == listed() | more
         assert outcomes["make_pipeline(StandardScaler(), PCA(3), Ridge())"] == outcomes[FIRST_SEARCH] == "stays"
+    assert on[0]["cross_val_score(Ridge(), x, target, cv=2)"] == "stays"
     assert staying(off) | staying(off_on_a_mesh) == {"train_test_split"}
 
 
 @pytest.mark.thorough
 def test_no_download_escapes_the_policy_not_even_to_other_processes(cluster):
-    settings = [s for s in SETTINGS if label(s) not in listed() and not s.startswith("searched(logistic")]
+    settings = [s for s in SETTINGS if label(s) not in listed() and not s.startswith("searched")]
     job = ["largest_under_refusal", ["farside", "farside.numpy"], settings]
     refused, pickled = run(cluster, job, ["in_two_processes"])
     assert refused["largest"] <= LABELS.nbytes

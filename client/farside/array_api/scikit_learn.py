@@ -54,6 +54,8 @@ def _takes(estimator: Any, data: Any, tensors: list[Tensor]) -> bool:
     name = next(kind.__name__ for kind in type(estimator).__mro__ if kind.__module__.startswith("sklearn."))
     if any(vars(estimator).get(option) in _NUMPY_SOLVERS for option in ("solver", "svd_solver", "algorithm")):
         return False
+    if name.startswith("Ridge") and vars(estimator).get("positive"):  # which implies such a solver
+        return False
     if name in _UNAIDED or type(estimator).__name__.startswith("_"):  # A private one is a part of some other.
         return True
     if not isinstance(data, Tensor):
