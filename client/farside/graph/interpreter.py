@@ -197,7 +197,7 @@ def _grouped(steps: list[_Step], members: list[Member | None]) -> list[_Step]:
     return result
 
 
-def _member(step: _Step, specs: dict[int, TensorSpec], node: Node, spare: int, frees: int) -> Member | None:
+def _member(step: _Step, specs: dict[int, TensorSpec], node: Node, spare: int, frees: dict[int, int]) -> Member | None:
     op, placed = node.op, step[-1]
     if op.stateful or op.version or not node.outputs or _is_metered(node, specs):
         return None
@@ -206,8 +206,8 @@ def _member(step: _Step, specs: dict[int, TensorSpec], node: Node, spare: int, f
     borrowed = [place for place in placed.inputs if place >= len(specs)]
     if kernel and step[0] in (_UNARY_INTO, _BINARY_INTO):  # Its result is small, and later ops look for it in a buffer.
         kernel = None
-    run = functools.partial(_run, [step])
-    return Member(op, node.attrs, placed.inputs, node.outputs, step[5], run, kernel, outputs[0], spare, frees, borrowed)
+    run, dying = functools.partial(_run, [step]), {value: frees[value] for value in step[5]}
+    return Member(op, node.attrs, placed.inputs, node.outputs, dying, run, kernel, outputs[0], spare, borrowed)
 
 
 def _is_metered(node: Node, specs: dict[int, TensorSpec]) -> bool:
@@ -329,7 +329,7 @@ def _by_shape(node: Node) -> _Apply:
 
 def _needs(
     program: Program, specs: dict[int, TensorSpec], last_uses: list[list[int]], buffered: Container[int]
-) -> list[tuple[int, int]]:
+) -> list[tuple[int, dict[int, int]]]:
     """For each node, the bytes that outputs of known shapes take while it runs, and those that it frees."""
     held: dict[int, int] = {}
     live, needs = 0, []
@@ -339,7 +339,7 @@ def _needs(
             live += held[value]
         if not node.op.allocates and node.outputs:  # a view keeps alive what it was taken from
             held[node.outputs[0]] = sum(held.pop(value, 0) for value in dying if value in node.inputs)
-        freed = sum(held.pop(value, 0) for value in dying)
+        freed = {value: held.pop(value, 0) for value in dying}
         needs.append((live + workspace_bytes(node.op, [specs[value] for value in node.inputs], node.attrs), freed))
-        live -= freed
+        live -= sum(freed.values())
     return needs

@@ -126,8 +126,8 @@ class Runner:
         position, end = 0, len(words)
         unobserved = self._services.events is None and not self._services.config.log_device_placement
         execute, fuser, held = self._execute if unobserved else self._observe, self._fuser, self._fuser.held
-        if fuser.awaited:  # before its release, which may be in this code
-            fuser.flush()
+        if fuser.awaited:
+            position = self._flush_for_watchers(words, 0)
         while position < end:
             word = words[position]
             if word < 0:
@@ -200,11 +200,19 @@ class Runner:
                 fuser.flush()
                 self.fail(plan, op_id, error)
             first = second = None
-            if op_id >= queue.next_watch:
-                fuser.flush()
-                queue.serve_watchers()
             position += plan.width
+            if op_id >= queue.next_watch:
+                position = self._flush_for_watchers(words, position)
+                queue.serve_watchers()
         return end, 0
+
+    def _flush_for_watchers(self, words: memoryview, position: int) -> int:
+        """First apply the releases that come next, which may spare the group some results, but none that is watched."""
+        while position < len(words) and 0 < -words[position] < self.queue.next_watch:
+            self.queue.store.pop(-words[position], None)
+            position += 1
+        self._fuser.flush()
+        return position
 
     def _fuse(self, plan: Plan, op_id: int, code: bytes, words: memoryview, position: int) -> bool:
         """Give an op to the fuser. If that leaves it to be run alone, all before it have settled."""

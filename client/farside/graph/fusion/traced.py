@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.core.tensor_spec import TensorSpec
@@ -21,12 +21,11 @@ class Member(NamedTuple):
     attrs: Attrs
     inputs: Sequence[int]  # places among the program's values
     outputs: Sequence[int]
-    dying: Sequence[int]
+    dying: Mapping[int, int]  # the values that die with it, and how much of the program's reservation each frees
     run: Callable[[Environment, list[Any]], None]  # by itself
     kernel: Kernel | None  # None unless it may wait
     spec: TensorSpec
     spare: int  # of the bytes that the program has reserved, those that are not in use at this op
-    frees: int  # of those bytes, by the values that die with it
     borrowed: Sequence[int]  # the inputs that are in scratch buffers, which later ops write to
 
 
@@ -47,7 +46,7 @@ class _Group:
         self._values, self._means = values, means
         self.waiting: dict[int, Node] = {}  # those that will be used again
         self._leaves: dict[int, Node] = {}
-        self.kept = 0  # at most this many bytes have outlived their last use
+        self.kept = 0  # bytes of the leaves that have outlived their last use
 
     def take(self, member: Member) -> bool:
         if member.kernel is None:
@@ -69,9 +68,8 @@ class _Group:
         return leaf(self._values[place].copy() if place in member.borrowed else self._values[place])
 
     def drop(self, member: Member) -> None:
-        if not self._leaves.keys().isdisjoint(member.dying):
-            self.kept += member.frees
-        for place in member.dying:
+        for place, nbytes in member.dying.items():
+            self.kept += nbytes * (place in self._leaves)
             self._values[place] = None
             self.waiting.pop(place, None)
 
