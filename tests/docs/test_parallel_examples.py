@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ONE_THREAD = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
 
@@ -32,6 +34,11 @@ def test_pca_and_least_squares_on_more_than_a_worker_holds():
 
 def test_the_heat_equation_moves_only_edges():
     assert int(re.search(r"each other (\d+) rows", run("heat_equation.py"))[1]) <= 12
+
+
+@pytest.mark.thorough
+def test_the_climatology_finds_the_trend():
+    assert "rises by 0.050 degrees" in run("climatology.py")
 
 
 def test_conjugate_gradients():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 
@@ -26,3 +27,10 @@ def usable_cores() -> int:
                 if quota > 0:
                     cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+@functools.cache
+def default_threads() -> int:
+    """The usable cores, or fewer if a variable holds a BLAS library to fewer."""
+    limits = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"))
+    return min([usable_cores(), *(int(limit) for limit in limits if limit.isdecimal() and int(limit) > 0)])

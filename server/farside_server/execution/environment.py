@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable, MutableMapping, Sized
 from typing import Any
 
-from farside.core.cores import usable_cores
+from farside.core.cores import default_threads
 from farside.core.dtypes import Array, DType
 from farside.core.errors import InvalidArgumentError
 from farside_protos import worker_pb2 as pb
@@ -22,7 +21,6 @@ from farside_server.execution.services import Services
 # be counted a second time, which it may do for this share of the limit, or be delivered before the op goes on.
 _SENDING_SHARE = 16
 _PATIENCE = 0.02  # for a peer, which may itself be waiting for one of the ops that are held back here
-_cores = functools.cache(usable_cores)
 
 
 class WorkerEnvironment:
@@ -42,7 +40,7 @@ class WorkerEnvironment:
         self.unsettled: Sized = ()  # the earlier ops of the queue that are held back
         self.settle_them: Callable[[], None] = lambda: None
         self.bind = device.backend.bind
-        self.threads = services.config.threads or _cores()
+        self.threads = services.config.threads or default_threads()
 
     def enter(self, plan: Plan) -> None:
         self._plan, self._joins = plan, 0

@@ -150,7 +150,7 @@ class LaunchOptions(TypedDict, total=False):
         int | None, Number(most=MAX_DEVICES, default=1, help="CPU devices to serve. By default the ServerDef's, or 1.")
     ]
     threads: Annotated[
-        int | None, Number(most_as_flag=1024, help="Threads in the BLAS pool, which the whole process shares.")
+        int | None, Number(most_as_flag=1024, help="Threads for large ops, and in the BLAS pool of the process.")
     ]
     memory_limit: Annotated[
         int | str | None,
