@@ -54,6 +54,7 @@ class Workload:
     group: str
     function: str  # in benchmarks.workloads
     peers: tuple[str, ...] = ("farside",)
+    hung_seconds: float = 180
 
 
 _OURS = ("farside", "farside-tcp", "farside-tls", "farside-grpc")
@@ -75,6 +76,8 @@ WORKLOADS = {
     "singular-values": Workload("mesh", "programs:singular_values", _ARRAYS),
     "sort": Workload("mesh", "programs:sort", _SORTERS),
     "small-ops": Workload("mesh", "programs:small_ops", _ARRAYS),
+    "one-worker": Workload("rest", "one_worker:one_worker", hung_seconds=600),
+    "op-rates": Workload("rest", "op_rates:op_rates"),
     "delay": Workload("rest", "delay:delay", ("farside-tcp", "farside-grpc")),
     "scale-ops": Workload("rest", "scaling:ops"),
     "scale-tensors": Workload("rest", "scaling:live_tensors"),

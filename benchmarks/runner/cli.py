@@ -21,7 +21,6 @@ from benchmarks.runner.report import number, report
 from benchmarks.runner.results import Outcome, Results, describe_setting, load
 
 _CHART = ROOT / "docs" / "images" / "benchmarks.svg"
-_HUNG_SECONDS = 180
 _GROUPS = {
     group: [name for name, workload in WORKLOADS.items() if workload.group == group]
     for group in ("table", "mesh", "rest")
@@ -110,7 +109,7 @@ def _run(name: str, job: Job, folder: Path) -> Outcome:
         return Outcome(name, job.peer, [], 0, "its environment could not be made; pip's message is above")
     log, lines = folder / f"{name}.{job.peer}.log", folder / f"{name}.{job.peer}.jsonl"
     lines.write_text("")
-    limit = _HUNG_SECONDS + (job.soak_seconds if name == "soak" else 0)
+    limit = WORKLOADS[name].hung_seconds + (job.soak_seconds if name == "soak" else 0)
     arguments = [WORKLOADS[name].function, json.dumps(asdict(job)), str(lines), str(limit)]
     began = time.monotonic()
     failure = sandbox.run([python, "-m", "benchmarks.job", *arguments], log, limit)

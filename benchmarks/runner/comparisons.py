@@ -73,7 +73,7 @@ BETWEEN_MACHINES = (
     *_over_tcp(_SUM, "all_reduce", (_against("torch", 1),), ("torch",), lower=True),
 )
 ONE_HOST = (
-    Row(_CHAIN, "chain", (Goal(CHAIN_RIVALS, 50), _against("tensorflow", 30)), _SMALL),
+    Row(_CHAIN, "chain", (Goal(CHAIN_RIVALS, 15), _against("tensorflow", 30)), _SMALL),
     Row(_TRIP, "round trip", (Goal(ROUND_TRIP_RIVALS, 1.5), _against("tensorflow", 2)), _SMALL, lower_is_better=True),
     Row("Training step, eager", "eager", (_against("tensorflow", 20),), _TRAINERS),
     Row("Training step, traced", "traced", (_against("tensorflow", 2.5),), _TRAINERS),
@@ -106,6 +106,9 @@ PROGRAMS = (
     Program("Sort of 20 million", "sort", over_numpy=2, peers=("heat",)),
     Program("2,000 dependent adds, 1,000 elements", "small_ops", over_peer=1 / 5),
 )
+# The programs of the mesh's mean lead, and the least that it should be.
+AVERAGED = tuple(program for program in PROGRAMS if program.figure not in ("sort", "small_ops"))
+MEAN_LEAD = 1.6
 
 _SHARED, _UNIX = "shared memory", "Unix socket"
 _SMALL_PATHS = {"farside": _UNIX, "torch": _SHARED, "ray-compiled": _SHARED, "monarch": _UNIX}

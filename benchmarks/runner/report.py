@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchmarks.job import Figure
 from benchmarks.runner.catalog import PEERS, system_of
-from benchmarks.runner.comparisons import BETWEEN_MACHINES, ONE_HOST, PROGRAMS, ROWS, Program, Row, path_of
+from benchmarks.runner.comparisons import (
+    AVERAGED,
+    BETWEEN_MACHINES,
+    MEAN_LEAD,
+    ONE_HOST,
+    PROGRAMS,
+    ROWS,
+    Program,
+    Row,
+    path_of,
+)
 from benchmarks.runner.results import Results
 
 _COMPARED = {row.figure for row in (*ROWS, *PROGRAMS)}
@@ -41,6 +52,7 @@ def report(results: Results, markdown: bool) -> str:
         _peers("On one host: every peer on its default path", ONE_HOST, results),
         _leads(results),
         _programs(results),
+        _mean_lead(results),
         _alone(results),
         _forms(results),
         _failures(results),
@@ -107,6 +119,22 @@ def _judged(program: Program, times: dict[str, float]) -> list[str]:
             missed |= ratio is not None and ratio > bound
             complete &= len(theirs) == len(peers)
     return [*ratios, ", ".join(bounds), _verdict(not missed) if missed or complete else "not all were run"]
+
+
+def _mean_lead(results: Results) -> Table:
+    leads, complete = [], True
+    for program in AVERAGED:
+        ours, theirs = results.figure("farside", program.figure), results.medians(program.figure, program.peers)
+        if ours and theirs:
+            leads.append(min(theirs.values()) / ours.value)
+        complete &= ours is not None and len(theirs) == len(program.peers)
+    rows = []
+    if leads:
+        mean = statistics.geometric_mean(leads)
+        verdict = _verdict(mean >= MEAN_LEAD) if complete else "not all were run"
+        rows.append([f"{len(leads)} of {len(AVERAGED)}", f"{number(mean)}x", f"{number(MEAN_LEAD)}x", verdict])
+    title = "The mesh: Farside's lead over the best distributed peer, on the large programs other than the sort"
+    return Table(title, ["Programs", "Geometric mean", "Target", "Reached"], rows)
 
 
 def _alone(results: Results) -> Table:

@@ -13,6 +13,8 @@ from benchmarks.job import Figure, Job
 
 T = TypeVar("T")
 
+SETTLE_SECONDS = 0.2  # an idle BLAS pool spins for a while, on the cores that the other side needs next
+
 
 def timed(work: Callable[..., T], *arguments: Any) -> tuple[float, T]:
     start = time.perf_counter()

@@ -15,9 +15,7 @@ from sklearn.decomposition import PCA
 import farside as far
 from benchmarks.job import Figure, Job
 from benchmarks.peers.farside_peer import W0, connected
-from benchmarks.tools.timing import expect, in_turns, middle_turn, ratios, timed
-
-_SETTLE_SECONDS = 0.2  # an idle BLAS pool spins for a while, on the cores that the other side needs next
+from benchmarks.tools.timing import SETTLE_SECONDS, expect, in_turns, middle_turn, ratios, timed
 
 
 def pca(job: Job) -> Iterator[Figure]:
@@ -41,7 +39,7 @@ def _compare(context: far.Context, remote: far.Tensor, local: Any, repeats: int)
         return model
 
     def measure(data: Any) -> float:
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(SETTLE_SECONDS)
         before = context.traffic().bytes_received
         seconds, model = timed(fit, data)
         received.append(context.traffic().bytes_received - before)

@@ -58,3 +58,28 @@ def test_a_form_that_skips_a_step_fails(name):
 def test_sweeps_in_strips_equal_plain_sweeps(rows):
     grid = np.random.default_rng(0).random((30, 9))
     np.testing.assert_array_equal(blocks.sweeps(np, rows, 4, grid), programs.jacobi(np, grid, 4))
+
+
+def mesh_report(times):
+    """`times` has each peer's time for each program."""
+    outcomes = [
+        Outcome(name, peer, [Figure(name, "ms", [time])], 1, None)
+        for name, peers in times.items()
+        for peer, time in peers.items()
+    ]
+    return report(Results("a machine", False, outcomes), markdown=True)
+
+
+@pytest.mark.parametrize(("jacobi", "ending"), [(64, "| 2x | 1.6x | yes |"), (1, "| 1x | 1.6x | NO |")])
+def test_the_mean_lead_is_geometric_and_leaves_out_the_sort_and_the_adds(jacobi, ending):
+    times = {row.figure: {"farside": 1, "numpy": 0.1, "dask": 99, "heat": 1} for row in PROGRAMS}
+    times["jacobi"] |= {"dask": jacobi, "heat": 99}
+    times["sort"]["heat"] = times["small_ops"]["heat"] = 50
+    assert f"| 6 of 6 {ending}" in mesh_report(times)
+
+
+@pytest.mark.parametrize(("missing", "count"), [("heat", 6), ("farside", 5)])
+def test_the_mean_lead_has_no_verdict_while_a_job_is_missing(missing, count):
+    times = {row.figure: {"farside": 1, "dask": 2, "heat": 2} for row in PROGRAMS}
+    del times["k_means"][missing]
+    assert f"| {count} of 6 | 2x | 1.6x | not all were run |" in mesh_report(times)

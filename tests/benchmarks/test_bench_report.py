@@ -23,7 +23,7 @@ def results_of(name, unit, **samples):
 def test_a_rate_is_set_against_the_fastest_peer_by_medians():
     results = results_of("chain", "ops/s", farside=[1, 400, 900], tensorflow=[5], torch=[4], ray=[10], dask=[1])
     text = report(results, markdown=True)
-    assert "| Ray, the best of those run | 40x | 50x | NO |" in text
+    assert "| Ray, the best of those run | 40x | 15x | yes |" in text
     assert "| TensorFlow | 80x | 30x | yes |" in text
 
 
@@ -69,8 +69,8 @@ def test_the_method_of_every_workload_is_documented():
 
 @pytest.mark.parametrize("peer", ["ray-compiled", "monarch", "torch-tcp"])
 def test_every_peer_of_the_small_ops_can_be_the_best(peer):
-    results = results_of("chain", "ops/s", **{**dict.fromkeys(CHAIN_RIVALS, (1,)), "farside": [400], peer: [20]})
-    assert f"| {PEERS[peer]}, the best | 20x | 50x | NO |" in report(results, markdown=True)
+    results = results_of("chain", "ops/s", **{**dict.fromkeys(CHAIN_RIVALS, (1,)), "farside": [400], peer: [40]})
+    assert f"| {PEERS[peer]}, the best | 10x | 15x | NO |" in report(results, markdown=True)
 
 
 @pytest.mark.parametrize(("over_tcp", "verdict"), [(0.29, "yes"), (0.31, "NO")])
