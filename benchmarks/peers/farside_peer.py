@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -80,7 +79,9 @@ def start_tcp() -> Farside:
 
 
 def start_tls() -> Farside:
-    from benchmarks.tools import certificates  # the workload `start` would time this import
+    import tempfile  # the workload `start` would time these imports
+
+    from benchmarks.tools import certificates
 
     transports.use("farside-tls")
     ca, cert, key = certificates.issue(Path(tempfile.mkdtemp()))  # in the job's scratch folder, which goes with it

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import os
 import signal
 import socket
@@ -22,7 +23,7 @@ PARENT = """
 import os, signal, sys
 from farside.launch.local import LocalCluster
 signal.signal(signal.SIGINT, signal.default_int_handler)  # the tests may run with it ignored
-cluster = LocalCluster(1)
+cluster = LocalCluster(int(sys.argv[1]))
 if os.fork() == 0:
     cluster.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -60,9 +61,9 @@ def ends(process):
 @pytest.fixture(autouse=True)
 def _nothing_is_left():
     me = psutil.Process()
-    before = set(me.children())
+    before = set(me.children(recursive=True))
     yield
-    assert set(me.children()) <= before
+    assert set(me.children(recursive=True)) <= before
     pids = {child.pid for child in before}
     assert all(worker.pid in pids for cluster in base._running for worker in cluster._workers.values())
 
@@ -97,29 +98,42 @@ def test_close_kills_a_worker_that_will_not_stop(monkeypatch):
     assert not worker.is_running()
 
 
-@pytest.mark.parametrize("ending", ["kill", "kill with the worker suspended", "exception"])
-def test_workers_end_with_their_parent_though_its_fork_lives(ending):
+@pytest.mark.parametrize(
+    ("count", "ending"),
+    [
+        (1, "kill"),
+        (1, "kill with the worker suspended"),
+        (2, "kill with the worker suspended"),
+        (2, "exception"),
+        pytest.param(2, "kill", marks=pytest.mark.thorough),
+        pytest.param(1, "exception", marks=pytest.mark.thorough),
+    ],
+)
+def test_workers_end_with_their_parent_though_its_fork_lives(count, ending):
     if "suspended" in ending and sys.platform != "linux":
         pytest.skip("only Linux has a parent-death signal")
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([sys.executable, "-c", PARENT], text=True, start_new_session=True, **pipes) as parent:
+    command = [sys.executable, "-c", PARENT, str(count)]
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as parent:
         try:
             address, pid = parent.stdout.readline().split()
             worker = psutil.Process(int(pid))
+            family = [worker] if worker.ppid() == parent.pid else [worker.parent(), *worker.parent().children()]
             assert listens(address)
             # A terminal sends Ctrl-C to the foreground process group, which is the parent's.
-            assert os.getpgid(worker.pid) != os.getpgid(parent.pid)
+            assert os.getpgid(parent.pid) not in [os.getpgid(process.pid) for process in family]
             if "suspended" in ending:
                 worker.suspend()
             parent.send_signal(signal.SIGINT if ending == "exception" else signal.SIGKILL)
-            assert ends(worker)
+            assert all([ends(process) for process in family])  # noqa: C419 - each call kills what is left
         finally:
             parent.kill()
 
 
-def test_a_wrong_option_shows_the_workers_own_words():
-    with pytest.raises(InvalidArgumentError, match=r"(?s)/job:worker/task:0 did not start.*'lots' is not a size"):
-        LocalCluster(1, memory_limit="lots")
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_wrong_option_shows_the_workers_own_words(count):
+    with pytest.raises(InvalidArgumentError, match=r"(?s)/job:worker/task:\d did not start.*'lots' is not a size"):
+        LocalCluster(count, memory_limit="lots")
 
 
 def test_one_failed_worker_stops_the_rest():
@@ -156,3 +170,8 @@ def test_cores_are_shared_out(monkeypatch):
     assert [local._fair_share(workers) for workers in (1, 3, 16)] == [8, 2, 1]
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert local._fair_share(1) == 3
+
+
+def test_what_a_first_connection_needs_is_imported_while_the_workers_start():
+    for module in base._NEEDED_NEXT:
+        importlib.import_module(module)  # the launcher passes over one that has been renamed

@@ -9,6 +9,7 @@ from support.doc_blocks import activated, block
 from test_local_cluster import ends
 
 from farside.core.errors import AlreadyExistsError, InvalidArgumentError
+from farside.launch.forking import can_fork
 from farside_server.cli import up as up_command
 
 
@@ -21,7 +22,7 @@ def up(tmp_path, monkeypatch):
         pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
         started.append(process := subprocess.Popen(shlex.split(command), env=activated(), text=True, **pipes))
         assert any(line.startswith("Ready") for line in process.stdout), process.stderr.read()
-        return process, psutil.Process(process.pid).children()
+        return process, psutil.Process(process.pid).children(recursive=True)
 
     yield up
     for process in started:
@@ -42,7 +43,7 @@ def test_other_processes_connect_until_ctrl_c(up, tmp_path, capsys):
     assert capsys.readouterr().out == "[0 1 2]\n"
     process.send_signal(signal.SIGINT)
     assert process.wait() == 0
-    assert len(workers) == 2
+    assert len(workers) == 2 + can_fork()  # with their parent
     assert not any(worker.is_running() for worker in workers)
     assert not list(tmp_path.iterdir())
 

@@ -28,7 +28,13 @@ _KILL_AFTER_SECONDS = 3.0
 _LOGINS_AT_ONCE = 6  # by default sshd drops connections once ten are logging in
 _BAD_USAGE = 2  # the daemon's exit status for a wrong option
 # What `connect` and a first op import, which may as well happen while the workers start.
-_NEEDED_NEXT = ("farside.runtime.workers.connection", "farside.array_api.creation")
+_NEEDED_NEXT = (
+    "farside.runtime.workers.connection",
+    "farside.runtime.workers.transfers",
+    "farside.transport.grpc.green",
+    "farside.array_api.creation",
+    "grpc._channel",
+)
 
 # Held strongly, so that the workers of `connect(LocalCluster(2))` outlive the expression.
 _running: set[LaunchedCluster] = set()
@@ -52,12 +58,7 @@ class LaunchedCluster:
         self._deadline = time.monotonic() + self._timeout
         self._changed = threading.Event()
         self._processes: list[WorkerProcess] = []
-        self._workers = {
-            task: WorkerProcess(
-                task_name(task) + (f" on {command.place}" if command.place else ""), command, self.token, self._changed
-            )
-            for task, command in commands.items()
-        }
+        self._workers = self._make_workers(commands)
         _running.add(self)
         try:
             self._start(list(self._workers.values()))
@@ -90,6 +91,15 @@ class LaunchedCluster:
     @property
     def _running(self) -> bool:
         return self in _running
+
+    def _make_workers(self, commands: Mapping[Task, Command]) -> dict[Task, WorkerProcess]:
+        """Nothing is started yet."""
+        return {
+            task: WorkerProcess(
+                task_name(task) + (f" on {command.place}" if command.place else ""), command, self.token, self._changed
+            )
+            for task, command in commands.items()
+        }
 
     def _finish_launch(self) -> None:
         pass
@@ -127,8 +137,9 @@ class LaunchedCluster:
                     f"{', '.join(process.name for process in late)} did not start within {self._timeout:g} s. "
                     f"{late[0].name} wrote:\n{late[0].output()}"
                 )
-            for module in _NEEDED_NEXT:
-                importlib.import_module(module)
+            for process in late:
+                process.await_spawn(0.2)  # or its thread would have to win the GIL from the imports at every step
+            _import_ahead()
             self._changed.wait(0.2)
 
     def _advice(self, output: str) -> str:
@@ -154,6 +165,12 @@ def tasks_of(jobs: int | Mapping[str, int]) -> list[Task]:
     if not tasks:
         raise InvalidArgumentError("a cluster needs at least one task; give a number such as 2, or {'worker': 2}")
     return tasks
+
+
+def _import_ahead() -> None:
+    for module in _NEEDED_NEXT:
+        with contextlib.suppress(ImportError):  # whatever needs it will say so, and gRPC may rename its own
+            importlib.import_module(module)
 
 
 def _reap_by(deadline: float, worker: WorkerProcess) -> None:

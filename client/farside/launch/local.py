@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Unpack
 
 from farside.core.config.worker_options import LAUNCH_OPTIONS, OFF, LaunchOptions, PathOrName, takes
 from farside.core.cores import usable_cores
 from farside.core.system import check_can_serve
-from farside.launch.base import LaunchedCluster, tasks_of
+from farside.launch.base import LaunchedCluster, Task, task_name, tasks_of
 from farside.launch.command_line import worker_arguments
-from farside.launch.process import Command
+from farside.launch.forking import Forker, can_fork
+from farside.launch.process import Command, WorkerProcess
 from farside.transport.terms import DATA_PORT_VARIABLE, data_port_setting
 
 
@@ -22,6 +23,8 @@ class LocalCluster(LaunchedCluster):
     `jobs` is a number of workers or `{job: number of tasks}`. The other arguments apply to each worker, as the flags
     of `farside worker` do. Without `threads`, the cores are shared out between the workers' BLAS pools.
     """
+
+    _forker: Forker | None = None
 
     @takes(LAUNCH_OPTIONS)
     def __init__(
@@ -39,6 +42,18 @@ class LocalCluster(LaunchedCluster):
             options["threads"] = _fair_share(len(tasks))
         arguments = worker_arguments(options, flags, listen="127.0.0.1:0")
         super().__init__(dict.fromkeys(tasks, child_command(arguments)), timeout=timeout)
+
+    def _make_workers(self, commands: Mapping[Task, Command]) -> dict[Task, WorkerProcess]:
+        if len(commands) == 1 or not can_fork():
+            return super()._make_workers(commands)
+        self._forker = Forker(map(task_name, commands), next(iter(commands.values())), self.token, self._changed)
+        return dict(zip(commands, self._forker.workers, strict=True))
+
+    def _start(self, processes: Sequence[WorkerProcess]) -> None:
+        if self._forker is not None:
+            self._processes.append(self._forker)  # first, so that it is the last to be waited for
+            self._forker.start()
+        super()._start(processes)
 
 
 def child_command(arguments: Iterable[str]) -> Command:

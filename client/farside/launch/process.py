@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import io
 import logging
 import os
 import re
@@ -19,13 +20,13 @@ import subprocess
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Protocol
 
 from farside.core.system import POSIX
 
 _log = logging.getLogger("farside.launch")
 READY = re.compile(r"farside worker .*listening on (\S+:[0-9]+)$")
-_KILLED = -9  # the exit status after SIGKILL
+KILLED = -9  # the exit status after SIGKILL
 _KEPT_LINES = 40
 _LONGEST_LINE = 4096
 
@@ -45,6 +46,16 @@ class Command:
     place: str | None = None
 
 
+class _Process(Protocol):
+    """A `Popen`, or what stands for one."""
+
+    pid: int
+    stdout: IO[bytes] | None
+
+    def poll(self) -> int | None: ...
+    def wait(self, timeout: float | None = None) -> int: ...
+
+
 class WorkerProcess:
     """A worker's command. `changed` is set when it becomes ready or ends.
 
@@ -56,7 +67,7 @@ class WorkerProcess:
         self.gateway = command.gateway
         self.address: str | None = None
         self._changed = changed
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: _Process | None = None
         self._lifeline: IO[bytes] | None = None
         self._lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
         self._spawned = threading.Event()
@@ -66,6 +77,11 @@ class WorkerProcess:
     def start(self) -> None:
         """Begin to start the command, without waiting for it."""
         self._thread.start()
+
+    def await_spawn(self, timeout: float | None) -> None:
+        """If `start` has been called, wait until the command runs or cannot."""
+        if self.started:
+            self._spawned.wait(timeout)
 
     @property
     def started(self) -> bool:
@@ -103,8 +119,7 @@ class WorkerProcess:
     def ask_to_stop(self) -> None:
         """Have the worker drain and exit, even if it is suspended."""
         self._stopping = True
-        if self.started:
-            self._spawned.wait()
+        self.await_spawn(None)
         self.drop_lifeline()
         self._signal("SIGCONT")
         if not self.ready:
@@ -143,24 +158,12 @@ class WorkerProcess:
                 if POSIX:
                     os.killpg(self._process.pid, signal.Signals[name])
                 elif name != "SIGCONT":
+                    assert isinstance(self._process, subprocess.Popen)
                     self._process.terminate()
 
     def _run(self, command: Command, token: str) -> None:
         try:
-            reader, writer = os.pipe()
-            self._lifeline = open(writer, "wb", buffering=0)  # noqa: SIM115 - open for as long as the worker should live
-            with open(reader, "rb", buffering=0) as stdin:
-                self._lifeline.write(f"{token}\n".encode())
-                # A session of its own, or on Windows a group, keeps the terminal's Ctrl-C away from the worker.
-                self._process = subprocess.Popen(
-                    command.argv,
-                    env=command.env,
-                    stdin=stdin,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-                )
+            self._spawn(command, token)
         except Exception as error:
             self._lines.append(f"cannot run {command.argv[0]}: {error}")
         finally:
@@ -169,9 +172,19 @@ class WorkerProcess:
             self._follow(self._process)
         self._changed.set()
 
-    def _follow(self, process: subprocess.Popen[bytes]) -> None:
-        assert process.stdout is not None
-        with process.stdout as stream:
+    def _spawn(self, command: Command, token: str) -> None:
+        with self._open_lifeline(token) as stdin:
+            self._process = run_command(command, stdin)
+
+    def _open_lifeline(self, token: str) -> IO[bytes]:
+        """Make the worker's standard input, with the token in it, and give the worker's end."""
+        reader, writer = os.pipe()
+        self._lifeline = open(writer, "wb", buffering=0)  # noqa: SIM115 - open for as long as the worker should live
+        self._lifeline.write(f"{token}\n".encode())
+        return open(reader, "rb", buffering=0)
+
+    def _follow(self, process: _Process) -> None:
+        with process.stdout or io.BytesIO() as stream:
             while chunk := stream.readline(_LONGEST_LINE):
                 line = chunk.decode(errors="replace").rstrip()
                 if not self.ready and self._read(line):
@@ -179,8 +192,22 @@ class WorkerProcess:
                 else:
                     self._keep(line)
         status = process.wait()
-        if self.ready and not self._stopping and status not in (0, _KILLED):
+        if self.ready and not self._stopping and status not in (0, KILLED):
             _log.warning("%s crashed (%s). It wrote:\n%s", self.name, describe_exit(status), self.output())
+
+
+def run_command(command: Command, stdin: IO[bytes] | int, descriptors: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+    """A session of its own, or on Windows a group, keeps the terminal's Ctrl-C away from it."""
+    return subprocess.Popen(
+        command.argv,
+        env=command.env,
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=descriptors,
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
 
 
 def describe_exit(status: int) -> str:

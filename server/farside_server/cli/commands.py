@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import logging
 import os
 import sys
@@ -15,6 +16,8 @@ from farside.core.config.worker_options import LAUNCH_OPTIONS, WORKER_OPTIONS
 from farside.core.system import check_can_serve
 from farside_server.cli import daemon
 from farside_server.cli.flag_types import flags_for, seconds
+from farside_server.cli.forking import fork_workers
+from farside_server.cli.imports import deferred
 
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _FILE = click.Path(exists=True, dir_okay=False)
@@ -57,6 +60,7 @@ def farside() -> None:
 @click.option("--interface", hidden=True)
 @click.option("--launched", is_flag=True, hidden=True)
 @click.option("--die-with-parent", is_flag=True, hidden=True)
+@click.option("--fork", type=(int, int), multiple=True, hidden=True)
 def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent: bool, **flags: Any) -> None:
     """Run a worker until SIGTERM or Ctrl-C.
 
@@ -75,17 +79,28 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
     # gRPC's own log lines repeat, less clearly, what the worker reports.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE" if log_level != "debug" else "INFO")
 
+    if flags["fork"]:
+        _import_server()
+        fork_workers(flags["fork"])
     with daemon.Daemon(drain_timeout, launched=launched, parent_kills=die_with_parent) as process:
-        gc.disable()  # imports make many objects and no garbage
+        _import_server()
         from farside_server.cli.interfaces import on_interface
         from farside_server.cli.worker_flags import server_arguments
         from farside_server.server import Server
 
-        gc.freeze()
-        gc.enable()
         if flags["interface"] is not None:
             flags["listen"] = on_interface(flags["interface"], flags["listen"])
         process.serve(Server(**server_arguments(flags, process.launcher_token)))
+
+
+def _import_server() -> None:
+    gc.disable()  # imports make many objects and no garbage
+    with deferred("asyncio", "grpc.aio"):  # with the `ssl` that they load, they are most of gRPC's import
+        importlib.import_module("grpc")
+    for module in ("cli.interfaces", "cli.worker_flags", "server"):
+        importlib.import_module(f"farside_server.{module}")
+    gc.freeze()
+    gc.enable()
 
 
 @farside.command()

@@ -16,7 +16,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Annotated, Any, ClassVar, ParamSpec, TypedDict, get_args, get_type_hints
 
 PathOrName = str | os.PathLike[str]
@@ -76,6 +75,8 @@ class Size(Number):
     @staticmethod
     def _bytes_in(text: str) -> int:
         if match := _SIZE.fullmatch(text.strip().lower().replace("_", "")):
+            from decimal import Decimal
+
             number, prefix, binary = match.groups()
             size = int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
             if size > 0:
