@@ -14,10 +14,8 @@ from support.harness import W0, W1, eventually
 
 import farside as far
 from farside.core.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
-from farside.launch import local
-from farside.launch.forking import can_fork
 
-pytestmark = pytest.mark.skipif(not can_fork(), reason="only Linux forks its workers")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
 
 PLUGIN = """
 import json, os, random, sys
@@ -160,8 +158,8 @@ def test_a_client_may_have_closed_its_standard_streams_and_ignore_its_children()
 
 
 @pytest.mark.thorough
-def test_without_fork_each_worker_is_a_child(monkeypatch):
-    monkeypatch.setattr(local, "can_fork", lambda: False)
+def test_with_gevents_patcher_each_worker_starts_on_its_own(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gevent.monkey", None)
     with far.LocalCluster(2) as cluster:
         assert [process.ppid() for process in processes(cluster)] == [os.getpid()] * 2
     assert statuses(cluster) == [0, 0]

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterable
+from importlib.machinery import PathFinder
 from typing import IO
 
 from farside.launch.process import KILLED, Command, WorkerProcess, run_command
@@ -23,7 +24,11 @@ _NEWS = re.compile(r"(.*)farside (forked|ended) ([0-9]+) (-?[0-9]+)")
 
 def can_fork() -> bool:
     """Only Linux ends a child with its parent and has libraries that bear a fork. Plain pipes would block greenlets."""
-    return sys.platform == "linux" and not {"gevent.monkey", "eventlet.patcher"} & sys.modules.keys()
+    if sys.platform != "linux" or {"gevent.monkey", "eventlet.patcher"} & sys.modules.keys():
+        return False
+    server = PathFinder.find_spec("farside_server")  # as the workers will find it, which may be in an older release
+    folders = (server and server.submodule_search_locations) or []
+    return any(os.path.exists(os.path.join(folder, "cli", "forking.py")) for folder in folders)
 
 
 class Forker(WorkerProcess):
