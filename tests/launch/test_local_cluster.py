@@ -1,5 +1,4 @@
 import contextlib
-import importlib
 import os
 import signal
 import socket
@@ -172,6 +171,12 @@ def test_cores_are_shared_out(monkeypatch):
     assert local._fair_share(1) == 3
 
 
-def test_what_a_first_connection_needs_is_imported_while_the_workers_start():
-    for module in base._NEEDED_NEXT:
-        importlib.import_module(module)  # the launcher passes over one that has been renamed
+def test_what_the_launcher_does_not_need_is_imported_while_the_workers_start():
+    program = """
+import sys
+from farside.launch import base, local
+print({"decimal", "grpc", "secrets", "farside.ops", "farside.transport.credentials"} & set(sys.modules))
+with local.LocalCluster(2):
+    print(set(base._NEEDED_NEXT) - set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\nset()\n"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import base64
 import collections
 import contextlib
 import importlib
 import math
 import os
-import secrets
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -34,6 +34,7 @@ _NEEDED_NEXT = (
     "farside.transport.grpc.green",
     "farside.array_api.creation",
     "grpc._channel",
+    "numpy.ma",
 )
 
 # Held strongly, so that the workers of `connect(LocalCluster(2))` outlive the expression.
@@ -52,7 +53,8 @@ class LaunchedCluster:
     def __init__(
         self, commands: Mapping[Task, Command], *, timeout: float | None = 120.0, token: str | None = None
     ) -> None:
-        self.token = token or secrets.token_urlsafe(32)
+        # As `secrets.token_urlsafe` makes it, but importing that loads OpenSSL, and the workers would start later.
+        self.token = token or base64.urlsafe_b64encode(os.urandom(32)).rstrip(b"=").decode()
         self.cluster: Cluster = {}
         self._timeout = math.inf if timeout is None else check_seconds("timeout", timeout, zero=True)
         self._deadline = time.monotonic() + self._timeout

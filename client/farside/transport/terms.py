@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from farside.core.config.worker_options import OFF, WORKER_OPTIONS
 from farside.core.errors import InvalidArgumentError
-from farside.transport.credentials import TLS
 
 if TYPE_CHECKING:
     import ssl
+
+    from farside.transport.credentials import TLS
 
 DATA_PORT_VARIABLE = "FARSIDE_DATA_PORT"
 

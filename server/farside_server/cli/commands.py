@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import logging
@@ -20,6 +21,7 @@ from farside_server.cli.forking import fork_workers
 from farside_server.cli.imports import deferred
 
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_NEEDED_TO_SERVE = ("encodings.idna", "grpc._server", "threadpoolctl")  # each forked worker would import these
 _FILE = click.Path(exists=True, dir_okay=False)
 
 
@@ -80,7 +82,7 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
     os.environ.setdefault("GRPC_VERBOSITY", "NONE" if log_level != "debug" else "INFO")
 
     if flags["fork"]:
-        _import_server()
+        _import_server(*_NEEDED_TO_SERVE)
         fork_workers(flags["fork"])
     with daemon.Daemon(drain_timeout, launched=launched, parent_kills=die_with_parent) as process:
         _import_server()
@@ -93,12 +95,15 @@ def worker(drain_timeout: float, log_level: str, launched: bool, die_with_parent
         process.serve(Server(**server_arguments(flags, process.launcher_token)))
 
 
-def _import_server() -> None:
+def _import_server(*others: str) -> None:
     gc.disable()  # imports make many objects and no garbage
     with deferred("asyncio", "grpc.aio"):  # with the `ssl` that they load, they are most of gRPC's import
         importlib.import_module("grpc")
     for module in ("cli.interfaces", "cli.worker_flags", "server"):
         importlib.import_module(f"farside_server.{module}")
+    for module in others:
+        with contextlib.suppress(ImportError):  # gRPC may rename its own
+            importlib.import_module(module)
     gc.freeze()
     gc.enable()
 
