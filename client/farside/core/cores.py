@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
 
@@ -29,7 +28,6 @@ def usable_cores() -> int:
     return cores
 
 
-@functools.cache
 def default_threads() -> int:
     """The usable cores, or fewer if a variable holds a BLAS library to fewer."""
     limits = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"))

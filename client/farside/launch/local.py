@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Unpack
 
 from farside.core.config.worker_options import LAUNCH_OPTIONS, OFF, LaunchOptions, PathOrName, takes
-from farside.core.cores import usable_cores
+from farside.core.cores import default_threads, usable_cores
 from farside.core.system import check_can_serve
 from farside.launch.base import LaunchedCluster, Task, task_name, tasks_of
 from farside.launch.command_line import worker_arguments
@@ -66,6 +66,4 @@ def child_command(arguments: Iterable[str]) -> Command:
 
 
 def _fair_share(workers: int) -> int:
-    share = max(1, usable_cores() // workers)
-    limits = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"))
-    return min([share, *(int(limit) for limit in limits if limit.isdecimal() and int(limit) > 0)])
+    return min(max(1, usable_cores() // workers), default_threads())

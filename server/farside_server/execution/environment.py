@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, MutableMapping, Sized
 from typing import Any
@@ -40,7 +41,6 @@ class WorkerEnvironment:
         self.unsettled: Sized = ()  # the earlier ops of the queue that are held back
         self.settle_them: Callable[[], None] = lambda: None
         self.bind = device.backend.bind
-        self.threads = services.config.threads or default_threads()
 
     def enter(self, plan: Plan) -> None:
         self._plan, self._joins = plan, 0
@@ -51,6 +51,10 @@ class WorkerEnvironment:
         if self._reserved:
             self._budget.settle(self._reserved)
             self._reserved = 0
+
+    @functools.cached_property
+    def threads(self) -> int:
+        return self._services.config.threads or default_threads()
 
     @property
     def device_name(self) -> str:
