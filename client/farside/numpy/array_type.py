@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -155,6 +156,8 @@ class ndarray(Tensor):
         return self.astype(self.dtype)
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> ndarray:
+        if not shape:
+            raise DTypeError("reshape needs a shape")
         sizes = integers(plain(shape[0] if len(shape) == 1 else shape), "each size in shape")
         if self._order(order) == "F":
             return self.T.reshape(sizes[::-1], copy=copy).T
@@ -185,8 +188,8 @@ class ndarray(Tensor):
         return self._view("permute_dims", axes=tuple([n + self.ndim if -self.ndim <= n < 0 else n for n in order]))
 
     def view(self, dtype: Any = None, type: Any = None) -> ndarray:
-        if dtype in (None, ndarray, np.ndarray) or as_dtype(dtype) == self.dtype:
-            return self._viewed(None, ndarray)
+        if dtype is None or dtype is ndarray or dtype is np.ndarray or as_dtype(dtype) == self.dtype:
+            return self if self._is_scalar else self._viewed(None, ndarray)
         resized = as_dtype(dtype).itemsize != self.itemsize and self.size > 1
         if resized and self.shape[-1] != 1 and self.strides[-1] != self.itemsize:
             raise InvalidArgumentError("to change to a dtype of another size, the last axis must be contiguous")
@@ -194,6 +197,9 @@ class ndarray(Tensor):
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None, **kwargs: Any) -> ndarray:
         return numpy_namespace().clip(self, min, max, out, **kwargs)  # type: ignore[no-any-return]
+
+    def choose(self, *choices: Any, out: Any = None, mode: str = "raise") -> Any:
+        return numpy_namespace().choose(self, choices[0] if len(choices) == 1 else choices, out, mode)
 
     def compress(self, condition: Any, axis: int | None = None, out: Any = None) -> ndarray:
         return numpy_namespace().compress(condition, self, axis, out)  # type: ignore[no-any-return]
@@ -212,10 +218,10 @@ class ndarray(Tensor):
         numpy_namespace().put(self, indices, values, mode)
 
     def sort(self, axis: int = -1, kind: Any = None, order: None = None, *, stable: bool | None = None) -> None:
-        self[...] = numpy_namespace().sort(self, axis, kind, order, stable=stable)
+        self[...] = numpy_namespace().sort(self, operator.index(axis), kind, order, stable=stable)
 
     def partition(self, kth: Any, axis: int = -1, kind: str = "introselect", order: None = None) -> None:
-        self[...] = numpy_namespace().partition(self, kth, axis, kind, order)
+        self[...] = numpy_namespace().partition(self, kth, operator.index(axis), kind, order)
 
     def resize(self, *new_shape: Any, refcheck: bool = True) -> None:
         sizes = integers(plain(new_shape[0] if len(new_shape) == 1 else new_shape), "each size in shape")
@@ -235,7 +241,7 @@ class ndarray(Tensor):
         swapped = octets.flatten().view(self.dtype).reshape(self.shape)
         if inplace:
             self[...] = swapped
-        return self if inplace else swapped
+        return self if inplace else self._wrapper(swapped._handle())
 
     # Methods that download, as their names say
 
@@ -245,7 +251,7 @@ class ndarray(Tensor):
         return Tensor.item(element, timeout)
 
     def tobytes(self, order: str = "C") -> bytes:
-        return self.ravel(order).numpy().tobytes()
+        return self.ravel("C" if order in ("K", "k") else order).numpy().tobytes()
 
     def tofile(self, fid: Any, /, sep: str = "", format: str = "%s") -> None:
         self.numpy().tofile(fid, sep, format)
@@ -262,7 +268,6 @@ class ndarray(Tensor):
     argmin: Any = _Method()
     argpartition: Any = _Method()
     argsort: Any = _Method()
-    choose: Any = _Method()
     cumprod: Any = _Method()
     cumsum: Any = _Method()
     diagonal: Any = _Method()
@@ -416,6 +421,10 @@ class Flags:
         return "\n".join(f"  {name.upper()} : {getattr(self, name)}" for name in self._KEYS.values())
 
 
+def _on_elements(name: str) -> Any:
+    return lambda self, other: getattr(operator, name)(self.base.ravel(), other)
+
+
 class flatiter:
     """An array's elements in C order, to iterate over, read and write."""
 
@@ -438,6 +447,8 @@ class flatiter:
 
     def copy(self) -> ndarray:
         return self.base.flatten()
+
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_on_elements, ("eq", "ne", "lt", "le", "gt", "ge"))
 
     def __getitem__(self, key: Any) -> Any:
         found = self.base.ravel()[key]

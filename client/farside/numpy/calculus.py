@@ -12,7 +12,7 @@ from farside.array_api import utility
 from farside.core.dtypes import COMPLEX, result_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy.borrowing import borrow
-from farside.numpy.conversion import NUMBERS, Arr, along, as_array, as_arrays, axes_of, axis_of, flat, inexact, op, part
+from farside.numpy.conversion import NUMBERS, Arr, along, as_array, as_arrays, axes_of, axis_of, flat, inexact, op, part, where
 from farside.numpy.padding import pad
 from farside.numpy.shapes import atleast_1d
 from farside.ops.shapes import choice
@@ -45,9 +45,11 @@ def _slope(f: Arr, axis: int, spacing: Any, edge_order: int) -> Arr:
             raise InvalidArgumentError(f"coordinates must be a vector as long as axis {axis} of {f.shape}")
         gaps = along(diff(spacing.astype(inexact(spacing.dtype))), axis, f.ndim)
         left, right = at(None, -1, gaps), at(1, None, gaps)
+        # Between even coordinates the centre has no weight, so a NaN or an infinity there must not spread.
+        centre = where((gaps == at(0, 1, gaps)).all() & ~op("isfinite", at(1, -1)), 0, at(1, -1))
         inside = (
             -right / (left * (left + right)) * at(None, -2)
-            + (right - left) / (left * right) * at(1, -1)
+            + (right - left) / (left * right) * centre
             + left / (right * (left + right)) * at(2, None)
         )
         first, second, before, last = at(0, 1, gaps), at(1, 2, gaps), at(-2, -1, gaps), at(-1, None, gaps)
@@ -119,7 +121,7 @@ def correlate(a: Any, v: Any, mode: Any = "valid") -> Arr:
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Arr:
     x, xp, fp = as_arrays(x, xp, fp)
-    if xp.ndim != 1 or xp.shape != fp.shape or (not xp.size and x.size):
+    if xp.ndim != 1 or xp.shape != fp.shape or (xp.size == 0 and x.size):
         raise InvalidArgumentError(
             f"xp and fp must be vectors of one length, and not empty, not {xp.shape} and {fp.shape}"
         )

@@ -154,7 +154,8 @@ def flat(x: Arr) -> Arr:
 
 
 def shaped_as(x: Arr, shape: Sequence[Any]) -> Arr:
-    return op("reshape", x, shape=tuple(shape))
+    """One size may be None, as in a trace that leaves it open."""
+    return op("reshape", x, shape=tuple([-1 if size is None else size for size in shape]))
 
 
 def along(x: Arr, axis: int, ndim: int) -> Arr:

@@ -17,6 +17,7 @@ from farside.numpy.conversion import (
     Arr,
     as_array,
     as_arrays,
+    boxed,
     deliver,
     first_tensor,
     flat_unless,
@@ -26,7 +27,7 @@ from farside.numpy.conversion import (
     operand,
     where,
 )
-from farside.numpy.creation import zeros_like
+from farside.numpy.creation import asarray, zeros_like
 from farside.numpy.ufuncs import BY_NAME
 from farside.ops.shapes import broadcast, choice, replaced
 
@@ -92,7 +93,7 @@ def angle(z: Any, deg: bool = False) -> Arr:
 
 
 def real_if_close(a: Any, tol: float = 100) -> Arr:
-    if (a := as_array(a)).dtype not in COMPLEX:
+    if (a := asarray(a)).dtype not in COMPLEX:
         return a
     return a.real if (abs(a.imag) < (tol * float_info(a.dtype).eps if tol > 1 else tol)).all() else a
 
@@ -137,7 +138,9 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         result = where(op("isnan", x), operand(nan), result).astype(x.dtype, copy=False)
     else:
         result = x.copy()[()] if not x.ndim else x.copy()
-    return result if copy or x._is_scalar else deliver(result, x)
+    if not (copy or x._is_scalar):
+        x[...] = result
+    return result if copy or not x.ndim else x
 
 
 def sinc(x: Any) -> Arr:
@@ -147,7 +150,7 @@ def sinc(x: Any) -> Arr:
 
 
 def i0(x: Any) -> Arr:
-    return op("numpy.i0", as_array(x))
+    return boxed(op("numpy.i0", as_array(x)))
 
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Arr:

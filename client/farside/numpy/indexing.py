@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 
 from farside.array_api.keys import as_integers
-from farside.array_api.tensor import Tensor, plain
+from farside.array_api.tensor import Tensor, plain, shaped
 from farside.core.dtypes import BOOLEAN, EXACT, INTEGRAL, result_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.numpy import conversion
@@ -36,6 +37,8 @@ from farside.numpy.creation import arange, ones, zeros, zeros_like
 from farside.numpy.shapes import diagonal, resize
 from farside.ops.shapes import choice, integers, same_size
 
+P = ParamSpec("P")
+
 
 def _positions(indices: Any, like: Arr, size: int, mode: str) -> Any:
     choice(mode, "mode", "raise", "wrap", "clip")
@@ -51,8 +54,21 @@ def _positions(indices: Any, like: Arr, size: int, mode: str) -> Any:
 
 def _target(a: Any) -> Arr:
     if not isinstance(a, Tensor):
-        raise DTypeError(f"only an array on a device can be written to, not {type(a).__name__}")
+        raise DTypeError(f"only an array can be written to, not {type(a).__name__}")
     return as_array(a)
+
+
+def _writer(function: Callable[P, None]) -> Callable[P, None]:
+    """For one that writes to its first argument. If that is NumPy's array, NumPy does the work."""
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        if not args or not isinstance(args[0], np.ndarray):
+            return function(*args, **kwargs)
+        given, options = downloaded((args, kwargs), "writing to a NumPy array")
+        getattr(np, function.__name__)(*given, **options)
+
+    return run
 
 
 def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Arr:
@@ -68,11 +84,13 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Arr:
     return op("take_along_axis", arr, indices, axis=axis)
 
 
+@_writer
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     a = _target(a)
     a.flat[_positions(ind, a, a.size, mode).reshape(-1)] = v
 
 
+@_writer
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
     arr = _target(arr)
     indices = as_array(indices, None, arr)
@@ -91,6 +109,7 @@ def _mask_for(a: Arr, mask: Any) -> Arr:
     return mask.reshape(a.shape)
 
 
+@_writer
 def putmask(a: Any, /, mask: Any, values: Any) -> None:
     a = _target(a)
     mask, values = _mask_for(a, mask), as_array(values, a.dtype, a)
@@ -98,6 +117,7 @@ def putmask(a: Any, /, mask: Any, values: Any) -> None:
         a[...] = conversion.where(mask, resize(values, a.shape if values.size > 1 else ()), a)
 
 
+@_writer
 def place(arr: Any, mask: Any, vals: Any) -> None:
     arr = _target(arr)
     mask, vals = _mask_for(arr, mask), as_array(vals, arr.dtype, arr)
@@ -107,15 +127,15 @@ def place(arr: Any, mask: Any, vals: Any) -> None:
         arr[mask] = resize(vals, int(mask.sum()) if vals.size > 1 else ())
 
 
+@_writer
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    if isinstance(dst, np.ndarray):
-        return np.copyto(dst, *downloaded((src, casting, where), "writing to a NumPy array"))
     dst = _target(dst)
     weak = type(src) in NUMBERS and result_dtype(dst.dtype, src) == dst.dtype
     src = as_array(src, dst.dtype if weak else None, dst).astype(dst.dtype, casting=casting, copy=False)
     dst[...] = src if where is True else conversion.where(operand(where), src, dst)
 
 
+@_writer
 def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     if (a := _target(a)).ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise InvalidArgumentError(f"expected a matrix, or an array whose sizes are all equal, not shape {a.shape}")
@@ -170,7 +190,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Arr:
     conditions, choices = as_arrays(*condlist), [operand(x) for x in (*choicelist, default)]
     if any(condition.dtype not in BOOLEAN for condition in conditions):
         raise DTypeError("every condition must be a boolean array")
-    dtype = result_dtype(*[x if type(x) in NUMBERS else getattr(x, "dtype", None) or np.array(x) for x in choices])
+    dtype = result_dtype(*[x if type(x) in NUMBERS else shaped(x).dtype for x in choices])
     result = as_array(choices.pop(), dtype, conditions[0])
     for condition, chosen in zip(reversed(conditions), reversed(choices), strict=True):
         result = conversion.where(condition, chosen, result)
@@ -267,7 +287,8 @@ def ix_(*args: Any) -> tuple[Arr, ...]:
     lines = as_arrays(*map(as_integers, args))
     if any(line.ndim != 1 for line in lines):
         raise InvalidArgumentError("each index of a cross product must be a vector")
-    return tuple([along(flatnonzero(x) if x.dtype in BOOLEAN else x, n, len(lines)) for n, x in enumerate(lines)])
+    lines = [flatnonzero(x) if x.dtype in BOOLEAN else x for x in lines]
+    return tuple([x[(None,) * n + (...,) + (None,) * (len(lines) - n - 1)] for n, x in enumerate(lines)])
 
 
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Arr, ...]:

@@ -13,7 +13,7 @@ from farside.array_api.tensor import plain
 from farside.core.dtypes import BOOLEAN, INTEGRAL
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.numpy.borrowing import borrow
-from farside.numpy.conversion import Arr, as_array, as_arrays, axis_of, deliver, flat, flat_unless, op, operand
+from farside.numpy.conversion import Arr, as_array, as_arrays, axis_of, boxed, deliver, flat, flat_unless, op, operand
 from farside.numpy.creation import ones
 from farside.numpy.shapes import atleast_1d, atleast_2d, atleast_3d, moveaxis
 from farside.ops.shapes import integers, replaced
@@ -132,7 +132,7 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Arr, ...]:
 
 
 def tile(A: Any, reps: Any) -> Arr:
-    return op("tile", as_array(A), repetitions=reps)
+    return boxed(op("tile", as_array(A), repetitions=reps))
 
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Arr:
@@ -141,7 +141,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Arr:
         counts = np.asarray(counts).item()
     elif not isinstance(counts, int) and getattr(counts, "dtype", None) in BOOLEAN:
         counts = counts.astype(np.int64)
-    return standard.repeat(a, int(counts) if isinstance(counts, bool) else counts, axis=axis)
+    return standard.repeat(a, int(counts) if isinstance(counts, bool | float) else counts, axis=axis)
 
 
 def roll(a: Any, shift: Any, axis: Any = None) -> Arr:
@@ -149,7 +149,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Arr:
     axes = integers(plain(0 if axis is None else axis), "axis")
     if len(axes) == 1 and len(shifts) != 1:
         shifts = (sum(shifts),)
-    return op("roll", as_array(a), shift=shifts, axis=axis)
+    return boxed(op("roll", as_array(a), shift=shifts, axis=axis))
 
 
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Arr:

@@ -6,7 +6,7 @@ from typing import Any
 
 from farside.array_api.tensor import binary, plain
 from farside.core.errors import InvalidArgumentError
-from farside.numpy.conversion import Arr, along, as_array, as_arrays, deliver, flat, op, shaped_as
+from farside.numpy.conversion import Arr, along, as_array, as_arrays, boxed, deliver, flat, op, shaped_as
 from farside.numpy.shapes import diagonal, moveaxis
 from farside.ops.table import OPS
 
@@ -37,7 +37,7 @@ def outer(a: Any, b: Any, out: Any = None) -> Arr:
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Arr:
-    return op("tensordot", *as_arrays(a, b), axes=plain(axes))
+    return boxed(op("tensordot", *as_arrays(a, b), axes=plain(axes)))
 
 
 def kron(a: Any, b: Any) -> Arr:
@@ -63,5 +63,5 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
         raise InvalidArgumentError(f"a cross product is of vectors of 2 or 3 elements, not {len(a)} and {len(b)}")
     u, v = ([*x, False][:3] for x in (a, b))
     if len(a) == len(b) == 2:
-        return u[0] * v[1] - u[1] * v[0]
+        return boxed(u[0] * v[1] - u[1] * v[0])
     return op("stack", *[u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis=axisc)

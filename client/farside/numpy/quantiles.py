@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ from farside.numpy.conversion import (
     where,
 )
 from farside.numpy.statistics import weights_for
-from farside.ops.shapes import choice, reduced
+from farside.ops.shapes import choice, product, reduced
 
 # Hyndman and Fan's alpha and beta.
 _PLOTTING = {
@@ -53,12 +52,14 @@ def _lanes(a: Arr, axes: tuple[int, ...]) -> Arr:
     """With the axes to reduce as one, which is the last."""
     kept = [axis for axis in range(a.ndim) if axis not in axes]
     a = permuted(a, [*kept, *sorted(axes)])
-    return a if len(axes) == 1 else shaped_as(a, (*a.shape[: len(kept)], math.prod(a.shape[len(kept) :])))
+    return a if len(axes) == 1 else shaped_as(a, (*a.shape[: len(kept)], product(a.shape[len(kept) :])))
 
 
 def _counted(ordered: Arr, skip: bool) -> Any:
     """How many elements of each lane count."""
-    return (ordered == ordered).sum(-1, keepdims=True) if skip and ordered.dtype in FLOATING else ordered.shape[-1]
+    if skip and ordered.dtype in FLOATING:
+        return (ordered == ordered).sum(-1, keepdims=True)
+    return ordered.shape[-1] or op("full_like", ordered, True, dtype=bool).sum(-1, keepdims=True)
 
 
 def _at(ordered: Arr, positions: Arr, count: Any) -> Arr:
@@ -69,7 +70,7 @@ def _at(ordered: Arr, positions: Arr, count: Any) -> Arr:
 
 
 def _finish(found: Arr, ordered: Arr, skip: bool, shape: Any, axes: Any, leading: Any, keepdims: Any, out: Any) -> Arr:
-    if not skip and ordered.dtype in FLOATING and ordered.shape[-1]:
+    if not skip and ordered.dtype in FLOATING and ordered.shape[-1] != 0:
         last = part(ordered, -1, -1, None)
         found = where(op("isnan", last), last, found)
     found = permuted(found, [found.ndim - 1, *range(found.ndim - 1)])
@@ -80,7 +81,7 @@ def _finish(found: Arr, ordered: Arr, skip: bool, shape: Any, axes: Any, leading
 def _median(a: Any, axis: Any, out: Any, keepdims: Any, skip: bool) -> Arr:
     a = as_array(a)
     ordered = op("sort", _lanes(a, axes := axes_of(axis, a.ndim)), stable=False)
-    if not ordered.shape[-1]:
+    if ordered.shape[-1] == 0:
         found = ordered.mean(-1, keepdims=True)
     else:
         count, wide = _counted(ordered, skip), widened(inexact(a.dtype))
@@ -114,7 +115,10 @@ def _weighted(lanes: Arr, weights: Arr, q: Arr, skip: bool) -> tuple[Arr, Arr]:
     order = op("argsort", lanes)
     ordered, weights = (op("take_along_axis", x, order) for x in (lanes, weights))
     running = (where(ordered == ordered, weights, 0) if skip else weights).cumsum(-1, np.float64)
-    running = running / part(running, -1, -1, None)
+    total = part(running, -1, -1, None)
+    if not skip:
+        refuse_if(~op("isfinite", total) | (total == 0), "weights must be finite, and not all zero")
+    running = running / total
     running = op("expand_dims", where(running == 0, -1, running), axis=-2)
     return ordered, _at(ordered, (running < along(q, 0, 2)).sum(-1), _counted(ordered, skip))
 
@@ -132,7 +136,7 @@ def _quantile(
     axes = axes_of(axis, a.ndim)
     lanes, dtype = _lanes(a, axes), inexact(a.dtype) if weak else result_dtype(a.dtype, inexact(q.dtype))
     whole, leading, q = q.dtype in EXACT and method == "linear", q.shape, flat(q).astype(np.float64, copy=False)
-    if not lanes.shape[-1]:
+    if lanes.shape[-1] == 0:
         if not skip:
             raise OutOfRangeError("an empty array has no quantiles")
         ordered, leading, found = lanes, (), lanes.mean(-1, keepdims=True)
@@ -149,8 +153,10 @@ def _quantile(
         if share is not None and not whole:
             if a.dtype in BOOLEAN:
                 raise DTypeError("there is nothing between two booleans; convert with astype, or use another method")
-            low, high, share = found.astype(dtype), _at(ordered, below + 1, count).astype(dtype), share.astype(dtype)
+            low, high = (x.astype(inexact(x.dtype), copy=False) for x in (found, _at(ordered, below + 1, count)))
+            share = share.astype(dtype)
             found = where(share >= 0.5, high - (high - low) * (1 - share), low + (high - low) * share)
+            found = found.astype(dtype, copy=False)
     return _finish(found, ordered, skip, a.shape, axes, leading, keepdims, out)
 
 

@@ -62,7 +62,7 @@ def reduce(name: str, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any, in
         if initial is None and name not in _IDENTITY:
             raise InvalidArgumentError(f"{name} has no identity, so with where= it needs initial=")
         a = conversion.where(mask, a, _IDENTITY[name] if name in _IDENTITY else as_array(initial, a.dtype, a))
-    if initial is not None and name not in _IDENTITY and not a.size:
+    if initial is not None and name not in _IDENTITY and a.size == 0:
         result = op("sum", a, axis=axis, dtype=a.dtype, keepdims=keepdims)
         return deliver(op("full_like", result, as_array(initial, a.dtype, a)), out)
     result = op(name, a, axis=axis, keepdims=keepdims, **attrs)
@@ -117,7 +117,7 @@ def any(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *, whe
 
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Arr:
     a = as_array(a)
-    return deliver(max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims), out)
+    return deliver(max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims), out, "same_kind")
 
 
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Arr:
@@ -329,7 +329,7 @@ def nanmin(
 
 
 def _searchable(a: Any, axis: Any, worst: float) -> Arr:
-    if (a := as_array(a)).dtype in FLOATING and a.size:
+    if (a := as_array(a)).dtype in FLOATING and a.size != 0:
         refuse_if(all(op("isnan", a), axis), "All-NaN slice encountered")
     return _filled(a, worst)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from farside.array_api.tensor import Tensor, plain
 from farside.core.errors import AxisError, InvalidArgumentError
-from farside.numpy.conversion import Arr, as_array, as_arrays, axes_of, axis_of, flat, op, operand, shaped_as
+from farside.numpy.conversion import Arr, as_array, as_arrays, axes_of, axis_of, beside, boxed, flat, op, operand, shaped_as
 from farside.ops.shapes import broadcast, integers, same_size
 
 
@@ -77,7 +77,7 @@ def expand_dims(a: Any, axis: Any) -> Arr:
     a = as_array(a)
     rank = a.ndim + len(integers(plain(axis), "axis"))
     new = axes_of(axis, rank)
-    return a[(*[None if place in new else slice(None) for place in range(rank)], ...)]
+    return boxed(a[(*[None if place in new else slice(None) for place in range(rank)], ...)])
 
 
 def squeeze(a: Any, axis: Any = None) -> Arr:
@@ -132,7 +132,7 @@ def atleast_3d(*arys: Any) -> Any:
 
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Arr:
     """A view that cannot be written to."""
-    return as_array(array)._view("broadcast_to", shape=shape)
+    return boxed(as_array(array)._view("broadcast_to", shape=shape))
 
 
 def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Arr, ...]:
@@ -166,10 +166,10 @@ def sliding_window_view(
 
 def resize(a: Any, new_shape: Any) -> Arr:
     a, sizes = flat(as_array(a)), integers(plain(new_shape), "each size in new_shape")
-    if not a.size or min(sizes, default=1) <= 0:
-        return op("zeros", shape=sizes, dtype=a.dtype, device=a.device)
+    if a.size == 0 or min(sizes, default=1) <= 0:
+        return boxed(op("zeros", shape=sizes, dtype=a.dtype, device=beside(a)))
     count = math.prod(sizes)
-    return shaped_as(op("tile", a, repetitions=-(-count // a.size))[:count], sizes)
+    return boxed(shaped_as(op("tile", a, repetitions=-(-count // len(a)))[:count], sizes))
 
 
 def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Arr:

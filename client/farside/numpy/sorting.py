@@ -11,7 +11,7 @@ from farside.array_api.tensor import plain
 from farside.core.dtypes import COMPLEX, FLOATING
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy.borrowing import borrow
-from farside.numpy.conversion import Arr, as_array, as_arrays, axis_of, flat, flat_unless, op, ops, shaped_as, where
+from farside.numpy.conversion import Arr, as_array, as_arrays, axis_of, boxed, flat, flat_unless, op, ops, shaped_as, where
 from farside.numpy.creation import arange, ones, zeros_like
 from farside.numpy.shapes import moveaxis
 from farside.ops.shapes import choice, integers
@@ -108,7 +108,7 @@ def unique(
         found = dict(zip(places, ops(name, ar), strict=True))
         if equal_nan and ar.dtype in FLOATING:
             found = _with_one_nan(found)
-    results = tuple([found[place] for place, asked in enumerate(wanted) if asked])
+    results = tuple([boxed(found[place]) for place, asked in enumerate(wanted) if asked])
     return results if len(results) > 1 else results[0]
 
 
@@ -141,7 +141,7 @@ def _unique_slices(ar: Arr, axis: int) -> dict[int, Arr]:
 
 
 def unique_all(x: Any) -> sets.UniqueAllResult:
-    return sets.unique_all(as_array(x))
+    return sets.UniqueAllResult(*map(boxed, sets.unique_all(as_array(x))))
 
 
 def unique_counts(x: Any) -> sets.UniqueCountsResult:
@@ -149,7 +149,7 @@ def unique_counts(x: Any) -> sets.UniqueCountsResult:
 
 
 def unique_inverse(x: Any) -> sets.UniqueInverseResult:
-    return sets.unique_inverse(as_array(x))
+    return sets.UniqueInverseResult(*map(boxed, sets.unique_inverse(as_array(x))))
 
 
 def unique_values(x: Any) -> Arr:
@@ -160,7 +160,7 @@ def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, kind: Any = None
 ) -> Arr:
     choice(kind, "kind", None, "sort", "table")
-    return sets.isin(*as_arrays(element, test_elements), invert=bool(invert))
+    return boxed(sets.isin(*as_arrays(element, test_elements), invert=bool(invert)))
 
 
 def union1d(ar1: Any, ar2: Any) -> Arr:

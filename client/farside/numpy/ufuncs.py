@@ -29,7 +29,6 @@ from farside.numpy.conversion import (
     op,
     operand,
     ops,
-    permuted,
     shaped_as,
     where,
 )
@@ -96,6 +95,8 @@ class ufunc:
         if core.keys() - ({"axis", "keepdims"} if self.__name__ == "vecdot" else set()):
             kind = UnimplementedError if self.signature and "axes" in core else DTypeError
             raise kind(f"{self.__name__} does not take {', '.join(core)} here")
+        if out is not None and out is not ... and (len(out) if isinstance(out, tuple) else 1) != self.nout:
+            raise DTypeError(f"out must be a tuple with an array or None for each of {self.nout} outputs")
         outs = list(args[self.nin :] or (out if isinstance(out, tuple) else (out,)))
         outs += [... if out is ... else None] * (self.nout - len(outs))
         inputs = [operand(x) for x in args[: self.nin]]
@@ -105,7 +106,7 @@ class ufunc:
             )
         if isinstance(self._how, Op):
             in_place = outs[0] is inputs[0] and isinstance(outs[0], Tensor) and not outs[0]._is_scalar
-            if in_place and self._how.inplace and where is True and casting == "same_kind":
+            if in_place and self.nin == 2 and self._how.inplace and where is True and casting == "same_kind":
                 return outs[0]._combine(self._how, inputs[1])
             results = [wrap(self._direct(self._how, *inputs)._h, ndarray)]
         else:
@@ -118,6 +119,7 @@ class ufunc:
         like = first_tensor(inputs)
         inputs = [x if type(x) in (int, float, complex) else as_array(x, None, like) for x in inputs]
         kinds = tuple([getattr(x, "dtype", type(x)) for x in inputs]) + (None,) * self.nout
+        casting = "no" if casting == "equiv" else casting  # which crashes NumPy's `resolve_dtypes`, given a number
         try:
             loop = self._real.resolve_dtypes(kinds, signature=signature, casting=casting)
         except TypeError as error:
@@ -130,14 +132,20 @@ class ufunc:
                 f"{method} is only for ufuncs with two inputs and one output, not {self.__name__}"
             )
 
-    def _own_dtype(self, a: Arr, dtype: Any) -> Arr:
-        """`a` in the dtype in which NumPy would reduce it."""
-        if dtype is None:
-            try:
-                dtype = self._real.reduce(np.ones(1, a.dtype)).dtype
-            except TypeError as error:
-                raise translate(error) from None
-        return a.astype(dtype, copy=False)
+    def _loop(self, a: Arr, dtype: Any, out: Any) -> Any:
+        """The dtype that NumPy would reduce `a` to."""
+        out = out[0] if isinstance(out, tuple) else out
+        stand_in = np.zeros((), out.dtype) if hasattr(out, "dtype") else None
+        try:
+            self._real.reduce(np.ones(1, a.dtype), 0, dtype, stand_in)
+            return self._real.reduce(np.ones(1, a.dtype), 0, dtype).dtype
+        except TypeError as error:
+            raise translate(error) from None
+
+    def _borrow(self, method: str, a: Arr, dtype: Any, out: Any, shape: Any, *args: Any, along: Any = None) -> Arr:
+        found = self._loop(a, dtype, out)
+        given = None if dtype is None else found
+        return deliver(borrow(method, a, self.__name__, given, *args, shapes=[shape], dtype=found, along=along)[0], out)
 
     def reduce(
         self,
@@ -151,49 +159,38 @@ class ufunc:
     ) -> Arr:
         self._check_binary("reduce")
         if self.__name__ in _REDUCTIONS:
+            if dtype is not None:
+                self._loop(array := as_array(array), dtype, out)
             return reductions.reduce(_REDUCTIONS[self.__name__], array, axis, dtype, out, keepdims, initial, where)
         if self.__name__ in ("fmax", "fmin"):
             extreme = reductions.nanmax if self.__name__ == "fmax" else reductions.nanmin
             return extreme(as_array(array, dtype), axis, out, keepdims, initial, where)
-        a = self._own_dtype(as_array(array), dtype)
-        axes, shape = axes_of(axis, a.ndim) if a.ndim else (), a.shape
-        if where is not True:
-            if self.identity is None:
-                raise UnimplementedError(f"{self.__name__} has no identity, so its reduction cannot take where=")
-            a = op("where", operand(where), a, np.asarray(self.identity).astype(a.dtype))
-        if initial is not None:
-            rest = reduced(shape, axes, False)
-            a = permuted(a, [*axes, *[own for own in range(a.ndim) if own not in axes]])
-            a = shaped_as(a, (int(np.prod([shape[own] for own in axes])), *rest))
-            a = op("concat", op("broadcast_to", as_array(initial, a.dtype, a), shape=(1, *rest)), a)
-        along = axes if initial is None else 0
-        try:
-            self._real.reduce(np.ones([min(size, 2) for size in a.shape], a.dtype), along)
-        except ValueError as error:
+        a = as_array(array)
+        axes = axes_of(axis, a.ndim) if a.ndim else ()
+        where = where if where is True else as_array(where, None, a)
+        start = [] if initial is None else [as_array(initial, self._loop(a, dtype, out), a)]
+        try:  # for its checks
+            stand_in = np.ones([2 if size is None else min(size, 2) for size in a.shape], a.dtype)
+            self._real.reduce(stand_in, axes, dtype, where=where is True or [True], **{"initial": 1} if start else {})
+        except (TypeError, ValueError) as error:
             raise translate(error) from None
-        (result,) = borrow("reduce", a, self.__name__, along, shapes=[reduced(shape, axes, False)], dtype=a.dtype)
-        return deliver(shaped_as(result, reduced(shape, axes, keepdims)), out)
+        shape = reduced(a.shape, axes, keepdims)
+        return self._borrow("reduce", a, dtype, out, shape, axes, bool(keepdims), where, *start)
 
     def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Arr:
         self._check_binary("accumulate")
         axis = axis_of(axis, (a := as_array(array)).ndim)
         if self.__name__ in _RUNNING:
             return _RUNNING[self.__name__](a, axis, dtype, out)
-        a = self._own_dtype(a, dtype)
-        return deliver(
-            borrow("accumulate", a, self.__name__, axis, shapes=[None], dtype=a.dtype, along=(axis,))[0], out
-        )
+        return self._borrow("accumulate", a, dtype, out, None, axis, along=(axis,))
 
     def reduceat(self, array: Any, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Arr:
         self._check_binary("reduceat")
         a, indices = as_arrays(array, keys.as_integers(indices))
         if indices.ndim != 1 or indices.dtype not in EXACT:
             raise DTypeError(f"indices must be a vector of integers, not {indices.dtype} with shape {indices.shape}")
-        a, axis = self._own_dtype(a, dtype), axis_of(axis, a.ndim)
-        shape = replaced(a.shape, axis, len(indices))
-        return deliver(
-            borrow("reduceat", a, self.__name__, indices.astype(np.int64), axis, shapes=[shape], dtype=a.dtype)[0], out
-        )
+        shape = replaced(a.shape, axis := axis_of(axis, a.ndim), len(indices))
+        return self._borrow("reduceat", a, dtype, out, shape, indices.astype(np.int64), axis)
 
     def outer(self, A: Any, B: Any, /, **kwargs: Any) -> Any:
         if self.nin != 2 or self.signature:

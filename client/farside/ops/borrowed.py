@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import Array, as_dtype
 from farside.core.errors import InternalError, InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.blocks import by_element
@@ -32,27 +32,33 @@ _WITH_TEMPORARIES = {
 }
 
 
-def _method(name: str) -> Kernel:
-    def run(x: Array, ufunc: str, *args: Any) -> Any:
-        found = vars(np).get(ufunc)
-        if not isinstance(found, np.ufunc):
-            raise InvalidArgumentError(f"NumPy has no ufunc named {ufunc!r:.50}")
-        if name != "at":
-            return getattr(found, name)(x, *args)
-        found.at(x := x.copy(), *args)
-        return x
+def _ufunc_named(name: str) -> np.ufunc:
+    if not isinstance(found := vars(np).get(name), np.ufunc) or found.signature:
+        raise InvalidArgumentError(f"NumPy has no ufunc named {name!r:.50} that works element by element")
+    return found
 
-    return run
+
+def _or_none(dtype: Any) -> Any:
+    return None if dtype is None else as_dtype(dtype)
+
+
+def _reduce(x: Array, ufunc: str, dtype: Any, axes: Any, keepdims: bool, where: Any, *initial: Any) -> Any:
+    options = {"initial": initial[0]} if initial else {}
+    return _ufunc_named(ufunc).reduce(x, axes, _or_none(dtype), keepdims=keepdims, where=where, **options)
+
+
+def _at(x: Array, ufunc: str, *args: Any) -> Array:
+    _ufunc_named(ufunc).at(x := x.copy(), *args)
+    return x
 
 
 # Each with the most arguments that it may be given, and its temporaries, in arrays as large as all its inputs.
 FUNCTIONS: dict[str, tuple[Kernel, int, int]] = {
-    "accumulate": (_method("accumulate"), 3, 1),
-    "at": (_method("at"), 4, 1),
-    "reduce": (_method("reduce"), 3, 1),
-    "reduceat": (_method("reduceat"), 4, 1),
+    "accumulate": (lambda x, ufunc, dtype, axis: _ufunc_named(ufunc).accumulate(x, axis, _or_none(dtype)), 4, 1),
+    "at": (_at, 4, 1),
+    "reduce": (_reduce, 7, 1),
+    "reduceat": (lambda x, ufunc, dtype, at, axis: _ufunc_named(ufunc).reduceat(x, at, axis, _or_none(dtype)), 5, 1),
     "argpartition": (np.argpartition, 3, 2),
-    "histogram_bin_edges": (np.histogram_bin_edges, 3, 3),
     "insert": (np.insert, 4, 2),
     "interp": (np.interp, 6, 2),
     "packbits": (lambda a, axis, bitorder: np.packbits(a, axis, bitorder=bitorder), 3, 0),

@@ -1,0 +1,127 @@
+"""The calls of `numpy_cases` give what they give in NumPy, wherever the arrays are and however they are passed."""
+
+import functools
+import os
+import re
+
+import numpy as np
+import pytest
+from support.harness import W0, W1
+from support.meshes import laid_out_at_random, splitting_mesh
+from support.numpy_cases import CASES, COMPOSED
+from support.numpy_checks import ARRAYS, as_ndarray, failures, names_in
+
+import farside as far
+import farside.numpy as fnp
+from farside.array_api import downloads
+
+# Those that give the client their arguments' elements, or whose calls here do.
+DOWNLOADING = re.compile(r"vectorize|min_scalar_type")
+
+
+def sample(step, start=0, names=CASES):
+    """One call in `step`, and at least one of each function. Set FARSIDE_EVERY_CASE=1 for all."""
+    if os.environ.get("FARSIDE_EVERY_CASE"):
+        step, start = 1, 0
+    return [call for name in names for call in CASES[name][start % len(CASES[name]) :: step]]
+
+
+def assert_none(found):
+    assert not found, "\n".join(found)
+
+
+def putter(device):
+    upload = functools.cache(lambda name: far.asarray(ARRAYS[name], device=device))
+    return lambda name, value: as_ndarray(upload(name), value)
+
+
+@pytest.fixture
+def no_downloads(context, monkeypatch):
+    monkeypatch.setattr(downloads, "FREE_BYTES", 0)
+    monkeypatch.setattr(context._state, "downloads", "refuse")
+
+
+def staying(calls):
+    return [call for call in calls if not DOWNLOADING.search(call)]
+
+
+def test_on_the_client():
+    assert_none(failures(sample(1), putter(None)))
+
+
+@pytest.mark.parametrize("step", [11, pytest.param(2, marks=pytest.mark.thorough)])
+def test_on_a_worker(no_downloads, step):
+    with far.device(W0):
+        assert_none(failures(staying(sample(step, 1)), putter(W0), device=far.zeros(0).device))
+
+
+def dispatching(kinds):
+    found = {name: functools.reduce(getattr, name.split("."), np) for name in CASES if not name.startswith(".")}
+    return [name for name, function in found.items() if isinstance(function, kinds)]
+
+
+def with_arrays(calls):
+    """Those with an array in the first argument."""
+    return [call for call in staying(calls) if names_in(call)]
+
+
+@pytest.mark.parametrize("step", [23, pytest.param(3, marks=pytest.mark.thorough)])
+def test_through_numpys_own_functions_with_helpers_made_beside_the_input(no_downloads, step):
+    calls, device = with_arrays(sample(step, 2, dispatching((np.ufunc, type(np.sum))))), far.zeros(0, device=W1).device
+    with far.placement_policy("explicit"):
+        assert_none(failures(calls, putter(W1), namespace=np, device=device))
+
+
+@pytest.mark.thorough
+def test_with_no_scope_open_helpers_are_made_beside_the_input(no_downloads):
+    device = far.zeros(0, device=W1).device
+    with far.placement_policy("explicit"):
+        assert_none(failures(with_arrays(sample(5)), putter(W1), device=device))
+
+
+def plain_tensor(name, value):
+    return value if isinstance(value, np.generic) else far.asarray(value)
+
+
+def test_numpys_ufuncs_keep_plain_tensors_on_the_device(no_downloads):
+    with far.device(W0):
+        calls = with_arrays(sample(13, 3, dispatching(np.ufunc)))
+        assert_none(failures(calls, plain_tensor, namespace=np, kind=far.Tensor))
+
+
+@pytest.mark.parametrize("put", [plain_tensor, lambda name, value: value], ids=["tensors", "NumPy's arrays"])
+def test_other_arrays_as_arguments(put):
+    assert_none(failures(sample(3, 1, [name for name in CASES if not name.startswith(".")]), put))
+
+
+def test_lists_as_arguments():
+    calls = [call for call in sample(1) if re.fullmatch(r"np\.[\w.]+\([-\w, =']*\)", call) and "O" not in call]
+    assert_none(failures(calls[::2], lambda name, value: value, prepare=lambda value: value.tolist()))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("composed", [False, True])
+def test_on_a_mesh_with_random_layouts(no_downloads, composed):
+    rng = np.random.default_rng(0)
+    with splitting_mesh(3) as mesh, far.device(mesh):
+        if composed:
+            mesh._gathered = lambda call: pytest.fail(f"{call.op.name} gathers")
+        calls = staying(sample(7, 0, [name for name in CASES if (name in COMPOSED) == composed]))
+        assert_none(failures(calls, lambda name, value: as_ndarray(laid_out_at_random(value, mesh, rng), value)))
+
+
+def test_files(context, tmp_path):
+    with far.device(W0):
+        x, path = fnp.asarray(ARRAYS["A"]), tmp_path / "x.npy"
+        for write, read in [
+            (lambda: fnp.save(path, x), fnp.load),
+            (lambda: fnp.savetxt(path, x), fnp.loadtxt),
+            (lambda: x.tofile(path), lambda path: fnp.fromfile(path).reshape(3, 4)),
+            (lambda: x.dump(path), lambda path: fnp.load(path, allow_pickle=True)),
+        ]:
+            write()
+            assert read(path).device is x.device and fnp.array_equal(read(path), x)
+        for write in (fnp.savez, fnp.savez_compressed):
+            write(tmp_path / "x.npz", x, y=x.T)
+            with fnp.load(tmp_path / "x.npz") as archive:
+                assert fnp.array_equal(archive["y"].T, archive["arr_0"])
