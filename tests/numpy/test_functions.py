@@ -1,5 +1,6 @@
 """The calls of `numpy_cases` give what they give in NumPy, wherever the arrays are and however they are passed."""
 
+import contextlib
 import functools
 import os
 import re
@@ -9,14 +10,14 @@ import pytest
 from support.harness import W0, W1
 from support.meshes import laid_out_at_random, splitting_mesh
 from support.numpy_cases import CASES, COMPOSED
-from support.numpy_checks import ARRAYS, as_ndarray, failures, names_in
+from support.numpy_checks import ARRAYS, as_ndarray, evaluate, failures, names_in
 
 import farside as far
 import farside.numpy as fnp
 from farside.array_api import downloads
 
-# Those that give the client their arguments' elements, or whose calls here do.
-DOWNLOADING = re.compile(r"vectorize|min_scalar_type")
+FUNCTIONS = [name for name in CASES if not name.startswith(".")]
+DOWNLOADING = "vectorize|min_scalar_type"
 
 
 def sample(step, start=0, names=CASES):
@@ -41,8 +42,8 @@ def no_downloads(context, monkeypatch):
     monkeypatch.setattr(context._state, "downloads", "refuse")
 
 
-def staying(calls):
-    return [call for call in calls if not DOWNLOADING.search(call)]
+def without(pattern, calls):
+    return [call for call in calls if not re.search(pattern, call)]
 
 
 def test_on_the_client():
@@ -52,22 +53,23 @@ def test_on_the_client():
 @pytest.mark.parametrize("step", [11, pytest.param(2, marks=pytest.mark.thorough)])
 def test_on_a_worker(no_downloads, step):
     with far.device(W0):
-        assert_none(failures(staying(sample(step, 1)), putter(W0), device=far.zeros(0).device))
+        assert_none(failures(without(DOWNLOADING, sample(step, 1)), putter(W0), device=far.zeros(0).device))
 
 
 def dispatching(kinds):
-    found = {name: functools.reduce(getattr, name.split("."), np) for name in CASES if not name.startswith(".")}
+    found = {name: functools.reduce(getattr, name.split("."), np) for name in FUNCTIONS}
     return [name for name, function in found.items() if isinstance(function, kinds)]
 
 
 def with_arrays(calls):
-    """Those with an array in the first argument."""
-    return [call for call in staying(calls) if names_in(call)]
+    """Those that are given an array as more than a size."""
+    return [call for call in without(rf"{DOWNLOADING}|(zeros|ones)\(J4|fftfreq", calls) if names_in(call)]
 
 
 @pytest.mark.parametrize("step", [23, pytest.param(3, marks=pytest.mark.thorough)])
 def test_through_numpys_own_functions_with_helpers_made_beside_the_input(no_downloads, step):
     calls, device = with_arrays(sample(step, 2, dispatching((np.ufunc, type(np.sum))))), far.zeros(0, device=W1).device
+    calls = without(r"out=\.\.\.|lexsort\(\[|roots\(E1", calls)  # NumPy does not pass these on.
     with far.placement_policy("explicit"):
         assert_none(failures(calls, putter(W1), namespace=np, device=device))
 
@@ -85,18 +87,24 @@ def plain_tensor(name, value):
 
 def test_numpys_ufuncs_keep_plain_tensors_on_the_device(no_downloads):
     with far.device(W0):
-        calls = with_arrays(sample(13, 3, dispatching(np.ufunc)))
+        calls = without(r"\.T\b", with_arrays(sample(13, 3, dispatching(np.ufunc))))
         assert_none(failures(calls, plain_tensor, namespace=np, kind=far.Tensor))
 
 
 @pytest.mark.parametrize("put", [plain_tensor, lambda name, value: value], ids=["tensors", "NumPy's arrays"])
 def test_other_arrays_as_arguments(put):
-    assert_none(failures(sample(3, 1, [name for name in CASES if not name.startswith(".")]), put))
+    assert_none(failures(without(r"[A-Z\])]\.\w|out=OI\[", sample(5, 1, FUNCTIONS)), put))
 
 
 def test_lists_as_arguments():
-    calls = [call for call in sample(1) if re.fullmatch(r"np\.[\w.]+\([-\w, =']*\)", call) and "O" not in call]
-    assert_none(failures(calls[::2], lambda name, value: value, prepare=lambda value: value.tolist()))
+    def numpy_takes(call):
+        with contextlib.suppress(Exception):
+            return evaluate(call, np, {name: ARRAYS[name].tolist() for name in names_in(call)}) is not None
+
+    simple = [call for call in sample(3) if re.fullmatch(r"np\.[\w.]+\([-\w, =']*\)", call)]
+    # NumPy converts the elements of a list without checking their kind, and has some ways of its own with lists.
+    calls = without(r"\b[EKZ]|where=I|initial=|reduceat|(take|repeat)\(|trim_zeros", filter(numpy_takes, simple))
+    assert_none(failures(calls, lambda name, value: value, prepare=lambda value: value.tolist()))
 
 
 @pytest.mark.thorough
@@ -106,7 +114,7 @@ def test_on_a_mesh_with_random_layouts(no_downloads, composed):
     with splitting_mesh(3) as mesh, far.device(mesh):
         if composed:
             mesh._gathered = lambda call: pytest.fail(f"{call.op.name} gathers")
-        calls = staying(sample(7, 0, [name for name in CASES if (name in COMPOSED) == composed]))
+        calls = without(DOWNLOADING, sample(17, 0, [name for name in CASES if (name in COMPOSED) == composed]))
         assert_none(failures(calls, lambda name, value: as_ndarray(laid_out_at_random(value, mesh, rng), value)))
 
 

@@ -65,7 +65,8 @@ def differences(mine, theirs):
 
 def test_signatures_are_numpys():
     pairs = [own for own in own_functions() if callable(own[2]) and not isinstance(own[2], np.ufunc | type)]
-    assert not {name: found for name, *both in pairs if (found := differences(*both))}
+    found = {name: found for name, *both in pairs if (found := differences(*both))}
+    assert found.keys() == {"arange"}, found  # whose first argument NumPy calls start_or_stop, and takes as start=
 
 
 def test_methods_take_numpys_arguments_in_its_order():
@@ -76,4 +77,5 @@ def test_methods_take_numpys_arguments_in_its_order():
     pairs = [(getattr(fnp.ndarray, name), getattr(np.ndarray, name)) for name in ATTRIBUTES]
     pairs += [(getattr(fnp.ufunc, name), getattr(np.ufunc, name)) for name in ("reduce", "accumulate", "reduceat")]
     found = {theirs.__name__: (positional(mine), positional(theirs)) for mine, theirs in pairs if callable(theirs)}
+    del found["choose"], found["dot"]  # NumPy's take *choices and b=, whatever their signatures say.
     assert not {name: (mine, right) for name, (mine, right) in found.items() if mine[: len(right)] != right}

@@ -157,7 +157,7 @@ may_share_memory shares_memory
     A, {A|A.T|A2|A[1]|A[:0]}
 shares_memory
     V[::2], V[{1|2}::2]
-concatenate concat stack vstack hstack dstack column_stack block
+concatenate concat stack vstack row_stack hstack dstack column_stack block
     [{A|B|C|U}, {I|F}]; [{V|Z|K|T|E}] * 2; [A, V4]; [A, V3]; [V3, [1, 2, 3]]; []; A; [V3]; [K, 1]; (V3, V3)
 concatenate stack
     (A, I), {1|-1|None|3}; (A, I), dtype={'f4'|int}; (A, I), dtype=int, casting='unsafe'; [V4] * 3, out=O

@@ -458,7 +458,7 @@ class flatiter:
         flat = self.base.ravel()
         if isinstance(values, Tensor | np.ndarray | Sequence):  # which repeat as often as it takes
             values = numpy_namespace().conversion.as_array(values, flat.dtype, flat)
-            if not values.size:
+            if values.size == 0:
                 return
             values = numpy_namespace().resize(values, flat[key].shape if values.size > 1 else ())
         flat[key] = values

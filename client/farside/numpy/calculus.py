@@ -103,7 +103,7 @@ def _slide(signal: Arr, kernel: Arr, mode: Any) -> Arr:
     width = len(kernel)
     if mode != "valid":
         signal = pad(signal, width - 1 if mode == "full" else (width // 2, width - 1 - width // 2))
-    return op("numpy.windows", signal, axis=0, width=width) @ kernel
+    return op("vecdot", kernel.conj(), op("numpy.windows", signal, axis=0, width=width))
 
 
 def convolve(a: Any, v: Any, mode: Any = "full") -> Arr:

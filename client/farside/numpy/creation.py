@@ -23,6 +23,7 @@ from farside.numpy.conversion import (
     axis_of,
     beside,
     boxed,
+    first_tensor,
     flat,
     inexact,
     op,
@@ -239,7 +240,8 @@ def linspace(
 
 
 def _ends(start: Any, stop: Any, device: Any = None) -> list[Arr]:
-    arrays = as_arrays(start, stop)
+    like = first_tensor([start, stop])
+    arrays = [as_array(x) if isinstance(x, Tensor) else uploaded(x, None, beside(like, device)) for x in (start, stop)]
     weak = [x if type(x) in NUMBERS else array.dtype for x, array in zip((start, stop), arrays, strict=True)]
     return [astype(x, inexact(result_dtype(*weak)), copy=False, device=device) for x in arrays]
 
@@ -254,7 +256,7 @@ def logspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
 ) -> Arr:
     if not isinstance(base, NUMBERS):
-        start, stop, base = ops("broadcast_arrays", *_ends(start, stop), operand(base))
+        start, stop, base = ops("broadcast_arrays", *_ends(start, stop, beside(base)), operand(base))
     result = op("pow", base, linspace(start, stop, num, endpoint))
     return as_array(_samples_along(result, axis), dtype)
 
@@ -328,9 +330,9 @@ def kaiser(M: Any, beta: float) -> Arr:
     return _window(M, lambda x: op("numpy.i0", beta * op("sqrt", 1 - x * x)) / float(np.i0(float(beta))))
 
 
-def spaced(key: slice) -> Arr:
+def spaced(key: slice, like: Any = None) -> Arr:
     """The numbers that a slice stands for in `mgrid` and `r_`. An imaginary step is how many there are."""
     start, step = 0 if key.start is None else key.start, 1 if key.step is None else key.step
     if np.asarray(plain(step)).dtype in COMPLEX:
-        return linspace(start, key.stop, int(abs(step)))
-    return arange(start, key.stop, step)
+        return linspace(start, key.stop, int(abs(step)), device=beside(like))
+    return arange(start, key.stop, step, like=like)

@@ -129,7 +129,8 @@ def isneginf(x: Any, out: Any = None) -> Arr:
 
 
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Arr:
-    if (x := as_array(x)).dtype in COMPLEX:
+    given, x = x, as_array(x)
+    if x.dtype in COMPLEX:
         result = op("numpy.complex", *[nan_to_num(own, True, nan, posinf, neginf) for own in (x.real, x.imag)])
     elif x.dtype in FLOATING:
         most = float(float_info(x.dtype).max)
@@ -138,9 +139,10 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         result = where(op("isnan", x), operand(nan), result).astype(x.dtype, copy=False)
     else:
         result = x.copy()[()] if not x.ndim else x.copy()
-    if not (copy or x._is_scalar):
-        x[...] = result
-    return result if copy or not x.ndim else x
+    if copy or x._is_scalar:
+        return result
+    written = deliver(result, given if isinstance(given, Tensor | np.ndarray) else x)
+    return written if x.ndim else result
 
 
 def sinc(x: Any) -> Arr:

@@ -84,7 +84,7 @@ def isscalar(element: Any) -> bool:
 
 
 def isfortran(a: Any) -> bool:
-    return bool(a.flags.fnc)
+    return bool((as_array(a) if isinstance(a, Tensor) else a).flags.fnc)
 
 
 class vectorize(np.vectorize):

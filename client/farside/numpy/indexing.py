@@ -113,7 +113,7 @@ def _mask_for(a: Arr, mask: Any) -> Arr:
 def putmask(a: Any, /, mask: Any, values: Any) -> None:
     a = _target(a)
     mask, values = _mask_for(a, mask), as_array(values, a.dtype, a)
-    if values.size:
+    if values.size != 0:
         a[...] = conversion.where(mask, resize(values, a.shape if values.size > 1 else ()), a)
 
 
@@ -121,7 +121,7 @@ def putmask(a: Any, /, mask: Any, values: Any) -> None:
 def place(arr: Any, mask: Any, vals: Any) -> None:
     arr = _target(arr)
     mask, vals = _mask_for(arr, mask), as_array(vals, arr.dtype, arr)
-    if not vals.size:
+    if vals.size == 0:
         refuse_if(mask, "there are no values to place")
     else:
         arr[mask] = resize(vals, int(mask.sum()) if vals.size > 1 else ())
@@ -143,7 +143,7 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     if wrap and a.ndim == 2 and a.shape[1]:
         positions = arange(0, a.size, a.shape[1] + 1, like=a)
         rows, columns = divmod(positions, a.shape[1])
-    if (values := as_array(val, None, a)).size:
+    if (values := as_array(val, None, a)).size != 0:
         a[(rows, *[columns] * (a.ndim - 1))] = resize(values, len(rows) if values.size > 1 else ())
 
 
@@ -218,7 +218,7 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Ar
     for mask, function in zip(masks, funclist, strict=True):
         if not callable(function):
             result[mask] = function
-        elif (chosen := x[mask]).size:
+        elif (chosen := x[mask]).size != 0:
             result[mask] = function(chosen, *args, **kw)
     return result
 

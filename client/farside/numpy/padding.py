@@ -9,7 +9,7 @@ import numpy as np
 from farside.array_api.tensor import Tensor, plain
 from farside.core.dtypes import INTEGRAL
 from farside.core.errors import DTypeError, InvalidArgumentError
-from farside.numpy.conversion import Arr, as_array, axis_of, beside, downloaded, op, part, uploaded
+from farside.numpy.conversion import Arr, as_array, axis_of, beside, boxed, downloaded, op, part, uploaded
 from farside.numpy.creation import linspace
 from farside.numpy.quantiles import median
 from farside.numpy.shapes import swapaxes
@@ -68,7 +68,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Ar
                 raise InvalidArgumentError(f"axis {axis} is empty, so it can be padded only with a constant")
             before, after = (_margin(x, axis, side, pair[side], mode, own[side]) for side in (0, 1))
             x = op("concat", before, x, after, axis=axis)
-    return x.copy() if x is given else x
+    return boxed(x.copy()) if x is given else x
 
 
 def _margin(x: Arr, axis: int, side: int, width: int, mode: str, option: Any) -> Arr:

@@ -43,7 +43,7 @@ def polysub(a1: Any, a2: Any) -> Arr:
 
 def polymul(a1: Any, a2: Any) -> Arr:
     trimmed = [trim_zeros(atleast_1d(x), "f") for x in as_arrays(a1, a2)]
-    return convolve(*[x if x.size else zeros(1, x.dtype, like=x) for x in trimmed])
+    return convolve(*[x if x.size != 0 else zeros(1, x.dtype, like=x) for x in trimmed])
 
 
 def polydiv(u: Any, v: Any) -> tuple[Arr, ...]:
@@ -75,9 +75,9 @@ def polyint(p: Any, m: int = 1, k: Any = None) -> Arr:
 
 def poly(seq_of_zeros: Any) -> Any:
     x = atleast_1d(seq_of_zeros)
-    found = linalg.eigvals(x) if x.ndim == 2 and x.size else x
+    found = linalg.eigvals(x) if x.ndim == 2 and x.size != 0 else x
     same_size(found.ndim, 1, f"expected a vector or a square matrix, not shape {x.shape}")
-    if not found.size:
+    if found.size == 0:
         return 1.0
     found = found.astype(found.dtype if found.dtype.char in "fdFD" else np.float64)
     result = ones(1, found.dtype, like=found)
@@ -90,7 +90,7 @@ def poly(seq_of_zeros: Any) -> Any:
 def roots(p: Any) -> Arr:
     p = atleast_1d(p)
     same_size(p.ndim, 1, f"expected a vector, not shape {p.shape}")
-    if not (p := trim_zeros(p, "f")).size:
+    if (p := trim_zeros(p, "f")).size == 0:
         return zeros(0, like=p)
     core = trim_zeros(p, "b").astype(inexact(p.dtype))
     found = zeros(0, like=p)

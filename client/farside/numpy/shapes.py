@@ -189,7 +189,7 @@ def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Arr:
 
 def may_share_memory(a: Any, b: Any, /, max_work: Any = 0) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a._root() is b._root() and bool(a.size and b.size)
+        return a._root() is b._root() and 0 not in (a.size, b.size)
     return not (isinstance(a, Tensor) or isinstance(b, Tensor)) and np.may_share_memory(a, b)
 
 

@@ -12,7 +12,7 @@ from farside.core.dtypes import COMPLEX, FLOATING
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy.borrowing import borrow
 from farside.numpy.conversion import Arr, as_array, as_arrays, axis_of, boxed, flat, flat_unless, op, ops, shaped_as, where
-from farside.numpy.creation import arange, ones, zeros_like
+from farside.numpy.creation import arange, ones, ones_like, zeros_like
 from farside.numpy.shapes import moveaxis
 from farside.ops.shapes import choice, integers
 
@@ -131,7 +131,7 @@ def _with_one_nan(found: dict[int, Arr]) -> dict[int, Arr]:
 def _unique_slices(ar: Arr, axis: int) -> dict[int, Arr]:
     slices = moveaxis(ar, axis, 0)
     rows = shaped_as(slices, (len(slices), int(np.prod(slices.shape[1:]))))
-    order = lexsort(rows.T[::-1]) if rows.size else arange(len(rows), like=ar)
+    order = lexsort(rows.T[::-1]) if rows.size != 0 else arange(len(rows), like=ar)
     rows = rows[order]
     first = op("concat", ones(min(1, len(rows)), bool, like=ar), (rows[1:] != rows[:-1]).any(1))
     index, inverse = order[first], zeros_like(order)
@@ -183,10 +183,9 @@ def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False, return_indices:
 
 
 def setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Arr:
-    if not (both := sort(_merged(ar1, ar2, assume_unique))).size:
-        return both
-    apart = op("concat", np.ones(1, bool), both[1:] != both[:-1], np.ones(1, bool))
-    return both[apart[1:] & apart[:-1]]
+    both = sort(_merged(ar1, ar2, assume_unique))
+    end, apart = ones_like(both[:1], bool), both[1:] != both[:-1]
+    return both[op("concat", end, apart) & op("concat", apart, end)]
 
 
 def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Arr:

@@ -22,6 +22,7 @@ from farside.numpy.conversion import (
     as_arrays,
     axes_of,
     axis_of,
+    beside,
     deliver,
     downloaded,
     first_tensor,
@@ -108,7 +109,10 @@ class ufunc:
             in_place = outs[0] is inputs[0] and isinstance(outs[0], Tensor) and not outs[0]._is_scalar
             if in_place and self.nin == 2 and self._how.inplace and where is True and casting == "same_kind":
                 return outs[0]._combine(self._how, inputs[1])
-            results = [wrap(self._direct(self._how, *inputs)._h, ndarray)]
+            if any(isinstance(x, Tensor) for x in inputs):
+                results = [wrap(self._direct(self._how, *inputs)._h, ndarray)]
+            else:
+                results = [op(self._how.name, *inputs, device=beside(first_tensor([*outs, where])))]
         else:
             results = self._how(*inputs, **core)
         found = [_masked(result, own, where, casting) for result, own in zip(results, outs, strict=True)]
@@ -226,7 +230,7 @@ def _masked(result: Arr, out: Any, mask: Any, casting: str) -> Arr:
     if mask is True:
         return result if out is None else deliver(result, out, casting, broadcast=True)
     mask = as_array(mask, None, result).astype(bool, casting="safe", copy=False)
-    if out is None or out is ...:
+    if not hasattr(out, "dtype"):
         return deliver(where(mask, result, zeros_like(result)), out)
     return deliver(
         where(mask, result.astype(as_dtype(out.dtype), casting=casting, copy=False), out), out, broadcast=True

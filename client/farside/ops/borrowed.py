@@ -101,8 +101,9 @@ def _kernel(name: str, *arrays: Array, args: Any, **attrs: Any) -> list[Array]:
     return found
 
 
-def _workspace(copies: int, *specs: TensorSpec, **attrs: Any) -> int:
-    return copies * sum(elements(spec) * max(8, spec.dtype.itemsize) for spec in specs)
+def _workspace(copies: int, *specs: TensorSpec, results: Any, **attrs: Any) -> int:
+    widest = max(8, *[spec.dtype.itemsize for spec in specs], *[dtype.itemsize for _, dtype in results])
+    return copies * widest * sum(map(elements, specs))
 
 
 def _in_blocks(function: Kernel) -> Callable[[Array], Array]:

@@ -33,6 +33,7 @@ _BY_INPUT: dict[str, _Formula] = {
     "log2": lambda g, x: g / (x * math.log(2)),
     "numpy.deg2rad": lambda g, x: g * (math.pi / 180),
     "numpy.fabs": lambda g, x: g * xp.sign(x),
+    "numpy.frexp_fraction": lambda g, x: call("numpy.ldexp", g, -call("numpy.frexp_exponent", x)),
     "numpy.modf_fraction": lambda g, x: g,
     "numpy.rad2deg": lambda g, x: g * (180 / math.pi),
     "sin": lambda g, x: g * xp.cos(x),
