@@ -21,12 +21,14 @@ SLACK = 290_000
 # Of a matrix x, and a matrix i of integers below its sizes.
 CALLS = """
     np.hypot.reduce(x); np.subtract.reduce(x, 1, where=x > 0, initial=1); np.fmod.reduce(x[None], 0, 'f8')
-    np.maximum.accumulate(x, 1); np.hypot.accumulate(i, 0); np.add.reduceat(x, i[0]); np.add.reduceat(i, i[0], 1, complex)
+    np.maximum.accumulate(x, 1); np.hypot.accumulate(i, 0); np.add.reduceat(x, i[0])
+    np.add.reduceat(i, i[0], 1, complex)
     np.maximum.at(x, (i, i), x); np.negative.at(x, 0); np.partition(x, 5, 0); np.argpartition(x, (5, 9), 0)
     np.argpartition(x, 5, None); np.insert(x, i[0], 1, 0); np.insert(x, i.ravel(), 1); np.insert(x, 1, x[0], 0)
     np.interp(x, x[0], x[1]); np.interp(x, x[0], x[1] * 1j, period=2); np.interp(x[0], x.ravel(), x.ravel(), period=2)
     np.packbits(i, 0); np.packbits(i > 9, 1); np.unpackbits(i.astype('u1').T, 0); np.polydiv(x[0], x[1, 5:])
-    np.ravel_multi_index((i, i), (600, 600)); np.unravel_index(i, (9, 9, 9)); np.unwrap(x); np.unwrap(i, period=4, axis=0)
+    np.ravel_multi_index((i, i), (600, 600)); np.unravel_index(i, (9, 9, 9)); np.unwrap(x)
+    np.unwrap(i, period=4, axis=0)
     np.i0(x); np.frexp(x); np.modf(x); np.ldexp(x, i); np.float_power(x, i); np.gcd(i, i); np.round(x * 1j, 1)
     op('numpy.windows', x, axis=0, width=3); op('numpy.view', x, dtype='u1')
     op('numpy.write', x, x.T, steps=(('permute_dims', (('axes', (1, 0)),), 0), ('add', (), 1)))
@@ -50,7 +52,10 @@ def issued(dtype, side, monkeypatch):
     return found
 
 
-@pytest.mark.parametrize(("dtype", "layout"), [("f4", 1), *[pytest.param(*own, marks=pytest.mark.thorough) for own in [("f8", 0), ("f8", 2), ("f2", 3)]]])
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [("f4", 1), *[pytest.param(*own, marks=pytest.mark.thorough) for own in [("f8", 0), ("f8", 2), ("f2", 3)]]],
+)
 def test_a_kernel_allocates_no_more_than_is_reserved(dtype, layout, monkeypatch):
     monkeypatch.setattr(blocks, "ELEMENTS", 4096)
     calls, over = issued(dtype, 400, monkeypatch), []
@@ -65,7 +70,9 @@ def test_a_kernel_allocates_no_more_than_is_reserved(dtype, layout, monkeypatch)
         peak = tracemalloc.get_traced_memory()[1] - counted_afterwards * sum(x.nbytes for x in leaves(results))
         tracemalloc.stop()
         if peak > reserved + SLACK:
-            over.append(f"{name}({[(x.dtype.name, x.shape) for x in inputs]}, {attrs.get('args')}): {peak} > {reserved}")
+            over.append(
+                f"{name}({[(x.dtype.name, x.shape) for x in inputs]}, {attrs.get('args')}): {peak} > {reserved}"
+            )
     assert not over, "\n".join(over)
 
 
@@ -79,7 +86,7 @@ def test_windows_are_not_copied_to_multiply_them():
 
 
 def test_a_result_beyond_the_limit_is_refused(fleet):
-    with far.connect(fleet.worker("--memory-limit", "64MiB").address):
+    with far.connect(fleet.worker("--memory-limit", "64MiB").address), far.device(W0):
         x = fnp.ones((1000, 100))
         for call in [
             "np.add.reduceat(x, np.zeros(10**6, int))",

@@ -68,7 +68,7 @@ def test_with_a_size_that_a_trace_does_not_know_a_function_is_right_or_refuses()
         except (far.errors.FarsideError, TypeError):
             far.clear_error()
 
-    skipped = rf"{UNTRACEABLE}|np\.(shape|size|put|place|copyto|fill_diag|linalg.eig)|\b[EZK]"
+    skipped = rf"{UNTRACEABLE}|np\.(shape|size|put|place|copyto|fill_diag|linalg.eig|may_share)|\b[EZK]"
     names = [name for name in CASES if not isinstance(getattr(np, name, None), np.ufunc) and name[0] != "."]
     for_each([case for name in names for case in list(valid([name], skipped))[:5:4]], check)
 
@@ -90,7 +90,10 @@ def check_gradient(call, expected=None):
         pairs = zip(tape.gradient(target, sources), directions.values(), strict=True)
         found = sum((gradient.numpy() * own).sum() for gradient, own in pairs if gradient is not None)
         above, below = (
-            total(np, {name: ARRAYS[name] + h * directions[name] if name in directions else ARRAYS[name] for name in given})
+            total(
+                np,
+                {name: ARRAYS[name] + h * directions[name] if name in directions else ARRAYS[name] for name in given},
+            )
             for h in (1e-6, -1e-6)
         )
         assert found == pytest.approx((above - below) / 2e-6, rel=1e-4, abs=1e-6)
@@ -99,7 +102,11 @@ def check_gradient(call, expected=None):
 @pytest.mark.parametrize("step", STEPS)
 def test_their_gradients(step):
     # Without narrow dtypes, which a difference cannot resolve, and without results that are NaN or infinite.
-    cases = valid(sorted({*COMPOSED} - {"allclose", "isin"}), r"\b[OWFH]\w?\b|'f4'|int\b|\* 0|\* 1e-16|'[if][12]'|ddof=[34]|=np.nan|std.*where", step)
+    cases = valid(
+        sorted({*COMPOSED} - {"allclose", "isin"}),
+        r"\b[OWFH]\w?\b|'f4'|int\b|\* 0|\* 1e-16|'[if][12]'|ddof=[34]|=np.nan|std.*(where|[ZK]|\(\))",
+        step,
+    )
     finite = [(call,) for call, results in cases if all(np.isfinite(x).all() for x in results) or "np.nan" in call]
     for_each(finite, check_gradient)
 
@@ -117,7 +124,9 @@ def test_bfloat16_goes_wherever_float16_does(step):
         )
         for found, right in zip(brain, half, strict=True):
             if isinstance(right, far.Tensor):
-                assert found.dtype in (right.dtype, *[fnp.bfloat16, np.float32] * (right.dtype == np.float16)), found.dtype
+                assert found.dtype in (right.dtype, *[fnp.bfloat16, np.float32] * (right.dtype == np.float16)), (
+                    found.dtype
+                )
                 np.testing.assert_allclose(found.astype(complex), right.astype(complex), 0.1, 0.1)
 
     def takes_float16(call):

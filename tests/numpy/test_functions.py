@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import pickle
 import re
 
 import numpy as np
@@ -93,7 +94,7 @@ def test_numpys_ufuncs_keep_plain_tensors_on_the_device(no_downloads):
 
 @pytest.mark.parametrize("put", [plain_tensor, lambda name, value: value], ids=["tensors", "NumPy's arrays"])
 def test_other_arrays_as_arguments(put):
-    assert_none(failures(without(r"[A-Z\])]\.\w|out=OI\[", sample(5, 1, FUNCTIONS)), put))
+    assert_none(failures(without(r"[A-Z\])]\.\w|out=OI\[", sample(9, 1, FUNCTIONS)), put))
 
 
 def test_lists_as_arguments():
@@ -103,7 +104,10 @@ def test_lists_as_arguments():
 
     simple = [call for call in sample(3) if re.fullmatch(r"np\.[\w.]+\([-\w, =']*\)", call)]
     # NumPy converts the elements of a list without checking their kind, and has some ways of its own with lists.
-    calls = without(r"\b[EKZ]|where=I|initial=|reduceat|(take|repeat)\(|trim_zeros", filter(numpy_takes, simple))
+    calls = without(
+        r"\b[EKZ]|where=I|initial=|reduceat|(take|repeat)\(|trim_zeros|split|diff\(.*, 0, 0",
+        filter(numpy_takes, simple),
+    )
     assert_none(failures(calls, lambda name, value: value, prepare=lambda value: value.tolist()))
 
 
@@ -114,8 +118,27 @@ def test_on_a_mesh_with_random_layouts(no_downloads, composed):
     with splitting_mesh(3) as mesh, far.device(mesh):
         if composed:
             mesh._gathered = lambda call: pytest.fail(f"{call.op.name} gathers")
-        calls = without(DOWNLOADING, sample(17, 0, [name for name in CASES if (name in COMPOSED) == composed]))
+        calls = without(DOWNLOADING, sample(23, 0, [name for name in CASES if (name in COMPOSED) == composed]))
         assert_none(failures(calls, lambda name, value: as_ndarray(laid_out_at_random(value, mesh, rng), value)))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i2"])
+def test_elements_on_and_beside_the_edges_fall_in_numpys_bins(dtype):
+    for count, limits in [(7, (-3, 4.1)), (100, (0, 10)), (333, (-0.7, 200))]:
+        edges = np.histogram_bin_edges(np.zeros(0, dtype), count, limits)
+        x = np.concatenate([edges, np.nextafter(edges, -np.inf), np.nextafter(edges, np.inf)]).astype(dtype)
+        for options in ({}, {"range": limits}):
+            counts, found = map(np.asarray, fnp.histogram(x, count, **options))
+            np.testing.assert_array_equal(found, np.histogram_bin_edges(x, count, **options))
+            np.testing.assert_array_equal(counts, np.histogram(x, found)[0])
+
+
+def test_the_classes():
+    assert fnp.ndarray((2, 3), int).tolist() == [[0] * 3] * 2
+    assert isinstance(fnp.zeros(1).flat, fnp.flatiter) and isinstance(fnp.add, fnp.ufunc)
+    for name in ("nin", "nout", "nargs", "identity", "signature", "types", "ntypes", "__name__"):
+        assert getattr(fnp.add, name) == getattr(np.add, name)
+    assert pickle.loads(pickle.dumps(fnp.add)) is fnp.add
 
 
 def test_files(context, tmp_path):

@@ -10,13 +10,16 @@ import re
 import numpy as np
 
 GROUPS = {"X": "{A|B|I|U|H|F|C|N|W|E|Z|K|V|T}", "Y": "{A|B|I|F|C|N|E}"}
-_UFUNCS = {f.__name__: f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature and f is not np.isnat}
+_UFUNCS = {
+    f.__name__: f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature and f is not np.isnat
+}
 UNARY, BINARY = (" ".join(name for name, f in _UFUNCS.items() if f.nin == count) for count in (1, 2))
 _METHODS = (
     "linear lower higher midpoint nearest inverted_cdf averaged_inverted_cdf closest_observation hazen weibull "
     "interpolated_inverted_cdf median_unbiased normal_unbiased"
 )
 METHOD = "'{" + _METHODS.replace(" ", "|") + "}'"
+PAIR = "{A, A2|C, C|B, B|I, F|E, E|A[:1], A|W, A}"
 
 _UFUNC_CASES = """
 UNARY
@@ -120,7 +123,8 @@ linalg.matrix_transpose diagonal linalg.diagonal trace linalg.trace diag diagfla
 size
     T, {1|-1|3}
 reshape
-    {A|A.T|A[:, ::2]}, {-1|(2, -1)|[3, -1, 1]|5}; {A|A.T}, (2, 6), '{F|A|K}'; {A|A.T}, 12, copy={True|False}; {Z|K}, {1|()}
+    {A|A.T|A[:, ::2]}, {-1|(2, -1)|[3, -1, 1]|5}; {A|A.T}, (2, 6), '{F|A|K}'; {A|A.T}, 12, copy={True|False}
+    {Z|K}, {1|()}
 ravel
     {T|T.T|T[:, ::-1]|T.swapaxes(0, 1)}, '{C|F|A|K}'
 transpose permute_dims
@@ -188,9 +192,11 @@ insert
     V4, {J4|B[0]}, 9
 pad
     {A|I|V|E}, {2|(1, 9)}, '{constant|edge|linear_ramp|maximum|mean|median|minimum|reflect|symmetric|wrap}'
-    {B|U|H|C|N|Z|A[:1]}, 2, '{constant|linear_ramp|mean|reflect}'; A, {0|((1, 0), (0, 2))|[[1], [2]]|-1|1.5|(1, 2, 3)|J4[:2]}
+    {B|U|H|C|N|Z|A[:1]}, 2, '{constant|linear_ramp|mean|reflect}'
+    A, {0|((1, 0), (0, 2))|[[1], [2]]|-1|1.5|(1, 2, 3)|J4[:2]}
     {A|I}, 1, constant_values={2.5|(1, 2)|((1, 2), (3, 4))|K}; {A|I}, 3, 'linear_ramp', end_values={5|(1, -2)}
-    {A|I}, 2, '{mean|maximum}', stat_length={2|(1, 9)|0}; {A|I|V|A[:1]}, {2|(9, 14)}, '{reflect|symmetric}', reflect_type='odd'
+    {A|I}, 2, '{mean|maximum}', stat_length={2|(1, 9)|0}
+    {A|I|V|A[:1]}, {2|(9, 14)}, '{reflect|symmetric}', reflect_type='odd'
     A, 1, 'other'; A, 1, 'edge', constant_values=1; $(A, 1, 'empty')[1:-1, 1:-1]; A, dict([(-1, (1, 2))])
 """
 
@@ -218,9 +224,11 @@ compress
 extract
     {B|I|B[0]}, {A|V}
 select
-    [B, A > 0], {[A, I]|[1, 2]|[F, 2.5]|[U, U]|[V4, [1, 2, 3, 4]]|[A]}; [B], [I], {2.5|A}; [I], [A]; [], []; [K > 0], [1]
+    [B, A > 0], {[A, I]|[1, 2]|[F, 2.5]|[U, U]|[V4, [1, 2, 3, 4]]|[A]}; [B], [I], {2.5|A}; [I], [A]; [], []
+    [K > 0], [1]
 choose
-    I % 2, {[A, I]|[1, 2]|T|[F, 0.5]}; I, [A, V4, 0], mode='{raise|wrap|clip}'; B, [A, I], O; J[0] * 0, [1, 2]; A, [1, 2]
+    I % 2, {[A, I]|[1, 2]|T|[F, 0.5]}; I, [A, V4, 0], mode='{raise|wrap|clip}'; B, [A, I], O; J[0] * 0, [1, 2]
+    A, [1, 2]
 piecewise
     Z, [B[0, 0]], [1, 2]; A, {[A < 0, A > 1]|[A < 0]}, [lambda x: -x, 2]; V, V < 0, [1, 2]; A, [B], [1, 2, 3]
     A, [B], [lambda x, k: x * k], 3; K, [K > 0], [1, 2]
@@ -299,10 +307,12 @@ eye tri
 identity
     {3|0}; 2, int
 arange
-    {5|0|-1|2.5|J[1]|True|numpy.float32(3)|numpy.uint8(3)}; 1, {5|2.5}; 5, 0, {-2|-0.5|0}; 0, 1, 0.1; 3, dtype={'f4'|'u1'|complex}
+    {5|0|-1|2.5|J[1]|True|numpy.float32(3)|numpy.uint8(3)}; 1, {5|2.5}; 5, 0, {-2|-0.5|0}; 0, 1, 0.1
+    3, dtype={'f4'|'u1'|complex}
     stop=3; 1, stop=4, step=2; 0, 5, 2, float; 0.5, 4, dtype=int; $()
 linspace logspace geomspace
-    {1|K * K|P[0]|[1, 2]|1j|P.astype('f4')|numpy.float32(2)|J[1] + 1}, 3, {4|1|0}; 1, 3; 1, 3, {-1|2.5}; {1|P[0]}, 3, 4, False
+    {1|K * K|P[0]|[1, 2]|1j|P.astype('f4')|numpy.float32(2)|J[1] + 1}, 3, {4|1|0}; 1, 3; 1, 3, {-1|2.5}
+    {1|P[0]}, 3, 4, False
     {1|P[0]}, 3.3, 4, dtype={int|'f4'}; P, 2, 3, axis={1|-1}; -1, -8, 4; 0, 1, 3
 linspace
     {1|V3}, 3, {4|1}, {True|False}, True; V3, V3, 3; -3, 3, 5, dtype=int
@@ -369,9 +379,11 @@ nan_to_num
     {W|W.astype('f4')|W + 1j|I|Z}, {True|False}, 1, 2, -3; W, nan=V4
 clip
     X, 0, 1; {A|I|U}, {None, 1|0, None|None, None|-0.5, 0.5|V4, 2|2, 1|-300, 300|np.nan, 1}; A, 0, 1, {O|A|OI}; A, 0
-    A, {min=0|max=I|0, 1, min=0}; A; 2, V4, 3; I, 0, 1, dtype='f4'; A, 0, 1, out=O, where=B; I, 0.5, 2, OI, casting='unsafe'
+    A, {min=0|max=I|0, 1, min=0}; A; 2, V4, 3; I, 0, 1, dtype='f4'; A, 0, 1, out=O, where=B
+    I, 0.5, 2, OI, casting='unsafe'
 isclose allclose
-    {A, A + 1e-9|A, A2|I, I|B, B|U, U[0]|W, W|C, C|E, E|F, 0.5|1, I|K, K|1, 1.0|A, V3|W, np.inf|H, H}; W, W, equal_nan=True
+    {A, A + 1e-9|A, A2|I, I|B, B|U, U[0]|W, W|C, C|E, E|F, 0.5|1, I|K, K|1, 1.0|A, V3|W, np.inf|H, H}
+    W, W, equal_nan=True
     A, A2, {0.5|0, 1|P, P}; W, np.nan, equal_nan=True
 array_equal array_equiv
     {A, A|A, A2|A, V3|I, I * 1.0|W, W|E, E|A * 0, 0|V4 * 0, A * 0|J4, J4.tolist()|A, None|A, 'a'}
@@ -392,7 +404,8 @@ gradient
 trapezoid
     X; {A|I|F}, {V4|A2|[1, 2, 4, 8]|V3}; A, dx=0.5, axis=0; A, V3, axis=0
 convolve correlate
-    {V, V3|V3, V|V, V4|V4, V|J, J4|C[0], C[1, :2]|C[1, :2], C[0]|B[0], B[1]|U[0], U[1]|F[0], 2|W[0], V3}, '{full|same|valid}'
+    {V, V3|V3, V|V, V4|V4, V|J, J4|C[0], C[1, :2]|C[1, :2], C[0]}, '{full|same|valid}'
+    {B[0], B[1]|U[0], U[1]|F[0], 2|W[0], V3}, '{full|same|valid}'
     V, [1, 2]; V, E1; A, V; V, V, 'other'; H[0], H[1]
 interp
     {A|I|W|K|E|0.5|C}, np.sort(V), {V|J|V * 1j}; A, [0, 1], [2, 3], {-1, 9|K|period=1.5|period=0}; A, V, V3; A, [], []
@@ -415,8 +428,9 @@ cross linalg.cross
 cross
     A, A.T, 0, 1, {0|-1}; {V[:2]|A[:2].T}, {V3|V3[:2]}
 einsum
-    '{ij|ji|ij->|ij->j|...j->...|i...|ij->ji|ii|ijk|ij->k|ij->ii|i1}', {A|B|U|E}; '{ii|ii->i}', {Q|Q > 0}; '', Z; '->', K
-    '{ij,kj|ij,ij|ij,ij->ij|ij,ij->i|ij,kl|ij,kj->jik|...j,...j|ij,ij->j|ij,jk|Ba,Ca}', {A, A2|C, C|B, B|I, F|E, E|A[:1], A|W, A}
+    '{ij|ji|ij->|ij->j|...j->...|i...|ij->ji|ii|ijk|ij->k|ij->ii|i1}', {A|B|U|E}; '{ii|ii->i}', {Q|Q > 0}; '', Z
+    '->', K
+    '{ij,kj|ij,ij|ij,ij->ij|ij,ij->i|ij,kl|ij,kj->jik|...j,...j|ij,ij->j|ij,jk|Ba,Ca}', PAIR
     '{bij,bkj->bik|bij,bij->b|...ij,...kj|bij,cij->cb|bij,bkl->bijkl}', T, T; '...j,j', T, V4; ',ij', {2|K}, A
     'ij,jk,kl,l', A, Q, S, V4, optimize={False|True|'optimal'}; 'iij->j', T[:, :2]; 'i,i,i', V, V, J; 'i,i', V
     A, [0, 1], Q, [1, 2]; T, [..., 0], [0, ...]; 'ij,jk', A, Q, out={O|OI}; 'ij,j', I, J4, dtype={float|'i1'}
@@ -442,7 +456,8 @@ linalg.det linalg.slogdet linalg.inv linalg.cholesky linalg.eigvalsh linalg.svdv
 linalg.matrix_rank linalg.matrix_norm linalg.vector_norm linalg.norm
     {S|Q|S.astype('f4')|S.astype(int)|S + 0j|S.astype('f2')|SS|A|V|S[:0, :0]|SS[:0]|S * 0|S > 2}
 linalg.norm linalg.vector_norm
-    {Z|W|C|U|T}; {V|J|C[0]|E1|W[0]}, ord={1|2|0|-1|3|0.5|np.inf|-np.inf|'fro'}; T, axis={1|(0, 2)|(0, 1, 2)|3}, keepdims=True
+    {Z|W|C|U|T}; {V|J|C[0]|E1|W[0]}, ord={1|2|0|-1|3|0.5|np.inf|-np.inf|'fro'}
+    T, axis={1|(0, 2)|(0, 1, 2)|3}, keepdims=True
 linalg.norm linalg.matrix_norm
     {A|C|I|F|T}, ord={1|2|-1|-2|np.inf|-np.inf|'fro'|'nuc'|3}; A, keepdims=True
 linalg.norm
@@ -467,7 +482,8 @@ linalg.cond
 linalg.solve
     {Q|SS|S.astype('f4')|A|S * 0}, {V4|A.T|J4|C.T|V3}
 linalg.lstsq
-    {A.T|I.T|F.T|C.T|Q|A.T * 0|A.T[:, [0, 0]]}, {V4|F[0]|Q}; A, V3; A.T, V4, {0.5|-1}; A, V4; V, V; E, E1; E.T, V3; A.T, Q[:, :0]
+    {A.T|I.T|F.T|C.T|Q|A.T * 0|A.T[:, [0, 0]]}, {V4|F[0]|Q}; A, V3; A.T, V4, {0.5|-1}; A, V4; V, V; E, E1; E.T, V3
+    A.T, Q[:, :0]
 linalg.matrix_power
     {Q|SS|I[:, :3]|A|B[:, :3]}, {0|1|3|-2|1.5}
 linalg.multi_dot
@@ -496,14 +512,15 @@ _METHOD_CASES = """
 .flags
     [{A|A.T|A[:, ::2]|V|np.broadcast_to(V, (2, 7))}$[key] for key in ('C', 'F', 'W', 'C_CONTIGUOUS', 'FNC', 'FORC')]
 .flat
-    {A|A.T}$[{3|-1|2:9:2|[1, 2]|J4|...|99|B.ravel()}]; list(I.T$); len(A$); {A|A.T}$.__setitem__({3|slice(1, 9)|J4}, {1|[1, 2]})
+    {A|A.T}$[{3|-1|2:9:2|[1, 2]|J4|...|99|B.ravel()}]; list(I.T$); len(A$)
+    {A|A.T}$.__setitem__({3|slice(1, 9)|J4}, {1|[1, 2]})
     setattr(A, '$'[1:], V3); (A$ == 0); next(A$)
 .shape .real .imag
     setattr({A|C}, '$'[1:], {(4, 3)|2})
 .all .any .argmax .argmin .cumprod .cumsum .max .mean .min .prod .std .sum .var .argsort .squeeze
     {A|Z|K|E}$(); T$({1|axis=-1})
-.conj .conjugate .copy .diagonal .flatten .ravel .nonzero .round .trace .transpose .tolist .tobytes .byteswap .item .view
-.sort .clip
+.conj .conjugate .copy .diagonal .flatten .ravel .nonzero .round .trace .transpose .tolist .tobytes .byteswap
+.item .view .sort .clip
     {A|C|U|B|Z|K|E|T.T}$()
 .copy .flatten .ravel .tobytes
     {A|A.T}$('{C|F|A|K}')
@@ -558,7 +575,8 @@ _METHOD_CASES = """
 DIFFERENCES = {
     "it does what NumPy refuses": r"""
         ,\ 2,\ casting='equiv' | arg(max|min)\(A,\ 0,\ O4 | (std|nanmean|nanvar)\(A,\ 0,\ out=OI | average\(E,\ axis
-        | nanquantile.*weights=(J4|0) | bincount\(E1 | gradient\(B | correlate\(F\[0\],\ 2 | B.clip | setitem__\(3,\ \[""",
+        | nanquantile.*weights=(J4|0) | bincount\(E1 | gradient\(B | correlate\(F\[0\],\ 2 | B.clip
+        | setitem__\(3,\ \[""",
     "it refuses with another class of error": r"""
         accumulate\(Z | at\(V,\ \[9 | aweights=V3 | J,\ C\[0\]\) | tri[lu]\([ZK] | delete\(A,\ B\[0,\ :2 | K.mT
         | arange\(5,\ 0,\ 0 | rfft.*axes=\(\)""",
@@ -566,7 +584,8 @@ DIFFERENCES = {
     "it gives another dtype": r"concatenate\(\([UF],\ 1 | (irfft|hfft)\(H",
     "it keeps the axis of q for an empty result": r"nanpercentile\(E,\ [J\[]",
     "it gives a copy": r"matrix_power.*,\ 1\)$",
-    "it gives a scalar for an array with no dimensions": r"quantile\(A,\ 0.5,\ method='inverted_cdf',\ weights=P | polyval\(E1",
+    "it gives a scalar for an array with no dimensions": r"""
+        quantile\(A,\ 0.5,\ method='inverted_cdf',\ weights=P | polyval\(E1""",
 }
 _DIFFERENT = re.compile("|".join(DIFFERENCES.values()), re.VERBOSE)
 
@@ -574,11 +593,13 @@ _DIFFERENT = re.compile("|".join(DIFFERENCES.values()), re.VERBOSE)
 def _expanded(text):
     if not (found := re.search(r"\{([^{}]*)\}", text)):
         return [text]
-    return [call for own in found[1].split("|") for call in _expanded(text[: found.start()] + own + text[found.end() :])]
+    return [
+        call for own in found[1].split("|") for call in _expanded(text[: found.start()] + own + text[found.end() :])
+    ]
 
 
 def _parsed(table):
-    table = table.replace("UNARY", UNARY).replace("BINARY", BINARY).replace("METHOD", METHOD)
+    table = table.replace("UNARY", UNARY).replace("BINARY", BINARY).replace("METHOD", METHOD).replace("PAIR", PAIR)
     table = re.sub(r"\b[XY]\b", lambda found: GROUPS[found[0]], table.replace("{Y|", GROUPS["Y"][:-1] + "|"))
     cases = {}
     for names, calls in re.findall(r"((?:^\S.*\n)+)((?:^ .*\n)+)", table, re.MULTILINE):

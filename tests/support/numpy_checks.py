@@ -20,16 +20,14 @@ def _arrays():
     N[0, 1] = N[:, 2] = W[0, 1] = np.nan
     W[1, 0], W[2, 3], W[1, 2] = np.inf, -np.inf, 0
     integers = np.array([[3, -2, 0, 7], [1, 1, -5, 4], [2, 6, 3, -1]])
-    return {
-        **{"A": A, "A2": A2, "T": T, "P": abs(A2) + 0.5, "N": N, "W": W},  # P is positive, N has NaNs, W infinities too
-        **{"B": A2 > -0.6, "I": integers, "U": (integers * 9).astype("u1"), "H": A.astype("f2"), "F": A2.astype("f4")},
-        **{"C": A + 1j * A2, "E": np.zeros((0, 3)), "E1": np.zeros(0), "Z": np.array(1.5), "K": np.float64(0.75)},
-        **{"V": V, "V3": rng.normal(size=3), "V4": rng.normal(size=4)},
-        **{"J": np.array([4, 1, 0, 4, 2, 9, 1]), "J4": np.array([2, 0, 3, 1])},
-        **{"Q": Q, "S": S, "SS": np.stack([S, S @ S])},  # square, and from S on positive definite
-        **{"O": np.full((3, 4), 7.0), "OI": np.full((3, 4), 7), "OF": np.full((3, 4), 7, "f4")},  # for out=
-        **{"O3": np.full(3, 7.0), "O4": np.full(4, 7.0), "O0": np.array(7.0)},
-    }
+    # P is positive, N has NaNs, and W infinities too. Q is square, and S positive definite. The Os are for out=.
+    arrays = {"A": A, "A2": A2, "T": T, "P": abs(A2) + 0.5, "N": N, "W": W, "Q": Q, "S": S, "SS": np.stack([S, S @ S])}
+    arrays |= {"B": A2 > -0.6, "I": integers, "U": (integers * 9).astype("u1"), "H": A.astype("f2")}
+    arrays |= {"F": A2.astype("f4"), "C": A + 1j * A2, "E": np.zeros((0, 3)), "E1": np.zeros(0)}
+    arrays |= {"Z": np.array(1.5), "K": np.float64(0.75), "V": V, "V3": rng.normal(size=3), "V4": rng.normal(size=4)}
+    arrays |= {"J": np.array([4, 1, 0, 4, 2, 9, 1]), "J4": np.array([2, 0, 3, 1])}
+    arrays |= {"O": np.full((3, 4), 7.0), "OI": np.full((3, 4), 7), "OF": np.full((3, 4), 7, "f4")}
+    return arrays | {"O3": np.full(3, 7.0), "O4": np.full(4, 7.0), "O0": np.array(7.0)}
 
 
 ARRAYS = _arrays()

@@ -12,7 +12,20 @@ from farside.array_api import utility
 from farside.core.dtypes import COMPLEX, result_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy.borrowing import borrow
-from farside.numpy.conversion import NUMBERS, Arr, along, as_array, as_arrays, axes_of, axis_of, flat, inexact, op, part, where
+from farside.numpy.conversion import (
+    NUMBERS,
+    Arr,
+    along,
+    as_array,
+    as_arrays,
+    axes_of,
+    axis_of,
+    flat,
+    inexact,
+    op,
+    part,
+    where,
+)
 from farside.numpy.padding import pad
 from farside.numpy.shapes import atleast_1d
 from farside.ops.shapes import choice
@@ -103,7 +116,8 @@ def _slide(signal: Arr, kernel: Arr, mode: Any) -> Arr:
     width = len(kernel)
     if mode != "valid":
         signal = pad(signal, width - 1 if mode == "full" else (width // 2, width - 1 - width // 2))
-    return op("vecdot", kernel.conj(), op("numpy.windows", signal, axis=0, width=width))
+    weights = op("concat", kernel.conj())  # a contiguous copy, which BLAS can read
+    return op("vecdot", weights, op("numpy.windows", signal, axis=0, width=width))
 
 
 def convolve(a: Any, v: Any, mode: Any = "full") -> Arr:

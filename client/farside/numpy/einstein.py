@@ -128,7 +128,9 @@ def einsum(*operands: Any, out: Any = None, optimize: Any = False, **kwargs: Any
         terms.append(result)
     array, own = _simplified(terms[0], output)
     order = [own.index(label) for label in output]
-    return deliver(array.transpose(order) if len(arrays) == 1 and order else op("permute_dims", array, axes=order), out, casting)
+    return deliver(
+        array.transpose(order) if len(arrays) == 1 and order else op("permute_dims", array, axes=order), out, casting
+    )
 
 
 def einsum_path(*operands: Any, optimize: Any = "greedy", einsum_call: bool = False) -> Any:

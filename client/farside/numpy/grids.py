@@ -40,7 +40,8 @@ class _Joiner:
             settings[: len(given)], items = given, items[1:]
         (axis, rank, place), like = settings[:3], first_tensor(items)
         arrays = [
-            spaced(x, like) if isinstance(x, slice) else x if type(x) in NUMBERS else as_array(x, None, like) for x in items
+            spaced(x, like) if isinstance(x, slice) else x if type(x) in NUMBERS else as_array(x, None, like)
+            for x in items
         ]
         dtype = result_dtype(*[getattr(x, "dtype", x) for x in arrays])
         pieces = []

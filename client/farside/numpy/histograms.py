@@ -102,15 +102,20 @@ def _bin_count(a: Arr, rule: str, limits: Any) -> int:
     a = a if limits is None else a[(a >= low) & (a <= high)]
     if not len(a) or a.min() == a.max() or not (width := _bin_width(a, rule, limits)):
         return 1
-    return math.ceil((high - low) / (max(width, 1) if a.dtype in EXACT else width))
+    return math.ceil(float(high - low) / (max(width, 1) if a.dtype in EXACT else width))
+
+
+def _turns(given: Any, edges: Arr) -> tuple[Arr, Arr]:
+    """Whether the edges ever fall, and ever rise. If the client has them it need not wait to find out."""
+    edges = edges if first_tensor([given]) is not None else np.asarray(given)
+    return (edges[:-1] > edges[1:]).any(), (edges[:-1] < edges[1:]).any()
 
 
 def _edges(a: Arr, bins: Any, limits: Any, dtype: Any = None) -> Arr:
     if not _is_count(bins):
         edges = as_array(bins, None, a)
         same_size(edges.ndim, 1, f"bins must be a number or a vector, not of shape {edges.shape}")
-        given = edges if isinstance(bins, Tensor) or first_tensor([bins]) is not None else np.asarray(bins)
-        refuse_if(given[:-1] > given[1:], "bins must increase monotonically")
+        refuse_if(_turns(bins, edges)[0], "bins must increase monotonically")
         return edges
     if (count := _bin_count(a, bins, limits) if isinstance(bins, str) else operator.index(bins)) < 1:
         raise InvalidArgumentError(f"there must be at least one bin, not {count}")
@@ -198,11 +203,11 @@ def histogram2d(
 
 
 def digitize(x: Any, bins: Any, right: bool = False) -> Arr:
-    x, bins = as_arrays(x, bins)
+    given, (x, bins) = bins, as_arrays(x, bins)
     if x.dtype in COMPLEX:
         raise DTypeError("complex numbers cannot be put in bins")
     same_size(bins.ndim, 1, f"bins must be a vector, not of shape {bins.shape}")
-    falls, rises = (bins[:-1] > bins[1:]).any(), (bins[:-1] < bins[1:]).any()
+    falls, rises = _turns(given, bins)
     refuse_if(falls & rises, "bins must be monotonically increasing or decreasing")
     found = op("searchsorted", where(falls, bins[::-1], bins), x, side="left" if right else "right")
     return where(falls, len(bins) - found, found)

@@ -11,7 +11,19 @@ import numpy as np
 
 from farside.array_api.tensor import Tensor, plain
 from farside.core.errors import AxisError, InvalidArgumentError
-from farside.numpy.conversion import Arr, as_array, as_arrays, axes_of, axis_of, beside, boxed, flat, op, operand, shaped_as
+from farside.numpy.conversion import (
+    Arr,
+    as_array,
+    as_arrays,
+    axes_of,
+    axis_of,
+    beside,
+    boxed,
+    flat,
+    op,
+    operand,
+    shaped_as,
+)
 from farside.ops.shapes import broadcast, integers, same_size
 
 

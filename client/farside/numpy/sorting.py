@@ -11,7 +11,19 @@ from farside.array_api.tensor import plain
 from farside.core.dtypes import COMPLEX, FLOATING
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy.borrowing import borrow
-from farside.numpy.conversion import Arr, as_array, as_arrays, axis_of, boxed, flat, flat_unless, op, ops, shaped_as, where
+from farside.numpy.conversion import (
+    Arr,
+    as_array,
+    as_arrays,
+    axis_of,
+    boxed,
+    flat,
+    flat_unless,
+    op,
+    ops,
+    shaped_as,
+    where,
+)
 from farside.numpy.creation import arange, ones, ones_like, zeros_like
 from farside.numpy.shapes import moveaxis
 from farside.ops.shapes import choice, integers

@@ -56,7 +56,7 @@ class ufunc:
 
     def __init__(self, real: np.ufunc, how: Op | Callable[..., Any]) -> None:
         self._real, self._how = real, how
-        self.__name__, self.__doc__ = real.__name__, real.__doc__
+        self.__name__, self.__doc__, self.__module__ = real.__name__, real.__doc__, "farside.numpy"
         self.nin, self.nout, self.nargs = real.nin, real.nout, real.nargs
         self.identity, self.signature, self.types, self.ntypes = real.identity, real.signature, real.types, real.ntypes
         self.resolve_dtypes = real.resolve_dtypes
@@ -175,7 +175,8 @@ class ufunc:
         start = [] if initial is None else [as_array(initial, self._loop(a, dtype, out), a)]
         try:  # for its checks
             stand_in = np.ones([2 if size is None else min(size, 2) for size in a.shape], a.dtype)
-            self._real.reduce(stand_in, axes, dtype, where=where is True or [True], **{"initial": 1} if start else {})
+            options: dict[str, Any] = {"initial": 1} if start else {}
+            self._real.reduce(stand_in, axes, dtype, where=where is True or stand_in.astype(bool), **options)
         except (TypeError, ValueError) as error:
             raise translate(error) from None
         shape = reduced(a.shape, axes, keepdims)
