@@ -64,7 +64,7 @@ def dispatching(kinds):
 
 def with_arrays(calls):
     """Those that are given an array as more than a size."""
-    return [call for call in without(rf"{DOWNLOADING}|(zeros|ones)\(J4|fftfreq", calls) if names_in(call)]
+    return [call for call in without(rf"{DOWNLOADING}|(zeros|ones)\(\[?J|fftfreq", calls) if names_in(call)]
 
 
 @pytest.mark.parametrize("step", [23, pytest.param(3, marks=pytest.mark.thorough)])
@@ -94,7 +94,9 @@ def test_numpys_ufuncs_keep_plain_tensors_on_the_device(no_downloads):
 
 @pytest.mark.parametrize("put", [plain_tensor, lambda name, value: value], ids=["tensors", "NumPy's arrays"])
 def test_other_arrays_as_arguments(put):
-    assert_none(failures(without(r"[A-Z\])]\.\w|out=OI\[", sample(9, 1, FUNCTIONS)), put))
+    # Without the calls that use an ndarray's methods, own its data, or give back an argument that they computed.
+    calls = without(r"[A-Z\])]\.\w|require.*'O'|out=OI\[|1j, False", sample(9, 1, FUNCTIONS))
+    assert_none(failures(calls, put))
 
 
 def test_lists_as_arguments():
