@@ -16,7 +16,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Annotated, Any, ClassVar, ParamSpec, TypedDict, get_args, get_type_hints
 
 PathOrName = str | os.PathLike[str]
@@ -76,6 +75,8 @@ class Size(Number):
     @staticmethod
     def _bytes_in(text: str) -> int:
         if match := _SIZE.fullmatch(text.strip().lower().replace("_", "")):
+            from decimal import Decimal
+
             number, prefix, binary = match.groups()
             size = int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
             if size > 0:
@@ -150,7 +151,7 @@ class LaunchOptions(TypedDict, total=False):
         int | None, Number(most=MAX_DEVICES, default=1, help="CPU devices to serve. By default the ServerDef's, or 1.")
     ]
     threads: Annotated[
-        int | None, Number(most_as_flag=1024, help="Threads in the BLAS pool, which the whole process shares.")
+        int | None, Number(most_as_flag=1024, help="Threads for large ops, and in the BLAS pool of the process.")
     ]
     memory_limit: Annotated[
         int | str | None,
