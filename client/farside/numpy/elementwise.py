@@ -17,6 +17,7 @@ from farside.numpy.conversion import (
     Arr,
     as_array,
     as_arrays,
+    boxed,
     deliver,
     first_tensor,
     flat_unless,
@@ -26,7 +27,7 @@ from farside.numpy.conversion import (
     operand,
     where,
 )
-from farside.numpy.creation import zeros_like
+from farside.numpy.creation import asarray, zeros_like
 from farside.numpy.ufuncs import BY_NAME
 from farside.ops.shapes import broadcast, choice, replaced
 
@@ -92,7 +93,7 @@ def angle(z: Any, deg: bool = False) -> Arr:
 
 
 def real_if_close(a: Any, tol: float = 100) -> Arr:
-    if (a := as_array(a)).dtype not in COMPLEX:
+    if (a := asarray(a)).dtype not in COMPLEX:
         return a
     return a.real if (abs(a.imag) < (tol * float_info(a.dtype).eps if tol > 1 else tol)).all() else a
 
@@ -128,7 +129,8 @@ def isneginf(x: Any, out: Any = None) -> Arr:
 
 
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Arr:
-    if (x := as_array(x)).dtype in COMPLEX:
+    given, x = x, as_array(x)
+    if x.dtype in COMPLEX:
         result = op("numpy.complex", *[nan_to_num(own, True, nan, posinf, neginf) for own in (x.real, x.imag)])
     elif x.dtype in FLOATING:
         most = float(float_info(x.dtype).max)
@@ -137,7 +139,10 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         result = where(op("isnan", x), operand(nan), result).astype(x.dtype, copy=False)
     else:
         result = x.copy()[()] if not x.ndim else x.copy()
-    return result if copy or x._is_scalar else deliver(result, x)
+    if copy or x._is_scalar:
+        return result
+    written = deliver(result, given if isinstance(given, Tensor | np.ndarray) else x)
+    return written if x.ndim else result
 
 
 def sinc(x: Any) -> Arr:
@@ -147,7 +152,7 @@ def sinc(x: Any) -> Arr:
 
 
 def i0(x: Any) -> Arr:
-    return op("numpy.i0", as_array(x))
+    return boxed(op("numpy.i0", as_array(x)))
 
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Arr:

@@ -11,8 +11,20 @@ from farside.array_api.tensor import plain
 from farside.core.dtypes import COMPLEX, FLOATING
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy.borrowing import borrow
-from farside.numpy.conversion import Arr, as_array, as_arrays, axis_of, flat, flat_unless, op, ops, shaped_as, where
-from farside.numpy.creation import arange, ones, zeros_like
+from farside.numpy.conversion import (
+    Arr,
+    as_array,
+    as_arrays,
+    axis_of,
+    boxed,
+    flat,
+    flat_unless,
+    op,
+    ops,
+    shaped_as,
+    where,
+)
+from farside.numpy.creation import arange, ones, ones_like, zeros_like
 from farside.numpy.shapes import moveaxis
 from farside.ops.shapes import choice, integers
 
@@ -108,7 +120,7 @@ def unique(
         found = dict(zip(places, ops(name, ar), strict=True))
         if equal_nan and ar.dtype in FLOATING:
             found = _with_one_nan(found)
-    results = tuple([found[place] for place, asked in enumerate(wanted) if asked])
+    results = tuple([boxed(found[place]) for place, asked in enumerate(wanted) if asked])
     return results if len(results) > 1 else results[0]
 
 
@@ -131,7 +143,7 @@ def _with_one_nan(found: dict[int, Arr]) -> dict[int, Arr]:
 def _unique_slices(ar: Arr, axis: int) -> dict[int, Arr]:
     slices = moveaxis(ar, axis, 0)
     rows = shaped_as(slices, (len(slices), int(np.prod(slices.shape[1:]))))
-    order = lexsort(rows.T[::-1]) if rows.size else arange(len(rows), like=ar)
+    order = lexsort(rows.T[::-1]) if rows.size != 0 else arange(len(rows), like=ar)
     rows = rows[order]
     first = op("concat", ones(min(1, len(rows)), bool, like=ar), (rows[1:] != rows[:-1]).any(1))
     index, inverse = order[first], zeros_like(order)
@@ -141,7 +153,7 @@ def _unique_slices(ar: Arr, axis: int) -> dict[int, Arr]:
 
 
 def unique_all(x: Any) -> sets.UniqueAllResult:
-    return sets.unique_all(as_array(x))
+    return sets.UniqueAllResult(*map(boxed, sets.unique_all(as_array(x))))
 
 
 def unique_counts(x: Any) -> sets.UniqueCountsResult:
@@ -149,7 +161,7 @@ def unique_counts(x: Any) -> sets.UniqueCountsResult:
 
 
 def unique_inverse(x: Any) -> sets.UniqueInverseResult:
-    return sets.unique_inverse(as_array(x))
+    return sets.UniqueInverseResult(*map(boxed, sets.unique_inverse(as_array(x))))
 
 
 def unique_values(x: Any) -> Arr:
@@ -160,7 +172,7 @@ def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, kind: Any = None
 ) -> Arr:
     choice(kind, "kind", None, "sort", "table")
-    return sets.isin(*as_arrays(element, test_elements), invert=bool(invert))
+    return boxed(sets.isin(*as_arrays(element, test_elements), invert=bool(invert)))
 
 
 def union1d(ar1: Any, ar2: Any) -> Arr:
@@ -183,10 +195,9 @@ def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False, return_indices:
 
 
 def setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Arr:
-    if not (both := sort(_merged(ar1, ar2, assume_unique))).size:
-        return both
-    apart = op("concat", np.ones(1, bool), both[1:] != both[:-1], np.ones(1, bool))
-    return both[apart[1:] & apart[:-1]]
+    both = sort(_merged(ar1, ar2, assume_unique))
+    end, apart = ones_like(both[:1], bool), both[1:] != both[:-1]
+    return both[op("concat", end, apart) & op("concat", apart, end)]
 
 
 def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Arr:

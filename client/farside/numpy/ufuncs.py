@@ -22,6 +22,7 @@ from farside.numpy.conversion import (
     as_arrays,
     axes_of,
     axis_of,
+    beside,
     deliver,
     downloaded,
     first_tensor,
@@ -29,7 +30,6 @@ from farside.numpy.conversion import (
     op,
     operand,
     ops,
-    permuted,
     shaped_as,
     where,
 )
@@ -56,7 +56,7 @@ class ufunc:
 
     def __init__(self, real: np.ufunc, how: Op | Callable[..., Any]) -> None:
         self._real, self._how = real, how
-        self.__name__, self.__doc__ = real.__name__, real.__doc__
+        self.__name__, self.__doc__, self.__module__ = real.__name__, real.__doc__, "farside.numpy"
         self.nin, self.nout, self.nargs = real.nin, real.nout, real.nargs
         self.identity, self.signature, self.types, self.ntypes = real.identity, real.signature, real.types, real.ntypes
         self.resolve_dtypes = real.resolve_dtypes
@@ -96,6 +96,8 @@ class ufunc:
         if core.keys() - ({"axis", "keepdims"} if self.__name__ == "vecdot" else set()):
             kind = UnimplementedError if self.signature and "axes" in core else DTypeError
             raise kind(f"{self.__name__} does not take {', '.join(core)} here")
+        if out is not None and out is not ... and (len(out) if isinstance(out, tuple) else 1) != self.nout:
+            raise DTypeError(f"out must be a tuple with an array or None for each of {self.nout} outputs")
         outs = list(args[self.nin :] or (out if isinstance(out, tuple) else (out,)))
         outs += [... if out is ... else None] * (self.nout - len(outs))
         inputs = [operand(x) for x in args[: self.nin]]
@@ -105,9 +107,12 @@ class ufunc:
             )
         if isinstance(self._how, Op):
             in_place = outs[0] is inputs[0] and isinstance(outs[0], Tensor) and not outs[0]._is_scalar
-            if in_place and self._how.inplace and where is True and casting == "same_kind":
+            if in_place and self.nin == 2 and self._how.inplace and where is True and casting == "same_kind":
                 return outs[0]._combine(self._how, inputs[1])
-            results = [wrap(self._direct(self._how, *inputs)._h, ndarray)]
+            if any(isinstance(x, Tensor) for x in inputs):
+                results = [wrap(self._direct(self._how, *inputs)._h, ndarray)]
+            else:
+                results = [op(self._how.name, *inputs, device=beside(first_tensor([*outs, where])))]
         else:
             results = self._how(*inputs, **core)
         found = [_masked(result, own, where, casting) for result, own in zip(results, outs, strict=True)]
@@ -118,6 +123,7 @@ class ufunc:
         like = first_tensor(inputs)
         inputs = [x if type(x) in (int, float, complex) else as_array(x, None, like) for x in inputs]
         kinds = tuple([getattr(x, "dtype", type(x)) for x in inputs]) + (None,) * self.nout
+        casting = "no" if casting == "equiv" else casting  # which crashes NumPy's `resolve_dtypes`, given a number
         try:
             loop = self._real.resolve_dtypes(kinds, signature=signature, casting=casting)
         except TypeError as error:
@@ -130,14 +136,20 @@ class ufunc:
                 f"{method} is only for ufuncs with two inputs and one output, not {self.__name__}"
             )
 
-    def _own_dtype(self, a: Arr, dtype: Any) -> Arr:
-        """`a` in the dtype in which NumPy would reduce it."""
-        if dtype is None:
-            try:
-                dtype = self._real.reduce(np.ones(1, a.dtype)).dtype
-            except TypeError as error:
-                raise translate(error) from None
-        return a.astype(dtype, copy=False)
+    def _loop(self, a: Arr, dtype: Any, out: Any) -> Any:
+        """The dtype that NumPy would reduce `a` to."""
+        out = out[0] if isinstance(out, tuple) else out
+        stand_in = np.zeros((), out.dtype) if hasattr(out, "dtype") else None
+        try:
+            self._real.reduce(np.ones(1, a.dtype), 0, dtype, stand_in)
+            return self._real.reduce(np.ones(1, a.dtype), 0, dtype).dtype
+        except TypeError as error:
+            raise translate(error) from None
+
+    def _borrow(self, method: str, a: Arr, dtype: Any, out: Any, shape: Any, *args: Any, along: Any = None) -> Arr:
+        found = self._loop(a, dtype, out)
+        given = None if dtype is None else found
+        return deliver(borrow(method, a, self.__name__, given, *args, shapes=[shape], dtype=found, along=along)[0], out)
 
     def reduce(
         self,
@@ -151,49 +163,39 @@ class ufunc:
     ) -> Arr:
         self._check_binary("reduce")
         if self.__name__ in _REDUCTIONS:
+            if dtype is not None:
+                self._loop(array := as_array(array), dtype, out)
             return reductions.reduce(_REDUCTIONS[self.__name__], array, axis, dtype, out, keepdims, initial, where)
         if self.__name__ in ("fmax", "fmin"):
             extreme = reductions.nanmax if self.__name__ == "fmax" else reductions.nanmin
             return extreme(as_array(array, dtype), axis, out, keepdims, initial, where)
-        a = self._own_dtype(as_array(array), dtype)
-        axes, shape = axes_of(axis, a.ndim) if a.ndim else (), a.shape
-        if where is not True:
-            if self.identity is None:
-                raise UnimplementedError(f"{self.__name__} has no identity, so its reduction cannot take where=")
-            a = op("where", operand(where), a, np.asarray(self.identity).astype(a.dtype))
-        if initial is not None:
-            rest = reduced(shape, axes, False)
-            a = permuted(a, [*axes, *[own for own in range(a.ndim) if own not in axes]])
-            a = shaped_as(a, (int(np.prod([shape[own] for own in axes])), *rest))
-            a = op("concat", op("broadcast_to", as_array(initial, a.dtype, a), shape=(1, *rest)), a)
-        along = axes if initial is None else 0
-        try:
-            self._real.reduce(np.ones([min(size, 2) for size in a.shape], a.dtype), along)
-        except ValueError as error:
+        a = as_array(array)
+        axes = axes_of(axis, a.ndim) if a.ndim else ()
+        where = where if where is True else as_array(where, None, a)
+        start = [] if initial is None else [as_array(initial, self._loop(a, dtype, out), a)]
+        try:  # for its checks
+            stand_in = np.ones([2 if size is None else min(size, 2) for size in a.shape], a.dtype)
+            options: dict[str, Any] = {"initial": 1} if start else {}
+            self._real.reduce(stand_in, axes, dtype, where=where is True or stand_in.astype(bool), **options)
+        except (TypeError, ValueError) as error:
             raise translate(error) from None
-        (result,) = borrow("reduce", a, self.__name__, along, shapes=[reduced(shape, axes, False)], dtype=a.dtype)
-        return deliver(shaped_as(result, reduced(shape, axes, keepdims)), out)
+        shape = reduced(a.shape, axes, keepdims)
+        return self._borrow("reduce", a, dtype, out, shape, axes, bool(keepdims), where, *start)
 
     def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Arr:
         self._check_binary("accumulate")
         axis = axis_of(axis, (a := as_array(array)).ndim)
         if self.__name__ in _RUNNING:
             return _RUNNING[self.__name__](a, axis, dtype, out)
-        a = self._own_dtype(a, dtype)
-        return deliver(
-            borrow("accumulate", a, self.__name__, axis, shapes=[None], dtype=a.dtype, along=(axis,))[0], out
-        )
+        return self._borrow("accumulate", a, dtype, out, None, axis, along=(axis,))
 
     def reduceat(self, array: Any, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Arr:
         self._check_binary("reduceat")
         a, indices = as_arrays(array, keys.as_integers(indices))
         if indices.ndim != 1 or indices.dtype not in EXACT:
             raise DTypeError(f"indices must be a vector of integers, not {indices.dtype} with shape {indices.shape}")
-        a, axis = self._own_dtype(a, dtype), axis_of(axis, a.ndim)
-        shape = replaced(a.shape, axis, len(indices))
-        return deliver(
-            borrow("reduceat", a, self.__name__, indices.astype(np.int64), axis, shapes=[shape], dtype=a.dtype)[0], out
-        )
+        shape = replaced(a.shape, axis := axis_of(axis, a.ndim), len(indices))
+        return self._borrow("reduceat", a, dtype, out, shape, indices.astype(np.int64), axis)
 
     def outer(self, A: Any, B: Any, /, **kwargs: Any) -> Any:
         if self.nin != 2 or self.signature:
@@ -229,7 +231,7 @@ def _masked(result: Arr, out: Any, mask: Any, casting: str) -> Arr:
     if mask is True:
         return result if out is None else deliver(result, out, casting, broadcast=True)
     mask = as_array(mask, None, result).astype(bool, casting="safe", copy=False)
-    if out is None or out is ...:
+    if not hasattr(out, "dtype"):
         return deliver(where(mask, result, zeros_like(result)), out)
     return deliver(
         where(mask, result.astype(as_dtype(out.dtype), casting=casting, copy=False), out), out, broadcast=True
