@@ -49,6 +49,7 @@ from farside.runtime import (
     peek,
     update,
     within,
+    within_cut,
 )
 
 _GETITEM, _GATHER, _SETITEM, _RESHAPE = OPS["getitem"], OPS["gather"], OPS["setitem"], OPS["reshape"]
@@ -132,8 +133,9 @@ class Storage(Operand):
 
     def _select(self, key: Key, view: Storage) -> None:
         """Make `view`, a blank array, into `self[key]`."""
-        if self._origin is not None and key.selection is not None and self._select_from_root(key, view):
-            return
+        if self._origin is not None:
+            with self._lock():
+                self._inherit()
         if not key.view or self._is_scalar:
             (view._h,) = apply(_GETITEM if key.basic else _GATHER, (self, *key.operands), {"index": key.template})
             return
@@ -141,14 +143,13 @@ class Storage(Operand):
             (view._h,) = apply(_GETITEM, (self, *key.operands), {"index": key.template})
             view._attach(*self._rooted(key))
 
-    def _select_from_root(self, key: Key, view: Storage) -> bool:
-        with self._lock():
-            self._inherit()
-        base, key = self._rooted(key)
-        if base._origin is not None or not base._h.epoch or key.selection is None:
-            return False
-        index = numpy_key(keys.without_operands(key.selection), ())
-        return base._cut((*index, ...) if key.view and all(type(n) is int for n in index) else index, view, 1)
+    def _in_root(self, key: Any) -> tuple[Storage, Any]:
+        """For the fast path of a view: its root and the same key there, or else a key of None."""
+        origin: Any = self._origin
+        root = origin.root
+        if origin.cut is not None:
+            return root, within_cut(origin.cut, origin.words, key)
+        return root, key if origin.base is root and type(origin.key) is Key and not origin.key.template else None
 
     def _cut(self, key: Any, view: Storage, depth: int) -> bool:
         """The fast path of `_select`, for a root on a worker and a key as it was written. A view needs no op."""
@@ -287,10 +288,6 @@ class Storage(Operand):
                 return  # The last step of `x[i] += 1`, whose view has written through already.
         else:
             value = self._assignable(value)
-        if base is not self and not base._origin and base._h.epoch and key.selection is not None:
-            found = cut_of(numpy_key(keys.without_operands(key.selection), ()), base._h.spec)
-            if found and base._write_quickly(_SETITEM, *found, value, 1):
-                return
         base._write(_SETITEM, (value, *key.operands), {"index": key.template})
 
     def _assignable(self, value: Any) -> Any:

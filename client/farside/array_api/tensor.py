@@ -83,7 +83,7 @@ class Tensor(Storage):
 
     @property
     def ndim(self) -> int:
-        return len(self._spec().shape)
+        return len(self._spec().shape if self._origin is None else self._origin.spec.shape)
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -234,23 +234,33 @@ class Tensor(Storage):
     # Indexing
 
     def __getitem__(self, key: Any, /) -> Tensor:
-        if self._origin is None and self._cut(key, result := _new(type(self)), 3):
+        place: Any
+        result = _new(type(self))
+        if self._origin is None:
+            if self._cut(key, result, 3):
+                return result
+        elif (
+            self._ahead is None and (place := self._in_root(key))[1] is not None and place[0]._cut(place[1], result, 3)
+        ):
             return result
+        place = None  # which holds the root, and so would keep this view from inheriting
         key = keys.parse(key, self._shape())
-        result = object.__new__(kind_of((self, *key.operands)))
+        result = _new(kind_of((self, *key.operands)))
         self._select(key, result)
         if self._ahead is not None:
             self._ahead.pass_on(self, key, result)
         return result
 
     def __setitem__(self, key: Any, value: TensorLike, /) -> None:
-        if self._origin is None and self._h.epoch is not None and (found := cut_of(key, self._h.spec)):
+        root, place = (self, key) if self._origin is None else self._in_root(key)
+        if place is not None and root._h.epoch is not None and (found := cut_of(place, root._h.spec)):
             cut, words = found
             origin = value._origin if type(value) in KINDS else None  # type: ignore[union-attr]
-            if origin is not None and origin.cut is cut and origin.root is self and origin.words == words:
+            if origin is not None and origin.cut is cut and origin.root is root and origin.words == words:
                 return  # The last step of `x[i] += 1`, whose view has written through already.
-            if self._write_quickly(_SETITEM, cut, words, value, 3):
+            if root._write_quickly(_SETITEM, cut, words, value, 3):
                 return
+        del root
         self._assign(keys.parse(key, self._shape()), value)
 
     def __len__(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from farside.array_api import creation
 from farside.array_api.downloads import read_implicitly
 from farside.array_api.keys import on_axis
-from farside.array_api.tensor import Tensor, plain, plain_attrs, wrap
+from farside.array_api.tensor import Tensor, call, plain, plain_attrs, wrap
 from farside.array_api.variable import Variable
 from farside.core.dtypes import COMPLEX, FLOATING, REAL_NUMERIC, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError
@@ -28,6 +28,8 @@ NUMBERS = (bool, int, float, complex)
 
 def op(name: str, /, *operands: Any, device: DeviceLike | None = None, **attrs: Any) -> Arr:
     """Run an op that has one output, which is no view."""
+    if len(operands) == 1 and device is None and type(operands[0]) is ndarray:
+        return call(name, *operands, **attrs)
     return wrap(apply(OPS[name], operands, plain_attrs(attrs), device)[0], ndarray)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from farside.array_api.tensor import binary, plain
 from farside.core.errors import InvalidArgumentError
+from farside.numpy.array_type import ndarray
 from farside.numpy.conversion import Arr, along, as_array, as_arrays, boxed, deliver, flat, op, shaped_as
 from farside.numpy.shapes import diagonal, moveaxis
 from farside.ops.table import OPS
@@ -14,11 +15,12 @@ _MATMUL = OPS["matmul"]
 
 
 def dot(a: Any, b: Any, out: Any = None) -> Arr:
-    a, b = as_arrays(a, b)
-    if not a.ndim or not b.ndim:
+    if type(a) is not ndarray or type(b) is not ndarray:
+        a, b = as_arrays(a, b)
+    if not a.ndim or not (ndim := b.ndim):
         result = a * b
     else:
-        result = binary(_MATMUL, a, b) if b.ndim <= 2 else op("tensordot", a, b, axes=(-1, -2))
+        result = binary(_MATMUL, a, b) if ndim <= 2 else op("tensordot", a, b, axes=(-1, -2))
     return result if out is None else deliver(result, out, "no")
 
 

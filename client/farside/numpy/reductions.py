@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from farside.array_api.tensor import bound, unary
 from farside.core.dtypes import COMPLEX, FLOATING, as_dtype, widened
 from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.numpy import conversion
-from farside.numpy.array_type import real_for
+from farside.numpy.array_type import ndarray, real_for
 from farside.numpy.conversion import (
     Arr,
     as_array,
@@ -49,6 +50,9 @@ def _mask(where: Any, a: Arr) -> Arr | None:
 
 def reduce(name: str, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any, initial: Any, where: Any) -> Arr:
     """One of the ops in `_COMBINE`, with all of NumPy's options."""
+    usual = dtype is out is initial is None and where is True and type(keepdims) is bool
+    if usual and type(a) is ndarray and (axis is None or (type(axis) is int and a.ndim)):
+        return unary(bound(name, axis=axis, keepdims=keepdims), a)
     a, keepdims, initial = as_array(a), bool(_given(keepdims, False)), _given(initial, None)
     axis = None if not a.ndim and axis in (0, -1) else axis
     if dtype is None and name in ("sum", "prod") and getattr(out, "dtype", None) is not None:

@@ -5,7 +5,7 @@ from farside.runtime.call import Call, Role
 from farside.runtime.context.context import WATCHERS, Context, connect
 from farside.runtime.context.executor import Executor, clear_error, executor_for, wait
 from farside.runtime.context.state import ContextState, context_of, current_context, open_contexts
-from farside.runtime.cuts import Cut, cut_of
+from farside.runtime.cuts import Cut, cut_of, within_cut
 from farside.runtime.devices import LOCAL, VIRTUAL, Device, DeviceLike, all_devices, as_spec, resolve_device
 from farside.runtime.dispatch.copies import copy_window
 from farside.runtime.dispatch.entry import apply, copy_to, device_near, dispatch_call, from_array, peek, update
@@ -110,4 +110,5 @@ __all__ = [
     "wait",
     "wait_for",
     "within",
+    "within_cut",
 ]

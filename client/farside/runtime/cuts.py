@@ -12,9 +12,11 @@ from farside.core.tensor_spec import MAX_RANK, TensorSpec
 from farside.core.wire.codec import cached_spec
 from farside.core.wire.protocol import CUT_WORDS
 
-_LETTERS = " ist:n"  # A form is first built as a number, with an octal digit for each letter.
+_LETTERS = str.maketrans("12345", "ist:n")  # A form is first built as a number, with an octal digit for each letter.
+_WHOLE = slice(None)
 _MOST_CUTS = 1 << 13
 _CUTS: dict[tuple[Any, ...], Cut] = {}
+_ELEMENTS: dict[str, Cut] = {}  # by the key of the spec that it is cut from
 
 
 class Cut:
@@ -34,9 +36,38 @@ class Cut:
         return tuple(items)
 
 
+def within_cut(cut: Cut, words: Sequence[int], key: Any) -> Any:
+    """The key that selects from a tensor what `key` does from a cut of it, if both hold only integers and slices."""
+    inner, items, at = iter(key if type(key) is tuple else (key,)), [], 0
+    for letter in cut.form:
+        if letter == "i":
+            items.append(words[at])
+        elif letter != "s":
+            return None
+        elif type(item := next(inner, _WHOLE)) is int or type(item) is slice:
+            try:
+                own: Any = range(words[at], words[at + 1])[item]
+            except (IndexError, TypeError, ValueError):
+                return None
+            if type(own) is range and not own:
+                return None
+            items.append(own if type(own) is int else slice(own.start, own.stop if own.stop >= 0 else None, own.step))
+        else:
+            return None
+        at += CUT_WORDS[letter]
+    return (*items, *inner)
+
+
 def cut_of(key: Any, spec: TensorSpec) -> tuple[Cut, tuple[int, ...]] | None:
     """A cut and its words. None unless the key is basic and right, and selects one element or a view with some."""
     shape: Any = spec.shape
+    if type(key) is int:  # The commonest keys first, for which the loop would cost twice as much.
+        if len(shape) == 1 and spec.nbytes and -shape[0] <= key < shape[0] and (cut := _ELEMENTS.get(spec._key)):
+            return cut, (key,)
+    elif type(key) is tuple and len(key) == 2 == len(shape) and type(key[0]) is type(key[1]) is int:
+        (row, column), (rows, columns) = key, shape
+        if (cut := _ELEMENTS.get(spec._key)) and -rows <= row < rows and -columns <= column < columns:
+            return cut, key
     words: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
     form, axis, dots = 0, 0, False
@@ -85,6 +116,9 @@ def cut_of(key: Any, spec: TensorSpec) -> tuple[Cut, tuple[int, ...]] | None:
             return None
         if len(_CUTS) >= _MOST_CUTS:
             _CUTS.clear()
-        letters = "".join([_LETTERS[int(digit)] for digit in f"{form:o}"])
-        cut = _CUTS[name] = Cut(letters, cached_spec(sizes, spec.dtype))
+        cut = _CUTS[name] = Cut(f"{form:o}".translate(_LETTERS), cached_spec(sizes, spec.dtype))
+    if not sizes:
+        if len(_ELEMENTS) >= _MOST_CUTS:
+            _ELEMENTS.clear()
+        _ELEMENTS[spec._key] = cut
     return cut, words

@@ -43,6 +43,8 @@ class Steps(Protocol):
 
     def fail(self, plan: Plan, op_id: int, error: BaseException) -> None: ...
 
+    def report(self) -> None: ...
+
     def record(self, plan: Plan, op_id: int, began: float, ended: float, *, group: int) -> None: ...
 
 
@@ -151,7 +153,7 @@ class Fuser:
         if entries:  # out here, where no traceback holds an array
             self._one_by_one(entries, leaves)
         self._queue.serve_watchers()
-        self._services.notify()
+        self._steps.report()
 
     def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
         if not self._env.reserve_if_free(TensorSpec(shape, dtype).nbytes or 0):

@@ -37,6 +37,7 @@ _log = logging.getLogger("farside.worker")
 _MAX_BACKLOG_BYTES = 512 * protocol.MIB
 _CREDIT_BYTES = 4 * SMALL_BYTES
 _QUICK_CODE_BYTES = 512
+_REPORT_SECONDS = 0.001
 
 
 class Runner:
@@ -57,6 +58,7 @@ class Runner:
         self._totals = Totals()  # but for the runs of the plans that are still in the table
         self._totals_lock = threading.Lock()
         self._issued = self._receives = 0
+        self._reported = 0.0
         self._fuser = Fuser(queue, self._environment, self, services)
         self._environment.unsettled, self._environment.settle_them = self._fuser.held, self._fuser.flush
 
@@ -101,6 +103,7 @@ class Runner:
         with np.errstate(all="ignore"):
             while segments:
                 (code, more), began = segments.popleft(), time.perf_counter()
+                self._reported = began
                 try:
                     if not self.queue.closed:
                         self._code.feed(code, more, self._run)
@@ -194,8 +197,8 @@ class Runner:
                         queue.retire(op_id)
                     else:
                         queue.done = op_id
-                    if plan.charge > SMALL_BYTES:  # it took a while, so the client hears of it now
-                        self._services.notify()
+                    if plan.charge > SMALL_BYTES:
+                        self.report()
             except BaseException as error:
                 fuser.flush()
                 self.fail(plan, op_id, error)
@@ -213,6 +216,12 @@ class Runner:
             position += 1
         self._fuser.flush()
         return position
+
+    def report(self) -> None:
+        """Tell the client of progress within a segment, unless it has just been told. That takes the GIL from kernels."""
+        if (now := time.perf_counter()) > self._reported + _REPORT_SECONDS:
+            self._reported = now
+            self._services.notify()
 
     def _fuse(self, plan: Plan, op_id: int, code: bytes, words: memoryview, position: int) -> bool:
         """Give an op to the fuser. If that leaves it to be run alone, all before it have settled."""
