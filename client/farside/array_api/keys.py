@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from farside.core.dtypes import BOOLEAN, EXACT
+from farside.core.dtypes import BOOLEAN, EXACT, INTEGRAL
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.core.tensor_spec import Shape
 from farside.ops.indexing import ELLIPSIS, OPERAND, ROW, WINDOW, check_position
 from farside.ops.table import OPS, Attrs, Op
-from farside.runtime import Operand
+from farside.runtime import Known, Operand
 
 # A basic index in normal form: a position or a range for every axis, and None for each new one.
 Selection: TypeAlias = tuple[int | range | None, ...]
@@ -171,6 +171,8 @@ def _add_range(positions: range, size: int | None, template: list[Any], operands
 
 def _item(item: Any) -> Any:
     """One item of a key as an int, None, an ellipsis, a slice of ints, a tensor or an array."""
+    if isinstance(item, Operand) and type(item._h) is Known and item._h.spec.dtype in INTEGRAL:
+        return int(item._h.value)
     if item is None or item is ... or isinstance(item, Operand | np.ndarray):
         return item
     if type(item) is slice:

@@ -24,7 +24,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from farside.array_api import keys, remaps
+from farside.array_api import keys, mirrors, remaps
 from farside.array_api.keys import Key
 from farside.array_api.origins import Origin, direct_write, write_by_steps
 from farside.array_api.remaps import Remap
@@ -41,10 +41,12 @@ from farside.runtime import (
     Cut,
     Device,
     Handle,
+    Known,
     Operand,
     UnsupportedOperand,
     apply,
     cut_of,
+    from_array,
     issue,
     peek,
     update,
@@ -70,6 +72,8 @@ class Storage(Operand):
     _views: dict[int, weakref.ref[Storage]] | None = None
     _mutex: threading.RLock | None = None
     _ahead: Any = None  # of a row that an iteration gave: the `Ahead` from which it can be read
+    _mirror: mirrors.Mirror | None = None  # of a root
+    _has_scalars = False  # its elements never change, as NumPy's do not
     _boxed = False  # it has no dimensions, and was made as an array
 
     @property
@@ -91,7 +95,16 @@ class Storage(Operand):
         handle = self._h
         if handle is ABSENT and self._origin is not None:
             return holding([self._lock()], self._refresh)[-1]
+        if type(handle) is Known:
+            return holding([self._lock()], self._upload)
         return handle
+
+    def _upload(self) -> Handle:
+        """Tapes and traces that are open now take a known scalar for one that was on its device before them."""
+        if type(known := self._h) is Known:
+            with within(SCOPE.get().replace(interceptors=()) if SCOPE.get().interceptors else SCOPE.get()):
+                self._h = from_array(known.read(), known.device)
+        return self._h
 
     @bounded
     def _handle_by(self, *, timeout: float | None) -> Handle:
@@ -102,7 +115,7 @@ class Storage(Operand):
         """One that is ready, or has failed, when this array is or has."""
         if self._h is ABSENT and self._origin is not None and self._origin.cut is not None:
             return self._root()._h
-        return self._handle_by(timeout=timeout)
+        return self._h if type(self._h) is Known else self._handle_by(timeout=timeout)
 
     def _refresh(self, *, whole: bool = False) -> list[Handle]:
         """The handles of the chain of bases that ends in this array: from the nearest at hand, or else the root's."""
@@ -158,6 +171,10 @@ class Storage(Operand):
             return False
         cut, words = found
         if cut.is_element:
+            waiting = (sequencer := epoch.sequencer).last_id < sequencer.waiting_until
+            if (waiting or self._mirror) and self._has_scalars and (known := mirrors.element(self, x, words)):
+                view._h = known
+                return True
             view._h = handle = issue(_GETITEM, x, cut, (x.id, *words), Operand, depth)
             return handle is not None
         if not epoch.sequencer.admitted:  # as in the error state
@@ -277,7 +294,11 @@ class Storage(Operand):
             if x.epoch is None or sys.getrefcount(x) != _ALONE:
                 return False
             x.copies = None
-            return issue(op, x, cut or x.spec._key, (x.id, *words), operand, depth, self) is not None
+            made = issue(op, x, cut or x.spec._key, (x.id, *words), operand, depth, self)
+            if self._mirror is not None and made is not None and cut is not None and cut.is_element:
+                value = operand._h if isinstance(operand, Operand) else operand
+                self._mirror.follow(x, made, words, value.value if type(value) is Known else value)
+            return made is not None
 
     def _assign(self, key: Key, value: Any) -> None:
         """`self[key] = value`."""
@@ -329,6 +350,8 @@ class Storage(Operand):
         return self
 
     def _read(self, timeout: float | None = None) -> Array:
+        if type(self._h) is Known:
+            return self._h.read()  # type: ignore[no-any-return]
         if self._ahead is not None and (array := self._ahead.read(self, timeout)) is not None:
             return array  # type: ignore[no-any-return]
         try:

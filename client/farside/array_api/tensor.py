@@ -16,7 +16,7 @@ from farside.array_api import keys, printing
 from farside.array_api.downloads import read_implicitly
 from farside.array_api.iteration import rows_of
 from farside.array_api.storage import Storage
-from farside.core.dtypes import INTEGRAL, ORDERED, SUPPORTED, Array, Category, DType, as_dtype
+from farside.core.dtypes import EXACT, INTEGRAL, ORDERED, SUPPORTED, Array, Category, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.ops.shapes import product
 from farside.ops.table import OPS, Op
@@ -46,6 +46,7 @@ _BITWISE_XOR = OPS["bitwise_xor"]
 _DIVIDE = OPS["divide"]
 _EQUAL = OPS["equal"]
 _FLOOR_DIVIDE = OPS["floor_divide"]
+_GATHER = OPS["gather"]
 _GREATER = OPS["greater"]
 _GREATER_EQUAL = OPS["greater_equal"]
 _LESS = OPS["less"]
@@ -244,6 +245,8 @@ class Tensor(Storage):
         ):
             return result
         place = None  # which holds the root, and so would keep this view from inheriting
+        if type(key) in KINDS and key.ndim and key.dtype in EXACT and self.ndim and self._device() is key._device():
+            return binary(_GATHER, self, key)
         key = keys.parse(key, self._shape())
         result = _new(kind_of((self, *key.operands)))
         self._select(key, result)

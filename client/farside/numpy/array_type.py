@@ -45,6 +45,8 @@ class ndarray(Tensor):
     One with no dimensions is a scalar, which never changes, unless it was made as an array or is a view.
     """
 
+    _has_scalars = True
+
     def __init__(self, shape: Any, dtype: Any = float, buffer: None = None, *, order: str | None = None) -> None:
         if buffer is not None:
             raise UnimplementedError("an array on a device cannot use a buffer of this process; pass it to frombuffer")

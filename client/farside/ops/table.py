@@ -109,7 +109,7 @@ def may_be_open(op: Op, in_place: bool) -> bool:
         return False
     if in_place:
         return op.inplace is not None and (op.elementwise or op.name == "setitem")
-    return (op.elementwise and op.allocates) or op.name in ("matmul", "getitem")
+    return (op.elementwise and op.allocates) or op.name in ("matmul", "getitem", "gather")
 
 
 def infer_outputs(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> tuple[tuple[TensorSpec, ...], bool]:

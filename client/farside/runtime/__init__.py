@@ -31,6 +31,7 @@ from farside.runtime.execution.row import Row, wait_for
 from farside.runtime.execution.services import LogArchive
 from farside.runtime.handles import ABSENT, DebugInfo, Handle, LocalHandle, Operand, identity_of
 from farside.runtime.interceptors import HOSTED, Interceptor, VirtualDevice
+from farside.runtime.known import Known, can_be_known
 from farside.runtime.operands import UnsupportedOperand, to_handles
 from farside.runtime.scopes import SCOPE, Scope, device, placement_policy, within
 from farside.runtime.workers.device import RemoteDevice
@@ -57,6 +58,7 @@ __all__ = [
     "Handle",
     "Interceptor",
     "Joint",
+    "Known",
     "LocalHandle",
     "LogArchive",
     "Operand",
@@ -73,6 +75,7 @@ __all__ = [
     "apply",
     "as_spec",
     "ask_insight",
+    "can_be_known",
     "check_able",
     "check_copy",
     "check_in_place",

@@ -38,7 +38,8 @@ class Cut:
 
 def within_cut(cut: Cut, words: Sequence[int], key: Any) -> Any:
     """The key that selects from a tensor what `key` does from a cut of it, if both hold only integers and slices."""
-    inner, items, at = iter(key if type(key) is tuple else (key,)), [], 0
+    inner, at = iter(key if type(key) is tuple else (key,)), 0
+    items: list[Any] = []
     for letter in cut.form:
         if letter == "i":
             items.append(words[at])

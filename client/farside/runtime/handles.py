@@ -33,6 +33,7 @@ class Handle:
     literal = False
     # The memory is the caller's too, so the value can change: it is never cached, and nothing else may view it.
     shared = False
+    stands_in = False  # It is ABSENT or `Known`, so an op cannot take it as it is.
     identity: Hashable = None  # what `identity_of` gives in place of the handle itself
     trace: object = None  # the trace in which it stands for a value that is not computed yet
     layout: Any = None  # on a device that lays tensors out: how this one is
@@ -93,7 +94,13 @@ def identity_of(handle: Handle) -> Hashable:
     return (handle.identity or handle) if epoch is None else (epoch.queue, handle.id)  # type: ignore[attr-defined]
 
 
-ABSENT = Handle()  # what an operand holds while it has to work out its value
+class _Absent(Handle):
+    __slots__ = ()
+
+    stands_in = True
+
+
+ABSENT: Handle = _Absent()  # what an operand holds while it has to work out its value
 
 
 class Operand:

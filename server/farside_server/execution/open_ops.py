@@ -15,10 +15,11 @@ import numpy as np
 
 from farside.core.dtypes import DType
 from farside.core.errors import InvalidArgumentError
-from farside.core.tensor_spec import MAX_RANK
+from farside.core.tensor_spec import MAX_RANK, TensorSpec
 from farside.core.wire.codec import cached_spec
 from farside.core.wire.protocol import CUT_WORDS, MAX_OPEN_ELEMENTS, WORD
 from farside.ops.binding import is_exclusive
+from farside.ops.environment import Resource
 from farside.ops.indexing import compact
 from farside.ops.shapes import elements
 from farside.ops.table import Kernel, Op
@@ -33,58 +34,79 @@ class Unusual(Exception):
     """The op has done nothing, because it may be large or has to copy what it writes to."""
 
 
-def _operand(name: str, tensor: str, at: int, inline: bool, cut: str) -> str:
-    if inline:
-        return f"{name} = ndarray((), {name}_dtype, code, (p + {at}) * {WORD})"
+# On NumPy's scalars these take a twentieth of a ufunc's time, and give the same bits.
+_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "greater": ">", "equal": "=="}
+
+
+def _index(at: int, cut: str) -> str:
     items = []
     for letter in cut:
         positions = [f"w[p + {at + 1 + n}]" for n in range(CUT_WORDS[letter])]
         items.append(":".join(positions) or ("None" if letter == "n" else ":"))
         at += len(positions)
-    return f"{name} = {tensor}" + (f"[{', '.join(items)}, ...]" if cut else "")
+    return f"[{', '.join(items)}]" if cut else ""
 
 
 @functools.lru_cache(maxsize=512)
-def _maker(forms: tuple[tuple[int, bool, str], ...], in_place: bool) -> Any:
+def _maker(forms: tuple[tuple[int, bool, str], ...], in_place: bool, last: str, grows: bool) -> Any:
     """`run(store, w, p, code, most)` raises `Unusual` unless each array has at most so many elements."""
     names, lines = "ab"[: len(forms)], []
     if in_place:
-        lines += ["whole = [store[w[p + 2]]]", "if not is_exclusive(whole): raise Unusual"]
+        lines += [
+            "whole = [store[w[p + 2]]]",
+            "if isinstance(whole[0], generic): whole[0] = array(whole[0])",
+            "elif not is_exclusive(whole): raise Unusual",
+        ]
     for name, (at, inline, cut) in zip(names, forms, strict=True):
-        lines.append(_operand(name, "whole[0]" if in_place and name == "a" else f"store[w[p + {at}]]", at, inline, cut))
+        tensor = "whole[0]" if in_place and name == "a" else f"store[w[p + {at}]]"
+        number = f"ndarray((), {name}_dtype, code, (p + {at}) * {WORD})"
+        lines.append(f"{name} = {number if inline else tensor + _index(at, cut)}")
     sized = [name for name, (_, inline, _) in zip(names, forms, strict=True) if not inline]
     if len(sized) == 2:
-        lines.append(
-            "if not (0 < a.size * b.size <= most or (a.shape == b.shape and a.size <= most)): check(a, b, most)"
-        )
+        alike = "" if grows else " or (a.shape == b.shape and a.size <= most)"
+        lines.append(f"if not (0 < a.size * b.size <= most{alike}): check(a, b, most)")
     else:
         lines += [f"if {name}.size > most: raise Unusual" for name in sized]
-    call = f"kernel({', '.join(names)})"
-    lines += [call, "return whole[0]"] if in_place else [f"return {call}"]
-    body = "".join(f"\n        {line}" for line in lines)
-    scope = {"ndarray": np.ndarray, "is_exclusive": is_exclusive, "Unusual": Unusual}
-    exec(
-        f"def make(kernel, check, a_dtype, b_dtype=None):\n    def run(store, w, p, code, most):{body}\n    return run",
-        scope,
+    last = last.format(arguments=", ".join(names), index=_index(2, forms[0][2]) or "[...]")
+    body = "".join(f"\n        {line}" for line in [*lines, last, "return whole[0]"])
+    text = (
+        f"def make(kernel, check, a_dtype, b_dtype=None):\n    def run(store, w, p, code, most):{body}\n    return run"
     )
+    scope = {
+        "ndarray": np.ndarray,
+        "array": np.array,
+        "generic": np.generic,
+        "is_exclusive": is_exclusive,
+        "Unusual": Unusual,
+        "compact": compact,
+    }
+    exec(text, scope)
     return scope["make"]
 
 
-def _assign(target: Any, value: Any) -> None:
-    target[...] = value if value.ndim or value.dtype is target.dtype else value.astype(target.dtype)
-
-
-def _select(view: Any) -> Any:
-    return compact(view) if view.ndim else view.copy()
+def _last_line(op: Op, specs: Sequence[TensorSpec], in_place: bool) -> str:
+    """A result with no dimensions stays one of NumPy's scalars, until an op of another kind takes it."""
+    if op.name == "setitem":  # NumPy would refuse a single number that does not fit.
+        return "whole[0]{index} = b" + ("" if specs[1].ndim or specs[0].dtype == specs[1].dtype else ".astype(a.dtype)")
+    if in_place:
+        return "kernel({arguments})"
+    if op.name in ("getitem", "gather"):
+        return "return a[b]" if op.name == "gather" else "return compact(a)" if specs[0].ndim else "return a"
+    if op.name in _OPERATORS and all(not spec.ndim and spec.dtype.char in "bhilqBHILQfd" for spec in specs):
+        return f"return a {_OPERATORS[op.name]} b"
+    return "return kernel({arguments})"
 
 
 class OpenOp:
-    def __init__(self, op: Op, kernel: Kernel, inputs: Sequence[_Input], in_place: bool) -> None:
+    def __init__(
+        self, op: Op, kernel: Kernel, specs: Sequence[TensorSpec], inputs: Sequence[_Input], in_place: bool
+    ) -> None:
         if any(len(cut) > 2 * MAX_RANK or (dtype and cut) for _, dtype, cut in inputs) or (in_place and inputs[0][1]):
             raise InvalidArgumentError(f"the inputs of {op.name} do not suit an open signature")
         self._op, self.in_place = op, in_place
-        own: Any = {"getitem": _select, "setitem": _assign}.get(op.name, op.inplace if in_place else kernel)
-        make = _maker(tuple([(at, dtype is not None, cut) for at, dtype, cut in inputs]), in_place)
+        forms = tuple([(at, dtype is not None, cut) for at, dtype, cut in inputs])
+        make = _maker(forms, in_place, _last_line(op, specs, in_place), op.name == "gather")
+        own = op.inplace if in_place else op.kernel if isinstance(op.kernel, np.ufunc) else kernel
         self.run = make(own, functools.partial(_check, op, in_place), *[dtype for _, dtype, _ in inputs])
 
     def run_with_care(self, store: dict[int, Any], words: Any, position: int, code: bytes, env: Any) -> Any:
@@ -93,8 +115,10 @@ class OpenOp:
             if self.in_place:
                 tensor = words[position + 2]
                 if not is_exclusive([store[tensor]]):
+                    if isinstance(store[tensor], Resource):
+                        raise Unusual
                     env.reserve(store[tensor].nbytes)
-                    store[tensor] = store[tensor].copy("K")  # as the op's own, since the client has no more use for it
+                    store[tensor] = np.array(store[tensor])  # as the op's own, since the client has no more use for it
                     env.hold(store[tensor])
             return self.run(store, words, position, code, MAX_OPEN_ELEMENTS)
         except Unusual:
@@ -110,4 +134,5 @@ def _check(op: Op, in_place: bool, a: Any, b: Any, most: int) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _result_size(op: Op, first: Any, first_dtype: DType, second: Any, second_dtype: DType) -> int:
-    return elements(op.infer(cached_spec(first, first_dtype), cached_spec(second, second_dtype)))  # type: ignore[arg-type]
+    result: Any = op.infer(cached_spec(first, first_dtype), cached_spec(second, second_dtype))
+    return 0 if result.nbytes is None else elements(result)  # A mask selects no more than there is.

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 import farside.graph  # noqa: F401 (it defines the ops that run traced functions)
 from farside.core.dtypes import DType
 from farside.core.errors import FarsideError, InvalidArgumentError, translate
@@ -130,8 +132,16 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     if backend.fuses:
         plan.may_wait = may_wait(op, specs, plan.attrs, plan.outputs) and not plan.quick  # the reader holds none back
         plan.brief = _is_brief(op, plan, specs, moved)
+    scalars_do = isinstance(op.kernel, np.ufunc)  # An open op may have stored one for an array with no dimensions.
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
-    if plain and small and not plan.may_wait and plan.workspace <= SMALL_BYTES and len(specs) in (1, 2):
+    if (
+        plain
+        and small
+        and not plan.may_wait
+        and plan.workspace <= SMALL_BYTES
+        and len(specs) in (1, 2)
+        and (scalars_do or all(x.ndim for x in specs))
+    ):
         plan.plain_inputs = len(specs)
         plan.first_shape, plan.second_shape = plan.inputs[0].shape, plan.inputs[-1].shape
 
@@ -144,7 +154,9 @@ def _open(plan: Plan, signature: pb.Signature, backend: Backend) -> None:
         (own.at, own.dtype if own.inline else None, item.cut)
         for own, item in zip(plan.inputs, signature.inputs, strict=True)
     ]
-    plan.open = OpenOp(plan.op, plan.kernel, inputs, signature.reuse)
+    plan.open = OpenOp(
+        plan.op, plan.kernel, [cached_spec(x.shape, x.dtype) for x in plan.inputs], inputs, signature.reuse
+    )
     plan.charge, plan.quick, plan.plain_inputs = TENSOR_OVERHEAD + 16 * QUICK_ELEMENTS, True, 0
 
 

@@ -218,7 +218,7 @@ class Runner:
         return position
 
     def report(self) -> None:
-        """Tell the client of progress within a segment, unless it has just been told. That takes the GIL from kernels."""
+        """Tell the client of progress within a segment, but not too often, since that takes the GIL from kernels."""
         if (now := time.perf_counter()) > self._reported + _REPORT_SECONDS:
             self._reported = now
             self._services.notify()
@@ -270,6 +270,8 @@ class Runner:
                 value = store.get(words[position + at])
                 if value is None or value.shape != shape or value.dtype != dtype:
                     raise _mismatch(plan)
+                if not shape and isinstance(value, np.generic):  # from an open op
+                    value = store[words[position + at]] = np.array(value)
             arrays.append(value)
         return arrays
 

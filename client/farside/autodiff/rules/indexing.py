@@ -13,7 +13,7 @@ from farside.array_api.variable import variable_of
 from farside.autodiff.registry import RecordedOp, builtin
 from farside.core.dtypes import BOOLEAN
 from farside.ops.backward import ADD_AT
-from farside.ops.indexing import OPERAND
+from farside.ops.indexing import OPERAND, ROW
 from farside.ops.table import Attrs
 
 
@@ -31,7 +31,7 @@ def _scattered(zeros: Tensor, g: Tensor, positions: Tensor) -> Tensor:
 def _unpicked(name: str, zeros: Tensor, g: Tensor, operands: Sequence[Tensor], attrs: Attrs) -> Tensor:
     """The gradient of an op whose every output element is a copy of an element of its first input."""
     if name in ("getitem", "gather"):
-        return _added(zeros, g, operands, attrs["index"])
+        return _added(zeros, g, operands, attrs.get("index", ROW))
     if name == "take" and attrs.get("axis") is not None:
         return _added(zeros, g, operands, on_axis(attrs["axis"] % zeros.ndim, OPERAND))
     # The op itself, run on the positions, says where each element came from.

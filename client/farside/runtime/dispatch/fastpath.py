@@ -29,7 +29,8 @@ from farside.runtime.call import Call
 from farside.runtime.dispatch.templates import Bound, learn, open_template
 from farside.runtime.execution.epoch import Epoch
 from farside.runtime.execution.remote_handle import RemoteHandle
-from farside.runtime.handles import ABSENT, Handle, Operand
+from farside.runtime.handles import Handle, Operand
+from farside.runtime.known import Known, worked_out
 from farside.runtime.scopes import SCOPE, THREAD, Scope
 
 T = TypeVar("T", bound=Operand)
@@ -121,6 +122,9 @@ def issue(op: Op, x: Any, first: Any, words: Any, b: Any, depth: int, target: Op
             words += (y.id,)
         elif (origin := b._origin) and (second := origin.cut) and (epoch := (y := origin.root._h).epoch) is not None:
             words += (y.id, *origin.words)
+        elif type(y) is Known and x is not None:
+            second, epoch, b = type(y.value), y.home, y.value
+            words += (b,)
         else:
             return None
         if x is not None and x.epoch is not epoch:
@@ -160,6 +164,20 @@ def issue(op: Op, x: Any, first: Any, words: Any, b: Any, depth: int, target: Op
     return handle
 
 
+def _on_known(op: Any, first: Any, b: Any, home: Any) -> Any:
+    """The handle for an op whose first operand is a number, or is known and at `home` in an epoch. Or None."""
+    if isinstance(b, Operand):
+        if type(y := b._h) is not Known:
+            beside = b._origin.root._h if b._origin else y
+            return issue(op, None, type(first), (first,), b, 5) if home and beside.epoch is home else None
+        if home not in (None, y.home):
+            return None
+        home, b = y.home, y.value
+    if home.scope is not _get_scope().token or not home.sequencer.admitted:
+        return None
+    return worked_out(op, (first,) if b is Operand else (first, b), home)
+
+
 def fast_paths(
     kinds: Container[type], kind_of: Callable[[Sequence[Any]], type[T]], apply: Callable[..., tuple[Handle, ...]]
 ) -> tuple[Callable[[Op | Bound, Any], T], Callable[[Op, Any, Any], T]]:
@@ -180,8 +198,10 @@ def fast_paths(
         """For operands that have no template as they are: views that hold no handle, and shapes that are new."""
         x: Any = None
         if (cls := type(a)) not in kinds:
-            handle = issue(op, x, cls, (a,), b, 4)
+            handle = issue(op, x, cls, (a,), b, 4) or _on_known(op, a, b, None)
             cls = type(b)
+        elif type(a._h) is Known:
+            handle = _on_known(op, a._h.value, b, a._h.home)
         elif (x := a._h).epoch is not None:
             handle = issue(op, x, x.spec._key, (x.id,), b, 4)
         elif (origin := a._origin) and origin.cut and (x := origin.root._h).epoch is not None:
@@ -263,7 +283,7 @@ def fast_paths(
         if (cls := type(a)) not in kinds:
             return slow(op, (a,))
         if (epoch := (x := a._h).epoch) is None:
-            return (on_cuts if x is ABSENT else on_rows)(op, a, Operand)
+            return (on_cuts if x.stands_in else on_rows)(op, a, Operand)
         if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
             return slow(op, (a,))
         key = (op, x.spec._key, type)
@@ -312,7 +332,7 @@ def fast_paths(
         elif cls not in kinds and (cls := type(b)) in kinds and (epoch := (x := b._h).epoch) is not None:
             key, first, second = (op, type(a), x.spec._key), a, x.id
         else:
-            return (on_cuts if cls in kinds and x is ABSENT else on_rows)(op, a, b)
+            return (on_cuts if cls in kinds and x.stands_in else on_rows)(op, a, b)
         if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
             return slow(op, (a, b))
         frame = get_frame(2)

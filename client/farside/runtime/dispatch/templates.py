@@ -148,7 +148,7 @@ def _open(epoch: Epoch, op: Op, keys: Sequence[Any], operands: Sequence[Any], in
     specs = [spec or example for spec, example in zip(specs, examples, strict=True)]
     result: Any = specs[0] if op.name == "getitem" else op.infer(*specs, **_WHOLE if op.name == "setitem" else {})
     if (
-        result.nbytes >= LARGE_BYTES
+        (result.nbytes or 0) >= LARGE_BYTES
         or sum(map(elements, specs)) > MAX_OPEN_ELEMENTS
         or (in_place and result != specs[0])
     ):

@@ -148,6 +148,10 @@ class Epoch:
     def in_flight(self) -> int:
         return len(self.log) // _ENTRY
 
+    def has_only_small_ops(self) -> bool:
+        """Whether all that is pending will be done in a moment. Needs no lock."""
+        return all(definition.small for definition in self.log[1::_ENTRY])
+
     def advance(self, done: int) -> int:
         """Note that ops up to `done` have settled. Gives the load that this takes off the executor."""
         self.done = max(self.done, done)

@@ -59,6 +59,7 @@ class Definition:
     pack: Callable[..., bytes]  # opcode, op id, inputs
     counted: bool  # False for a receive, which is not an op, and for the steps of an op before its last
     step: bool = False  # of an op that fails as one, on however many devices
+    small: bool = False  # its signature is open
 
 
 class Queue:
@@ -126,7 +127,7 @@ class Queue:
         opcode = protocol.FIRST_OPCODE + len(self.definitions)
         name, counted = signature.role or (op.name, op is not RECEIVE)
         pack = struct.Struct(f"<qq{layout}").pack
-        definition = Definition(opcode, name, outputs, pack, counted, signature.role is not None)
+        definition = Definition(opcode, name, outputs, pack, counted, signature.role is not None, bool(signature.cuts))
         self._signature_bytes += len(encoded)
         self.unbilled += len(encoded) if len(encoded) > _LIGHT_SIGNATURE else 0
         self.code += protocol.define_instruction(opcode, encoded)

@@ -17,6 +17,8 @@ from farside.runtime.handles import DebugInfo, Handle
 from farside.runtime.workers.device import RemoteDevice
 from farside_protos import worker_pb2 as pb
 
+_SOON = 16  # ops
+
 
 class RemoteHandle(Handle):
     # The finaliser is a slot, filled with a C callable that appends a release to the queue. A finaliser written in
@@ -69,6 +71,8 @@ class RemoteHandle(Handle):
                 array = queue.worker.download(queue.session, queue.id, self.id, value.spec, deadline)
         finally:
             queue.session.reads.discard(mark)
+        if not array.ndim:
+            self.epoch.sequencer.waiting_until = self.epoch.sequencer.last_id + _SOON
         if (on_transfer := services.on_transfer) is not None:
             on_transfer("download", self, began)
         return array

@@ -16,6 +16,7 @@ class Sequencer:
         self.lock = threading.RLock()
         self.last_id = 0
         self.admitted = 0  # ids below this are within the bound on ops; 0 sends every op by the slow path
+        self.waiting_until = 0  # ids below this come just after the client has waited for a scalar
         self.load = 0  # of the ops in flight, against the bound on bytes
         self.joints: dict[Any, Any] = {}  # the fast path's templates for ops on several devices; replaced to close it
         self.signal = Signal()  # ops have settled, or an error has come
