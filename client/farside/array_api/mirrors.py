@@ -15,32 +15,34 @@ from farside.runtime import Known, apply, can_be_known
 
 _BLOCK_BYTES = 64 << 10
 _PATIENCE = 3  # elements
+_MOST_LOSSES = 8  # to writes of values that the client does not have
 
 
 class Mirror:
     """It stands for one handle, without holding it, since that would stop writes from reusing the buffer."""
 
-    __slots__ = ("array", "epoch", "id", "rows", "taken")
+    __slots__ = ("array", "epoch", "id", "losses", "rows", "taken")
 
     def __init__(self, x: Any, row: int) -> None:
         count = _BLOCK_BYTES * x.spec.shape[0] // x.spec.nbytes if can_be_known(x.spec.dtype.type) else 0
         start = row - row % count if count else 0
         self.epoch, self.id, self.rows = x.epoch, x.id, range(start, min(start + count, x.spec.shape[0]))
         self.array: Any = None
-        self.taken = 0
+        self.taken = self.losses = 0
 
     def follow(self, old: Any, new: Any, position: tuple[int, ...], value: Any) -> None:
         """One element of `old` has been set, which made `new`."""
-        if self.array is None or self.id != old.id or self.epoch is not old.epoch:
+        if self.id != old.id or self.epoch is not old.epoch:
             return
-        if (row := position[0] % old.spec.shape[0]) in self.rows:
-            if type(value) not in (bool, int, self.array.dtype.type) and (type(value), self.array.dtype) != (
-                float,
-                float,
-            ):
-                return
-            self.array[(row - self.rows.start, *position[1:])] = value
         self.id = new.id
+        if self.array is None:
+            self.taken = 0
+        elif (row := position[0] % old.spec.shape[0]) in self.rows:
+            dtype = self.array.dtype
+            if type(value) in (bool, int, dtype.type) or (type(value) is float and dtype == float):
+                self.array[(row - self.rows.start, *position[1:])] = value
+            else:  # The value may have been taken just before the download, so the next need not wait for more.
+                self.array, self.losses, self.taken = None, self.losses + 1, _PATIENCE
 
 
 def element(root: Any, x: Any, position: tuple[int, ...]) -> Known | None:
@@ -53,7 +55,7 @@ def element(root: Any, x: Any, position: tuple[int, ...]) -> Known | None:
         return None
     if mirror.array is None:
         mirror.taken += waiting
-        if mirror.taken < _PATIENCE or not epoch.has_only_small_ops():
+        if not waiting or mirror.taken < _PATIENCE or mirror.losses > _MOST_LOSSES or not epoch.has_only_small_ops():
             return None
         try:
             index = ((WINDOW, len(mirror.rows), 1),)

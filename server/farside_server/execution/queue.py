@@ -14,6 +14,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from farside.core.dtypes import Array
 from farside.core.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from farside.core.wire.codec import detached, encode_failure
@@ -159,7 +161,8 @@ class Queue:
         with self._changed:
             while self._watchers and self._watchers[0][0] <= self.done:
                 tensor, _, watcher = heapq.heappop(self._watchers)
-                due.append((watcher, tensor, self.store.get(tensor)))
+                value = self.store.get(tensor)  # An open op may have left one of NumPy's scalars.
+                due.append((watcher, tensor, np.array(value) if isinstance(value, np.generic) else value))
             self.next_watch = self._watchers[0][0] if self._watchers else NEVER
         for watcher, tensor, value in due:
             watcher(value, self._why_missing(tensor) if value is None else None)
