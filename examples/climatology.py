@@ -29,9 +29,8 @@ def main():
         area = np.cos(np.radians(t.lat))
         yearly = anomaly.weighted(area).mean(("lat", "lon")).resample(time="YS").mean()
         slope, _ = np.polyfit(np.arange(len(yearly)), yearly.data, 1)
-        print(
-            f"The anomaly rises by {slope:.3f} degrees a year, and 99% of it is under {anomaly.quantile(0.99).item():.2f}"
-        )
+        highest = anomaly.quantile(0.99).item()
+        print(f"The anomaly rises by {slope:.3f} degrees a year, and 99% of it is under {highest:.2f}")
 
 
 if __name__ == "__main__":

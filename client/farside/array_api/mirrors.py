@@ -39,7 +39,7 @@ class Mirror:
             self.taken = 0
         elif (row := position[0] % old.spec.shape[0]) in self.rows:
             dtype = self.array.dtype
-            if type(value) in (bool, int, dtype.type) or (type(value) is float and dtype == float):
+            if type(value) in (bool, int, dtype.type) or (type(value) is float and dtype.char == "d"):
                 self.array[(row - self.rows.start, *position[1:])] = value
             else:  # The value may have been taken just before the download, so the next need not wait for more.
                 self.array, self.losses, self.taken = None, self.losses + 1, _PATIENCE

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,6 +43,13 @@ class SocketPipe:
             return None
         message, self._unread = self._unread[LENGTH.size : end], self._unread[end:]
         return message
+
+    def spin(self, until: float) -> None:
+        """Keep the core awake until there is something to receive, or until a time on `perf_counter`. For POSIX."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        while not (self._unread or poller.poll(0)) and time.perf_counter() < until:
+            os.sched_yield()
 
     def stop(self) -> None:
         """What has arrived can still be received."""

@@ -7,7 +7,8 @@ import functools
 import logging
 import secrets
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 from google.protobuf.message import DecodeError
 
@@ -27,6 +28,7 @@ from farside_server.sessions.worker import Worker
 
 _log = logging.getLogger("farside.worker")
 
+_SPIN_SECONDS = 0.0005
 _FAREWELL_SECONDS = 0.4  # for the client to hang up, since the end of the call could overtake the farewell
 _MAX_REASON = 300
 
@@ -117,7 +119,7 @@ class _Conversation:
             if self._pipe is not pipe:
                 return
         try:
-            self._read(iter(pipe.receive, None))
+            self._read(iter(self._eagerly(pipe), None))
         finally:
             self._stream.stop()
 
@@ -137,10 +139,25 @@ class _Conversation:
 
         self._stream.read(map(counted, messages), self._send)
 
+    def _eagerly(self, pipe: SocketPipe) -> Callable[[], bytes | None]:
+        """While a client asks again as soon as it is answered, do not sleep. Waking would take longer than the work."""
+        quick = False
+
+        def receive() -> bytes | None:
+            nonlocal quick
+            until = time.perf_counter() + _SPIN_SECONDS
+            if quick and self._stream.answered:
+                pipe.spin(until)
+            data = pipe.receive()
+            quick = time.perf_counter() < until
+            return data
+
+        return receive
+
     def _read_first(self, shortcut: SocketPipe | None) -> None:
         moved = False
         try:
-            self._read(iter(shortcut.receive if shortcut else self._receive_until_moved, None))
+            self._read(iter(self._eagerly(shortcut) if shortcut else self._receive_until_moved, None))
             moved = shortcut is None and self._move()
         finally:
             if not moved:

@@ -24,6 +24,7 @@ class Stream:
         self.finished = threading.Event()
         self.session = session
         self.path = ("", "")  # the name of its transport, and why it is not on a faster one
+        self.answered = False  # The last message asked for something, and has left nothing to do.
         self._turn = threading.Lock()
         self._sent = 0
         self._reader: int | None = None  # the id of the thread that reads
@@ -50,6 +51,7 @@ class Stream:
                 session.take_in(data)
                 del data  # it may be large, and the next may be long in coming
                 self._active_at = time.monotonic()
+                self.answered = bool(session.replies.ready) and not session.runners.busy
                 if self._owed or not session.runners.busy:
                     self._owed = False
                     self._flush(send)

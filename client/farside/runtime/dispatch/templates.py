@@ -167,7 +167,7 @@ def _define(epoch: Epoch, op: Op, family: Any, specs: list[Any], operands: Seque
         op.name == "setitem"
         and specs[0].dtype in INTEGRAL
         and specs[1] is None
-        and type(operands[1]) not in (bool, int)
+        and type(operands[1]) not in (bool, int, specs[0].dtype.type)
     ):
         return ()  # The number has to be checked against the dtype.
     inputs = to_handles(op, [x if isinstance(x, Handle) else type(x)(0) for x in stand_ins], keep=False)
