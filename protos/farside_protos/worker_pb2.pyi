@@ -127,16 +127,18 @@ class Signature(_message.Message):
     def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Signature.Input, _Mapping]]] = ..., attrs: _Optional[_Mapping[str, Attr]] = ..., reuse: bool = ..., peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., step_of: _Optional[str] = ..., open: bool = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("queue", "code", "more", "issued")
+    __slots__ = ("queue", "code", "more", "issued", "awaited")
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
     ISSUED_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
     queue: int
     code: bytes
     more: bool
     issued: int
-    def __init__(self, queue: _Optional[int] = ..., code: _Optional[bytes] = ..., more: bool = ..., issued: _Optional[int] = ...) -> None: ...
+    awaited: bool
+    def __init__(self, queue: _Optional[int] = ..., code: _Optional[bytes] = ..., more: bool = ..., issued: _Optional[int] = ..., awaited: bool = ...) -> None: ...
 
 class Fetch(_message.Message):
     __slots__ = ("request", "queue", "tensor", "spec_only")

@@ -16,11 +16,22 @@ from farside.array_api import keys, printing
 from farside.array_api.downloads import read_implicitly
 from farside.array_api.iteration import rows_of
 from farside.array_api.storage import Storage
-from farside.core.dtypes import EXACT, INTEGRAL, ORDERED, SUPPORTED, Array, Category, DType, as_dtype
+from farside.core.dtypes import BOOLEAN, EXACT, INTEGRAL, ORDERED, SUPPORTED, Array, Category, DType, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.ops.shapes import product
 from farside.ops.table import OPS, Op
-from farside.runtime import Bound, Device, DeviceLike, Handle, UnsupportedOperand, apply, copy_to, cut_of, fast_paths
+from farside.runtime import (
+    Bound,
+    Device,
+    DeviceLike,
+    Handle,
+    RemoteHandle,
+    UnsupportedOperand,
+    apply,
+    copy_to,
+    cut_of,
+    fast_paths,
+)
 
 TensorLike: TypeAlias = "Tensor | Array | np.generic | complex | list[Any] | tuple[Any, ...]"
 Axes: TypeAlias = int | tuple[int, ...]
@@ -246,7 +257,10 @@ class Tensor(Storage):
             return result
         place = None  # which holds the root, and so would keep this view from inheriting
         if type(key) in KINDS and key.ndim and key.dtype in EXACT and self.ndim and self._device() is key._device():
-            return binary(_GATHER, self, key)
+            mask, result = key._h, binary(_GATHER, self, key)
+            if key.dtype in BOOLEAN and key._h is mask and type(mask) is type(result._h) is RemoteHandle:
+                result._h.selected_by(mask)  # type: ignore[attr-defined]
+            return result
         key = keys.parse(key, self._shape())
         result = _new(kind_of((self, *key.operands)))
         self._select(key, result)

@@ -127,10 +127,10 @@ class Fuser:
         finally:
             self._env.leave()
 
-    def linger(self, more: Callable[[], object]) -> None:
-        """There is no more code. Wait a little for the releases and the ops that may follow, or else flush."""
+    def linger(self, more: Callable[[], object], patient: bool) -> None:
+        """There is no more code. If `patient`, wait a little for the ops that may follow. If none do, flush."""
         nbytes = sum(entry.plan.outputs[0].nbytes or 0 for entry in self.held if entry.node)
-        until = time.perf_counter() + min(_LONGEST_WAIT, nbytes * _WAIT_PER_BYTE)
+        until = time.perf_counter() + min(_LONGEST_WAIT, nbytes * _WAIT_PER_BYTE) * patient
         while not (more() or self.awaited) and time.perf_counter() + _NAP < until:
             time.sleep(_NAP)
         if not more():

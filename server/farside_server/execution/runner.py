@@ -58,7 +58,7 @@ class Runner:
         self._totals = Totals()  # but for the runs of the plans that are still in the table
         self._totals_lock = threading.Lock()
         self._issued = self._receives = 0
-        self._reported = 0.0
+        self._reported, self._awaited = 0.0, False
         self._fuser = Fuser(queue, self._environment, self, services)
         self._environment.unsettled, self._environment.settle_them = self._fuser.held, self._fuser.flush
 
@@ -83,7 +83,7 @@ class Runner:
         code = segment.code
         if self._submitted - self._finished + self._code.held + len(code) > _MAX_BACKLOG_BYTES:
             raise ResourceExhaustedError(f"more than {_MAX_BACKLOG_BYTES} bytes of instructions wait on one queue")
-        self._issued = segment.issued
+        self._issued, self._awaited = segment.issued, segment.awaited
         if len(code) <= _QUICK_CODE_BYTES and not (segment.more or self.busy or self._code.held):
             # Waking the queue's thread and the stream's would take far longer than a few tiny ops do.
             began, done = time.perf_counter(), self.queue.done
@@ -108,7 +108,7 @@ class Runner:
                     if not self.queue.closed:
                         self._code.feed(code, more, self._run)
                     if self._fuser.held and not segments:
-                        self._fuser.linger(segments.__len__)
+                        self._fuser.linger(segments.__len__, not self._awaited)
                 except Exception as error:
                     self._services.reject(error)
                 if self.queue.closed:

@@ -149,7 +149,7 @@ class _Conversation:
             if quick and self._stream.answered:
                 pipe.spin(until)
             data = pipe.receive()
-            quick = time.perf_counter() < until
+            quick = time.perf_counter() < until + _SPIN_SECONDS
             return data
 
         return receive

@@ -10,7 +10,7 @@ from farside.core.dtypes import Array
 from farside.core.errors import UnavailableError
 from farside.core.tensor_spec import TensorSpec
 from farside.core.waiting import Deadline
-from farside.core.wire.codec import decode_spec, decode_value
+from farside.core.wire.codec import cached_spec, decode_spec, decode_value
 from farside.core.wire.protocol import pack_word
 from farside.runtime.execution.epoch import Epoch
 from farside.runtime.handles import DebugInfo, Handle
@@ -23,11 +23,14 @@ _SOON = 16  # ops
 class RemoteHandle(Handle):
     # The finaliser is a slot, filled with a C callable that appends a release to the queue. A finaliser written in
     # Python would swallow any KeyboardInterrupt that arrived while it ran, and skip the release.
-    __slots__ = ("__del__", "epoch", "id", "last_use")
+    __slots__ = ("__del__", "epoch", "id", "last_use", "picks", "rows")
 
     id: int
     epoch: Epoch
     last_use: int  # of a kept copy: the id of the last op that was given it
+    # These two are set only for masks and what they select. They share a list, which gets the count once that is known.
+    picks: list[int]
+    rows: list[int]
     __del__: Callable[[], None]
 
     @staticmethod
@@ -54,8 +57,19 @@ class RemoteHandle(Handle):
 
     def known_spec(self, timeout: float | None = None) -> TensorSpec:
         if self.spec.nbytes is None:
-            self.spec = decode_spec(self._fetch(self.epoch.services.lifetime.deadline(timeout), spec_only=True).spec)
+            if rows := getattr(self, "rows", []):
+                self.check()
+                self.spec = cached_spec((rows[0], *self.spec.shape[1:]), self.spec.dtype)
+            else:
+                self.spec = decode_spec(
+                    self._fetch(self.epoch.services.lifetime.deadline(timeout), spec_only=True).spec
+                )
+                rows += self.spec.shape[:1]  # type: ignore[arg-type]
         return self.spec
+
+    def selected_by(self, mask: RemoteHandle) -> None:
+        """Note that its first axis is what a mask selects, so that only one such tensor has to be asked for its size."""
+        self.rows = mask.picks = getattr(mask, "picks", [])
 
     def read(self, timeout: float | None = None) -> Array:
         queue, services, began = self.epoch.queue, self.epoch.services, time.perf_counter()

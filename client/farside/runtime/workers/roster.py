@@ -14,6 +14,7 @@ class Roster:
         """Send at once every batch that is waiting for more ops."""
         for worker in self.workers:
             if not worker.idle and worker is not but:
+                worker.session.awaited = True
                 worker.hurry()
 
     def being_fed(self) -> int:

@@ -46,6 +46,7 @@ class Session:
         self.queries: deque[pb.Query] = deque()
         self.halts: dict[int, list[pb.Halt]] = {}  # by queue, for the Hello of a stream that follows a break
         self.keeps = False  # implicit copies, so the worker may ask for them back
+        self.awaited = False  # A thread has stopped to wait for the ops that are about to be sent.
         self.closing = False
         self.outbox = Outbox()
         self.received = 0
@@ -89,7 +90,7 @@ class Session:
         """
         with self._collecting:
             close = self.closing and not self._close_sent
-            queries = _drain(self.queries)
+            queries, awaited, self.awaited = _drain(self.queries), self.awaited, False
             codes = []
             for waiting in filter(None, self._codes):
                 queue = self._by_code[id(waiting)]
@@ -112,7 +113,8 @@ class Session:
                     if size >= BATCH_BYTES:
                         message, size = self._post(message), 0
                     piece = code[start : start + BATCH_BYTES]
-                    message.segments.add(queue=queue_id, code=piece, more=start + len(piece) < len(code), issued=issued)
+                    more = start + len(piece) < len(code)
+                    message.segments.add(queue=queue_id, code=piece, more=more, issued=issued, awaited=awaited)
                     size += len(piece)
             message.queries.extend(queries)
             if close:
