@@ -68,7 +68,7 @@ class RemoteHandle(Handle):
         return self.spec
 
     def selected_by(self, mask: RemoteHandle) -> None:
-        """Note that its first axis is what a mask selects, so that only one such tensor has to be asked for its size."""
+        """Note that its first axis is what a mask selects, so only one such tensor is asked for its size."""
         self.rows = mask.picks = getattr(mask, "picks", [])
 
     def read(self, timeout: float | None = None) -> Array:
