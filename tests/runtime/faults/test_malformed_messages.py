@@ -81,6 +81,8 @@ def random_spec(rng):
 
 
 def random_code(rng, op_id):
+    if rng.random() < 0.25:
+        return random_open_code(rng, op_id)
     if rng.random() < 0.15:
         return words(*rng.choices(NUMBERS, k=rng.randrange(8))) + bytes(rng.choice([0, 0, 3]))
     inputs = [(random_spec(rng), False) for _ in range(rng.randrange(4))]
@@ -88,6 +90,18 @@ def random_code(rng, op_id):
     op = rng.choice([name for name in sorted(OPS) if not name.startswith("test.")] + ["", "nothing"])
     ids = [rng.choice([1, 1, 1, op_id - 10, 77]) for _ in inputs]
     return words(protocol.RESUME, op_id) + define(10, op, *inputs, **attrs) + words(10, op_id, *ids)
+
+
+def random_open_code(rng, op_id):
+    cuts = [rng.choice(["", "", "i", "s", "t", "nn:", "x", "s" * 200]) for _ in range(rng.choice([0, 1, 2, 2, 3]))]
+    op = rng.choice(["add", "negative", "matmul", "getitem", "gather", "setitem", "pow", "zeros", "real"])
+    inputs = [pb.Signature.Input(spec=random_spec(rng), inline=rng.random() < 0.1, cut=cut) for cut in cuts]
+    signature = pb.Signature(op=op, inputs=inputs, open=True, reuse=rng.random() < 0.3)
+    if op.endswith("etitem"):
+        signature.attrs["index"].CopyFrom(encode_attr(("...",)))
+    own = [[1, *rng.choices(NUMBERS, k=sum(protocol.CUT_WORDS.get(letter, 0) for letter in cut))] for cut in cuts]
+    definition = protocol.define_instruction(10, signature.SerializeToString())
+    return words(protocol.RESUME, op_id) + definition + words(10, op_id, *[word for part in own for word in part])
 
 
 def random_control(rng, own):
