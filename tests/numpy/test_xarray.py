@@ -52,12 +52,22 @@ CASES = {
     "integrate": lambda x: x.integrate("lat"),
     "dot": lambda x: xr.dot(x.fillna(0), WEIGHTS),
     "selection": lambda x: x.sel(time="2002", lat=[0, 30]).transpose("lon", ...).sortby("lat", ascending=False),
+    "at the least": lambda x: x.drop_vars("time").isel(time=x.argmin("time")),
+    "points": lambda x: x.isel(lat=xr.DataArray([0, 3, 3], dims="p"), lon=xr.DataArray([1, 0, 2], dims="p")),
+    "assignment to a grid": lambda x: assigned(x, lat=[0, 2], lon=[1, 3]),
+    "assignment to points": lambda x: assigned(x, **dict.fromkeys(["lat", "lon"], xr.DataArray([0, 2], dims="p"))),
+    "our functions": lambda x: (fnp if isinstance(x.data, fnp.ndarray) else np).mean(x, axis=0),
     "stack": lambda x: x.stack(place=("lat", "lon")).unstack(),
     "concat": lambda x: xr.concat([x, x * 2], "run"),
     "reindex": lambda x: x.reindex(lat=[0, 15, 30]),
     "like": lambda x: xr.zeros_like(x) + x.astype("float32").copy(),
     "dataset": lambda x: xr.Dataset({"a": x, "b": x.isnull()}).mean("lon").to_dataarray(),
 }
+
+
+def assigned(x, **indices):
+    x[indices] = -1
+    return x
 
 
 def field(wrap=np.asarray):

@@ -10,11 +10,11 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 from farside.array_api.downloads import read_implicitly
+from farside.array_api.import_hooks import when_imported
 from farside.array_api.tensor import Tensor
 
 # These pass their arguments on to other estimators, or compute on the device although their tags do not say so.
@@ -126,37 +126,7 @@ def _aid_functions(module: Any) -> None:
                     cell.cell_contents = _aided_function(public.__wrapped__)
 
 
-_AIDS = {
-    "sklearn.base": _aid_estimators,
-    "sklearn.feature_selection": _aid_functions,
-    "sklearn.inspection": _aid_functions,
-    "sklearn.metrics": _aid_functions,
-    "sklearn.utils.class_weight": _aid_functions,
-}
-
-
-class _Watcher:
-    """A finder that leaves the finding to the others, and has a module of `_AIDS` aided as soon as it has run."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _AIDS:
-            return None
-        others = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
-        spec = next(filter(None, (f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec"))), None)
-        loader: Any = spec and spec.loader
-        if getattr(loader, "name", None) == name:  # so it loads no other module
-            run = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                run(module)
-                _AIDS[name](module)
-
-            loader.exec_module = exec_module
-        return spec
-
-
 def install() -> None:
-    sys.meta_path.insert(0, _Watcher())
-    for name, aid in _AIDS.items():
-        if name in sys.modules:
-            aid(sys.modules[name])
+    when_imported("sklearn.base", _aid_estimators)
+    for name in ("feature_selection", "inspection", "metrics", "utils.class_weight"):
+        when_imported(f"sklearn.{name}", _aid_functions)

@@ -145,6 +145,10 @@ class Tensor(Storage):
         """The elements as a new, writable NumPy array."""
         return self._read(timeout)
 
+    def to_numpy(self) -> Array:
+        """What matplotlib and others look for. It follows `downloads=`, since the program did not ask for it."""
+        return self.__array__()
+
     def tolist(self, timeout: float | None = None) -> Any:
         return self._read(timeout).tolist()
 
@@ -259,7 +263,7 @@ class Tensor(Storage):
         if type(key) in KINDS and key.ndim and key.dtype in EXACT and self.ndim and self._device() is key._device():
             mask, result = key._h, binary(_GATHER, self, key)
             if key.dtype in BOOLEAN and key._h is mask and type(mask) is type(result._h) is RemoteHandle:
-                result._h.selected_by(mask)  # type: ignore[attr-defined]
+                result._h.selected_by(mask)
             return result
         key = keys.parse(key, self._shape())
         result = _new(kind_of((self, *key.operands)))

@@ -9,7 +9,7 @@ import numpy as _np
 
 from farside.array_api.inspection import __array_namespace_info__
 from farside.core.dtypes import BY_NAME as _DTYPES
-from farside.numpy import fft, lib, linalg, protocols, ufuncs
+from farside.numpy import fft, lib, linalg, neighbours, protocols, ufuncs
 from farside.numpy.array_type import flatiter, ndarray
 from farside.numpy.calculus import convolve, correlate, diff, ediff1d, gradient, interp, trapezoid, unwrap
 from farside.numpy.creation import (
@@ -251,6 +251,7 @@ from farside.numpy.sorting import (
 from farside.numpy.statistics import average, corrcoef, cov
 from farside.numpy.ufuncs import ufunc
 
+globals().update({name: neighbours.deferring(globals()[name]) for name in neighbours.METHODS})
 amax, amin, around, asanyarray, concat, permute_dims, row_stack = (
     max,
     min,
@@ -279,10 +280,10 @@ _SHARED = """
     emath errstate euler_gamma exceptions finfo get_include get_printoptions getbufsize geterr geterrcall iinfo
     index_exp inf info isdtype issubdtype iterable little_endian ma mintypecode nan ndenumerate ndindex newaxis pi
     poly1d polynomial printoptions promote_types s_ sctypeDict set_printoptions setbufsize seterr seterrcall
-    show_config show_runtime test testing typecodes typename typing
+    show_config show_runtime test typecodes typename typing
 """.split()
 _SHARED += [name for name, kind in vars(_np).items() if isinstance(kind, type) and issubclass(kind, _np.generic)]
-__all__ = sorted({*_SHARED, *[name for name in _np.__all__ if name in globals()], "random"})
+__all__ = sorted({*_SHARED, *[name for name in _np.__all__ if name in globals()], "random", "testing"})
 
 
 def __getattr__(name: str) -> _typing.Any:
@@ -291,8 +292,8 @@ def __getattr__(name: str) -> _typing.Any:
             f"farside.numpy has no {name}: it is for {_EXCLUDED[name]}, and an array on a device holds only numbers; "
             f"use numpy.{name} on the client, with .numpy() of any array that it needs"
         )
-    if name == "random":
-        return _importlib.import_module("farside.numpy.random")
+    if name in ("random", "testing"):
+        return _importlib.import_module(f"farside.numpy.{name}")
     if name != "bfloat16" and name not in _SHARED:
         raise AttributeError(f"module 'farside.numpy' has no attribute {name!r}")
     value = globals()[name] = _DTYPES[name].type if name == "bfloat16" else getattr(_np, name)

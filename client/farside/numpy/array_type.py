@@ -15,15 +15,25 @@ from farside.array_api.downloads import read_implicitly
 from farside.array_api.keys import Key
 from farside.array_api.origins import is_writable
 from farside.array_api.remaps import Remap
-from farside.array_api.tensor import KINDS, Tensor, binary, call, numpy_namespace, plain, plain_attrs
+from farside.array_api.tensor import (
+    KINDS,
+    Tensor,
+    binary,
+    call,
+    numpy_namespace,
+    plain,
+    plain_attrs,
+)
 from farside.core.call_site import user_frame
-from farside.core.dtypes import COMPLEX, REAL_NUMERIC, as_dtype
+from farside.core.dtypes import COMPLEX, INTEGRAL, REAL_NUMERIC, as_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.shapes import choice, integers
 from farside.ops.table import OPS, Op
-from farside.runtime import ABSENT, Handle
+from farside.runtime import ABSENT, Handle, UnsupportedOperand
 
+_MULTIPLY = OPS["multiply"]
+_SEQUENCES = frozenset({list, tuple, str, bytes})
 _RAW_MEMORY = ("ctypes", "data", "getfield", "setfield", "setflags")
 
 
@@ -35,7 +45,7 @@ class _Method:
 
     def __get__(self, instance: Any, owner: type) -> Any:
         function = getattr(numpy_namespace(), self._name)
-        setattr(owner, self._name, function)
+        setattr(owner, self._name, function := getattr(function, "__wrapped__", function))  # It need not defer.
         return function.__get__(instance, owner)
 
 
@@ -328,6 +338,23 @@ class ndarray(Tensor):
         if self._boxed or (self._origin or self._h).spec.shape:
             return Tensor._combine(self, op, other)
         return binary(op, self, other)  # type: ignore[return-value]
+
+    def __mul__(self, other: Any, /) -> Tensor:
+        try:
+            return self._repeat(other) if type(other) in _SEQUENCES else binary(_MULTIPLY, self, other)
+        except UnsupportedOperand:
+            return NotImplemented
+
+    def __rmul__(self, other: Any, /) -> Tensor:
+        return self._repeat(other) if type(other) in _SEQUENCES else binary(_MULTIPLY, other, self)
+
+    def _repeat(self, sequence: Any) -> Any:
+        """An integer scalar repeats a sequence, as in `"#" * counts[i]`."""
+        counts = self._is_scalar and self.dtype in INTEGRAL
+        return sequence * operator.index(self) if counts else binary(_MULTIPLY, self, sequence)
+
+    def __bytes__(self) -> bytes:
+        return self.tobytes()
 
     def __divmod__(self, other: Any, /) -> tuple[Tensor, Tensor]:
         return self // other, self % other

@@ -60,6 +60,8 @@ def as_array(x: Any, dtype: Any = None, like: Any = None) -> Arr:
             x = x._viewed(None, ndarray)
         elif isinstance(x, flatiter):
             x = x.copy()
+        elif hasattr(x, "dims") and isinstance(getattr(x, "data", None), Tensor):  # one of xarray's
+            x = as_array(x.data)
         else:
             return uploaded(x, dtype, beside(like))
     return x if dtype is None else x.astype(dtype, copy=False)

@@ -107,7 +107,7 @@ def isreal(x: Any) -> Arr:
 
 
 def iscomplexobj(x: Any) -> bool:
-    return x.dtype in COMPLEX if isinstance(x := operand(x), Tensor) else np.iscomplexobj(x)
+    return (x if isinstance(x := operand(x), Tensor) else np.asarray(x)).dtype in COMPLEX
 
 
 def isrealobj(x: Any) -> bool:
@@ -180,7 +180,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     try:
         a1, a2 = as_arrays(a1, a2)
     except DTypeError:  # One is no array of numbers.
-        return False
+        return first_tensor((a1, a2)) is None and np.array_equal(a1, a2, equal_nan)
     return a1.shape == a2.shape and _verdict((a1 == a2) | ((a1 != a1) & (a2 != a2)) if equal_nan else a1 == a2)
 
 
@@ -188,6 +188,8 @@ def array_equiv(a1: Any, a2: Any) -> Any:
     try:
         a1, a2 = as_arrays(a1, a2)
         broadcast(a1.shape, a2.shape)
+    except DTypeError:
+        return first_tensor((a1, a2)) is None and np.array_equiv(a1, a2)
     except InvalidArgumentError:
         return False
     return _verdict(a1 == a2)

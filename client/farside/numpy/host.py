@@ -10,7 +10,7 @@ import numpy as np
 
 from farside.array_api.tensor import Tensor
 from farside.core.dtypes import SUPPORTED
-from farside.core.errors import InvalidArgumentError
+from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.numpy.conversion import (
     Arr,
     as_array,
@@ -40,6 +40,8 @@ def _exporting(function: Any) -> Callable[..., Any]:
     """For one whose very purpose is to take the elements out, so that `downloads=` does not apply."""
 
     def taken(x: Any) -> Any:
+        if function.__name__ in ("save", "savez", "savez_compressed") and getattr(x, "dtype", None) == "bfloat16":
+            raise DTypeError("NumPy's files would keep bfloat16 as raw bytes; convert it to float32, or use far.save")
         return x if not isinstance(x, Tensor) else x.numpy()[()] if x._is_scalar else x.numpy()
 
     @functools.wraps(function, updated=())
@@ -53,6 +55,8 @@ def _on_device(result: Any, like: Any) -> Any:
     """What is no array of numbers, such as the archive that `load` gives, stays as it is."""
     if type(result) in (tuple, list):
         return type(result)([_on_device(item, like) for item in result])
+    if isinstance(result, np.memmap) and result.mode in ("r+", "w+"):
+        raise UnimplementedError("writes to an array on a device would not reach the file; use numpy.load")
     numeric = type(result) in (np.ndarray, np.memmap) and result.dtype in SUPPORTED
     return uploaded(result, None, beside(like)) if numeric else result
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from farside.array_api.keys import as_integers
 from farside.array_api.tensor import Tensor, plain, shaped
+from farside.array_api.variable import Variable
 from farside.core.dtypes import BOOLEAN, EXACT, INTEGRAL, result_dtype
 from farside.core.errors import DTypeError, InvalidArgumentError, OutOfRangeError
 from farside.numpy import conversion
@@ -55,6 +56,8 @@ def _positions(indices: Any, like: Arr, size: int, mode: str) -> Any:
 def _target(a: Any) -> Arr:
     if not isinstance(a, Tensor):
         raise DTypeError(f"only an array can be written to, not {type(a).__name__}")
+    if isinstance(a, Variable):
+        raise DTypeError("this function cannot write to a variable; index it, or use its assign")
     return as_array(a)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from farside.array_api.tensor import Tensor, binary, kind_of, numpy_namespace, wrap
+from farside.core.dtypes import SUPPORTED
+from farside.core.errors import DTypeError
 from farside.numpy.conversion import deliver, downloaded
 from farside.numpy.ufuncs import UFUNCS, is_foreign
 
@@ -46,17 +48,22 @@ def _on_the_client(real: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs:
     return results if len(results) > 1 else results[0]
 
 
+def _holds_no_numbers(x: Any) -> bool:
+    return x is None or isinstance(x, str) or (isinstance(x, np.ndarray) and x.dtype not in SUPPORTED)
+
+
 def run_function(like: Any, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
         return NotImplemented
     home, ours = _HOMES.get(function.__module__), None
     if home is not None:
         ours = vars(getattr(numpy_namespace(), home) if home else numpy_namespace()).get(function.__name__)
-    if ours is None or ours is function:
-        args, kwargs = downloaded(
-            (args, kwargs), f"{function.__module__}.{function.__name__}, which runs only on the client,"
-        )
-        return function(*args, **kwargs)
-    if not hasattr(function, "_implementation"):  # It makes an array, and was given this one as `like`.
-        kwargs = {**kwargs, "like": like}
-    return ours(*args, **kwargs)
+    if ours is not None and ours is not function:
+        try:  # One with no implementation makes an array, and was given this one as `like`.
+            return ours(*args, **kwargs if hasattr(function, "_implementation") else {**kwargs, "like": like})
+        except DTypeError:
+            if not any(map(_holds_no_numbers, args)):
+                raise
+    cause = f"{function.__module__}.{function.__name__}, which runs only on the client,"
+    args, kwargs = downloaded((args, kwargs), cause)
+    return function(*args, **kwargs)
