@@ -140,6 +140,7 @@ def test_every_rule_is_checked():
         for function, inputs in CASES.values():
             function(*map(far.asarray, inputs))
     ours = {name for name, entry in GRADIENTS.items() if entry.rule and "autodiff" in entry.rule.__module__}
+    ours = {name for name in ours if not name.startswith("numpy.")}  # which are checked with that namespace
     assert {name for name in ours if not OPS[name].stateful} - seen == {"mesh.join", "mesh.shard"}
 
 

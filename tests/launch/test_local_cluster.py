@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 
+from farside.core import cores
 from farside.core.addresses import split_address
 from farside.core.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
 from farside.launch import base, local
@@ -20,6 +21,7 @@ from farside.launch.process import Command
 ANNOUNCE = "print('farside worker listening on 127.0.0.1:1', flush=True)"
 PARENT = """
 import os, signal, sys
+from farside.core import cores
 from farside.launch.local import LocalCluster
 signal.signal(signal.SIGINT, signal.default_int_handler)  # the tests may run with it ignored
 cluster = LocalCluster(int(sys.argv[1]))
@@ -163,7 +165,8 @@ def test_a_bad_size_is_refused(jobs):
 
 
 def test_cores_are_shared_out(monkeypatch):
-    monkeypatch.setattr(local, "usable_cores", lambda: 8)
+    for module in (local, cores):
+        monkeypatch.setattr(module, "usable_cores", lambda: 8)
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     assert [local._fair_share(workers) for workers in (1, 3, 16)] == [8, 2, 1]
@@ -174,6 +177,7 @@ def test_cores_are_shared_out(monkeypatch):
 def test_what_the_launcher_does_not_need_is_imported_while_the_workers_start():
     program = """
 import sys
+from farside.core import cores
 from farside.launch import base, local
 print({"decimal", "grpc", "secrets", "farside.ops", "farside.transport.credentials"} & set(sys.modules))
 with local.LocalCluster(2):

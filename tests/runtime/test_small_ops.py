@@ -74,6 +74,30 @@ def test_random_loops_give_numpys_values_and_dtypes(context, xp, seeds):
             np.testing.assert_array_equal(x.numpy(), y, strict=True, err_msg=f"seed {seed}")
 
 
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_a_slice_gives_the_same_bits_as_an_operand_and_as_an_op(context, dtype):
+    def program(a):
+        a = a * (1.1 + 0.3j if dtype == "complex128" else 1)
+        for i in range(64):
+            a[i, ::-2] **= 1.1
+            a[::2, i] *= a[i, :32]
+        return far.stack([far.exp(a[i, ::-1]) * a[:, i] + a[i, :] @ a[:, i] for i in range(64)]).numpy()
+
+    a = far.asarray(np.random.default_rng(0).random((64, 64)), device=W0)
+    with far.profile():  # under which every slice is an op
+        expected = program(a)
+    np.testing.assert_array_equal(program(a), expected)
+
+
+def test_an_assignment_may_overlap_its_value_and_drop_its_leading_axes(context):
+    for _ in range(3):
+        x, y = far.arange(10, device=W0), far.arange(10, 20, device=W0)
+        x[::2] = x[:5]
+        x[1] = y[1:2]
+        x[8:] = y[None, :2]
+        assert x.tolist() == [0, 11, 1, 3, 2, 5, 3, 7, 10, 11]
+
+
 def test_slices_of_new_lengths_are_neither_ops_nor_signatures(context):
     x, total = far.arange(3000.0, device=W0), far.zeros((), device=W0)
     total = (total + x[:1] @ x[1:2]).wait()
@@ -186,6 +210,23 @@ def fetches(monkeypatch):
     made, fetch = [], RemoteWorker.fetch
     monkeypatch.setattr(RemoteWorker, "fetch", lambda *args: made.append(1) or fetch(*args))
     return made
+
+
+def test_an_interrupt_leaves_the_clients_copy_of_a_block_right(context):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    for number in itertools.count():
+        x = fnp.zeros(8, device=W0) + 0
+        assert not any(bool(x[i] > x[0]) for i in range(8))
+        with pytest.raises(KeyboardInterrupt), at_boundary(number, interrupt):
+            x[1] += 1
+            sys.setprofile(None)
+            number = None
+            raise KeyboardInterrupt
+        assert float(x[1]) == x.tolist()[1]
+        if number is None:
+            break
 
 
 def test_a_loop_that_branches_on_elements_waits_for_few_of_them(context, fetches):

@@ -9,7 +9,8 @@ STAND_INS = {
 import os, sys, types
 exists = os.path.exists
 os.path.exists = lambda path: path == "/dev/nvidiactl" or exists(path)
-sys.modules["farside_server.backends.torch.backend"] = types.SimpleNamespace(TorchBackend=lambda device: None)
+backend = types.SimpleNamespace(fuses=False)
+sys.modules["farside_server.backends.torch.backend"] = types.SimpleNamespace(TorchBackend=lambda device: backend)
 """,
     "torch.py": """
 import sys, types

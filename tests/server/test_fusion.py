@@ -373,6 +373,23 @@ def test_a_traced_function_allocates_only_its_results(fleet):
     assert worker.peak() - before < 32 * MIB
 
 
+def test_a_traced_chain_may_be_of_any_length(context):
+    chain = far.function(lambda x: sum([1] * 1200, x))
+    assert float(chain(far.ones(MIB // 8, device=W0)).max()) == 1201
+
+
+def test_the_buffers_of_a_wide_group_count_against_the_limit(limited):
+    x, go = limited
+    row = far.reshape(x[: MIB // 4], (2, -1))
+    terms = [row * n for n in range(60)]
+    total = sum(terms[::-1], sum(terms)).max()
+    del terms
+    go()
+    with pytest.raises(ResourceExhaustedError):
+        total.wait()
+    far.clear_error()
+
+
 def test_a_profile_shows_a_group_with_its_lines(pair, gate):
     x, held = far.ones(MIB, device=W0), gate()
     with far.profile() as profile:

@@ -34,7 +34,7 @@ class Mirror:
         """One element of `old` has been set, which made `new`."""
         if self.id != old.id or self.epoch is not old.epoch:
             return
-        self.id = new.id
+        self.id = None  # in case of an interrupt before the copy has the write too
         if self.array is None:
             self.taken = 0
         elif (row := position[0] % old.spec.shape[0]) in self.rows:
@@ -43,6 +43,7 @@ class Mirror:
                 self.array[(row - self.rows.start, *position[1:])] = value
             else:  # The value may have been taken just before the download, so the next need not wait for more.
                 self.array, self.losses, self.taken = None, self.losses + 1, _PATIENCE
+        self.id = new.id
 
 
 def element(root: Any, x: Any, position: tuple[int, ...]) -> Known | None:

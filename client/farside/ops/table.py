@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from farside.core.dtypes import COMPLEX
 from farside.core.errors import InvalidArgumentError, translate
 from farside.core.tensor_spec import TensorSpec
 
@@ -101,6 +102,21 @@ def lookup(name: str) -> Op:
             f"there is no op named {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
         )
     return op
+
+
+# Those that give the same bits on every processor and in every release of NumPy, for numbers that are not complex.
+EXACT_OPS = """
+    abs add bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor divide equal
+    greater greater_equal less less_equal logical_and logical_not logical_or multiply negative not_equal remainder
+    subtract
+""".split()  # noqa: SIM905
+
+
+def ignores_strides(op: Op, specs: Sequence[TensorSpec]) -> bool:
+    """Whether its bits are the same for a view and for a copy of it, for which NumPy may have another loop."""
+    return op.name in ("getitem", "setitem", "gather") or (
+        op.name in EXACT_OPS and not any(spec.dtype in COMPLEX for spec in specs)
+    )
 
 
 def may_be_open(op: Op, in_place: bool) -> bool:

@@ -7,16 +7,10 @@ from typing import Any
 import numpy as np
 
 from farside.core.wire.codec import cached_spec
-from farside.ops.table import OPS, Op
+from farside.ops.table import EXACT_OPS, OPS, Op
 from farside.runtime.handles import Handle
 
-# Those that give the same bits on every processor and in every release of NumPy, for numbers that are not complex.
-_EXACT_OPS = """
-    abs add bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor divide equal
-    greater greater_equal less less_equal logical_and logical_not logical_or multiply negative not_equal remainder
-    subtract
-""".split()  # noqa: SIM905
-_KERNELS = {OPS[name]: np.errstate(all="ignore")(OPS[name].kernel) for name in _EXACT_OPS}
+_KERNELS = {OPS[name]: np.errstate(all="ignore")(OPS[name].kernel) for name in EXACT_OPS}
 _NUMBERS = frozenset({bool, int, float, *[np.dtype(code).type for code in "?bhilqBHILQfd"]})
 
 

@@ -17,7 +17,7 @@ from farside.core.dtypes import Array
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.fusion.means import Means
 from farside.graph.fusion.nodes import Node, Write, defer, leaf
-from farside.graph.fusion.passes import Rows, evaluate
+from farside.graph.fusion.passes import MOST_OPS, Rows, evaluate
 from farside.graph.fusion.whole import is_ufunc, order_of, run_into
 from farside.graph.fusion.writes import may_overwrite, prepare
 from farside.ops.binding import is_exclusive
@@ -30,7 +30,6 @@ from farside_server.execution.services import Services
 
 _log = logging.getLogger("farside.worker")
 
-_MOST_OPS = 256
 _LONGEST_WAIT = 0.002  # for more ops
 _WAIT_PER_BYTE = 2e-11  # about a tenth of the time that an op takes to make it
 _NAP = 0.0002
@@ -73,7 +72,7 @@ class Fuser:
     def take(self, plan: Plan, op_id: int, inputs: list[Any], arrays: list[Any]) -> bool:
         """Hold an op back, or run it without ending the group. If neither can be done, the caller has to `flush`."""
         held = self.held
-        if held and (len(held) >= _MOST_OPS or isinstance(held[-1].node, Write | _Alone) or op_id <= held[-1].op_id):
+        if held and (len(held) >= MOST_OPS or isinstance(held[-1].node, Write | _Alone) or op_id <= held[-1].op_id):
             return False
         if plan.may_wait and plan.op is not None:
             nodes = [
@@ -111,7 +110,7 @@ class Fuser:
     def lets_pass(self, plan: Plan, words: memoryview, position: int, has_room: bool) -> bool:
         """Whether an op with an open signature may run without ending the group."""
         held, store = self.held, self._queue.store
-        if plan.inplace or not has_room or len(held) >= _MOST_OPS or isinstance(held[-1].node, Write | _Alone):
+        if plan.inplace or not has_room or len(held) >= MOST_OPS or isinstance(held[-1].node, Write | _Alone):
             return False
         inputs = [store.get(words[position + own.at]) for own in plan.inputs if not own.inline]
         return words[position + 1] > held[-1].op_id and not any(isinstance(x, Node) for x in inputs)
@@ -155,15 +154,20 @@ class Fuser:
         self._queue.serve_watchers()
         self._steps.report()
 
-    def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        if not self._env.reserve_if_free(TensorSpec(shape, dtype).nbytes or 0):
+    def _reserve(self, nbytes: int) -> None:
+        if not self._env.reserve_if_free(nbytes):
             raise MemoryError  # One by one the ops may fit, with no other client made to give way.
+
+    def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        self._reserve(TensorSpec(shape, dtype).nbytes or 0)
         return self._env.empty(shape, dtype)
 
     def _together(self, entries: list[_Entry], leaves: dict[int, Node]) -> None:
         """If this raises, it has changed nothing."""
         queue, env, began = self._queue, self._env, time.perf_counter()
-        means = Means(self._allocate, env.check_cancelled, self._services.events is not None, env.threads)
+        means = Means(
+            self._allocate, env.check_cancelled, self._services.events is not None, env.threads, self._reserve
+        )
         env.op_id = entries[-1].op_id
         env.check_cancelled()
         wanted = {entry.op_id: entry.node for entry in entries if entry.node and entry.op_id in queue.store}

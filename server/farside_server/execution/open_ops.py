@@ -22,7 +22,7 @@ from farside.ops.binding import is_exclusive
 from farside.ops.environment import Resource
 from farside.ops.indexing import compact
 from farside.ops.shapes import elements
-from farside.ops.table import Kernel, Op
+from farside.ops.table import Kernel, Op, ignores_strides
 
 QUICK_ELEMENTS = 1024  # An op on so few is sure to take only microseconds.
 
@@ -67,7 +67,7 @@ def _maker(forms: tuple[tuple[int, bool, str], ...], in_place: bool, last: str, 
         lines.append(f"if not (0 < a.size * b.size <= most{alike}): check(a, b, most)")
     else:
         lines += [f"if {name}.size > most: raise Unusual" for name in sized]
-    last = last.format(arguments=", ".join(names), index=_index(2, forms[0][2]) or "[...]")
+    last = last.format(index=_index(2, forms[0][2]) or "[...]", second=forms[-1][0])
     body = "".join(f"\n        {line}" for line in [*lines, last, "return whole[0]"])
     text = (
         f"def make(kernel, check, a_dtype, b_dtype=None):\n    def run(store, w, p, code, most):{body}\n    return run"
@@ -84,17 +84,22 @@ def _maker(forms: tuple[tuple[int, bool, str], ...], in_place: bool, last: str, 
     return scope["make"]
 
 
-def _last_line(op: Op, specs: Sequence[TensorSpec], in_place: bool) -> str:
+def _last_line(op: Op, specs: Sequence[TensorSpec], cuts: Sequence[str], in_place: bool) -> str:
     """A result with no dimensions stays one of NumPy's scalars, until an op of another kind takes it."""
+    if op.name == "setitem" and specs[1].ndim:  # NumPy misses the overlap of vectors whose steps differ.
+        return "whole[0]{index} = b.copy() if w[p + {second}] == w[p + 2] else b"
     if op.name == "setitem":  # NumPy would refuse a single number that does not fit.
-        return "whole[0]{index} = b" + ("" if specs[1].ndim or specs[0].dtype == specs[1].dtype else ".astype(a.dtype)")
+        return "whole[0]{index} = b" + ("" if specs[0].dtype == specs[1].dtype else ".astype(a.dtype)")
     if in_place:
-        return "kernel({arguments})"
+        return f"kernel({', '.join('ab'[: len(specs)])})"
     if op.name in ("getitem", "gather"):
         return "return a[b]" if op.name == "gather" else "return compact(a)" if specs[0].ndim else "return a"
     if op.name in _OPERATORS and all(not spec.ndim and spec.dtype.char in "bhilqBHILQfd" for spec in specs):
         return f"return a {_OPERATORS[op.name]} b"
-    return "return kernel({arguments})"
+    # A cut that was taken by an op of its own might have been copied, and the bits must not depend on which it was.
+    plain = ignores_strides(op, specs)  # A result with more dimensions follows its inputs' order in memory.
+    copied = [cut and spec.ndim > plain for spec, cut in zip(specs, cuts, strict=True)]
+    return f"return kernel({', '.join(f'compact({x})' if own else x for x, own in zip('ab', copied, strict=False))})"
 
 
 class OpenOp:
@@ -105,7 +110,8 @@ class OpenOp:
             raise InvalidArgumentError(f"the inputs of {op.name} do not suit an open signature")
         self._op, self.in_place = op, in_place
         forms = tuple([(at, dtype is not None, cut) for at, dtype, cut in inputs])
-        make = _maker(forms, in_place, _last_line(op, specs, in_place), op.name == "gather")
+        last = _last_line(op, specs, [cut for _, _, cut in inputs], in_place)
+        make = _maker(forms, in_place, last, op.name == "gather")
         own = op.inplace if in_place else op.kernel if isinstance(op.kernel, np.ufunc) else kernel
         self.run = make(own, functools.partial(_check, op, in_place), *[dtype for _, dtype, _ in inputs])
 

@@ -16,6 +16,7 @@ class Means(NamedTuple):
     check_cancelled: Callable[[], None] = lambda: None
     timed: bool = False  # Each node is to count the seconds that its kernel takes.
     threads: int = 1
+    reserve: Callable[[int], None] = lambda nbytes: None  # for large scratch buffers
 
 
 def at_once(jobs: Sequence[Callable[[], object]]) -> None:

@@ -19,6 +19,8 @@ from farside.ops.table import Kernel
 
 Output: TypeAlias = Callable[[int, int], Array]  # where the rows from a start to a stop go
 
+MOST_OPS = 256  # in a group. A pass recurses along its longest chain.
+_FREE_BYTES = 16 << 20  # of scratch buffers, which are not worth counting
 _ELEMENTS_PER_THREAD = 1 << 19  # over all steps; fewer are done sooner than a thread starts
 _LONG_ROW = 1 << 10
 
@@ -46,6 +48,10 @@ class Pass:
         )
         # Threads take turns to call kernels, so they are better off with fewer calls.
         self.block = max(root.block for root in roots) or max(1, BLOCK_ELEMENTS * min(self.threads, 2) // widest)
+        if self.threads * len(self._steps) * self.block * widest * np.complex128().itemsize > _FREE_BYTES:
+            buffers = {id(x): x.nbytes for x in self._compile(dict.fromkeys(self.roots))[1].values()}
+            if (nbytes := self.threads * sum(buffers.values())) > _FREE_BYTES:
+                means.reserve(nbytes)
 
     @property
     def whole(self) -> dict[int, Array]:
@@ -174,9 +180,7 @@ def evaluate(nodes: Sequence[Node], means: Means) -> None:
         passes.setdefault((node.rows.shape[0], node.block), []).append(node)
     for (length, block), members in passes.items():
         arrays = [
-            np.empty((-(-length // block), *x.fold.shape), x.dtype)
-            if isinstance(x, Total)
-            else means.allocate(x.shape, x.dtype)
+            means.allocate((-(-length // block), *x.fold.shape) if isinstance(x, Total) else x.shape, x.dtype)
             for x in members
         ]
         if block:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from farside.core.tensor_spec import TensorSpec
 from farside.graph.fusion.means import Means
 from farside.graph.fusion.nodes import Node, Write, defer, leaf
-from farside.graph.fusion.passes import evaluate
+from farside.graph.fusion.passes import MOST_OPS, evaluate
 from farside.graph.fusion.writes import may_overwrite, prepare
 from farside.ops.environment import Environment
 from farside.ops.table import Attrs, Kernel, Op
@@ -46,6 +46,7 @@ class _Group:
         self._values, self._means = values, means
         self.waiting: dict[int, Node] = {}  # those that will be used again
         self._leaves: dict[int, Node] = {}
+        self._size = 0  # in ops
         self.kept = 0  # bytes of the leaves that have outlived their last use
 
     def take(self, member: Member) -> bool:
@@ -60,7 +61,8 @@ class _Group:
         self._leaves.update({place: x for place, x in pairs if x.value is not None and place not in member.borrowed})
         self.waiting[member.outputs[0]] = node
         self.drop(member)
-        if isinstance(node, Write):
+        self._size += 1
+        if isinstance(node, Write) or self._size >= MOST_OPS:
             self.flush()
         return True
 
@@ -79,4 +81,4 @@ class _Group:
             if isinstance(node, Write):
                 prepare(node, may_overwrite(node, self._leaves.values(), 0), self._means)()
             self._values[place] = node.value
-        self.waiting, self._leaves, self.kept = {}, {}, 0
+        self.waiting, self._leaves, self._size, self.kept = {}, {}, 0, 0

@@ -18,7 +18,7 @@ from farside.core.wire.protocol import CUT_WORDS, MAX_OPEN_ELEMENTS
 from farside.ops.folds import LARGE_BYTES
 from farside.ops.indexing import ELLIPSIS
 from farside.ops.shapes import elements
-from farside.ops.table import Attrs, Op, may_be_open
+from farside.ops.table import Attrs, Op, ignores_strides, may_be_open
 from farside.runtime.call import Call
 from farside.runtime.cuts import Cut
 from farside.runtime.dispatch.instructions import definition_for
@@ -172,9 +172,11 @@ def _define(epoch: Epoch, op: Op, family: Any, specs: list[Any], operands: Seque
         return ()  # The number has to be checked against the dtype.
     inputs = to_handles(op, [x if isinstance(x, Handle) else type(x)(0) for x in stand_ins], keep=False)
     cuts = [own[0] if isinstance(own, tuple) else "" for own in family[2:]]
+    queue, examples = epoch.queue, [x.spec for x in inputs]
+    if in_place and (examples[-1].ndim > examples[0].ndim or (any(cuts) and not ignores_strides(op, examples))):
+        return ()
     if (pack := packer(op, stand_ins, inputs, cuts)) is None:
         return ()
-    queue, examples = epoch.queue, [x.spec for x in inputs]
     if (definition := queue.definitions.get(family)) is None:
         if queue.is_full():
             epoch.drop_templates()

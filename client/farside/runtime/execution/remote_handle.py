@@ -64,7 +64,7 @@ class RemoteHandle(Handle):
                 self.spec = decode_spec(
                     self._fetch(self.epoch.services.lifetime.deadline(timeout), spec_only=True).spec
                 )
-                rows += self.spec.shape[:1]  # type: ignore[arg-type]
+                rows.extend(self.spec.shape[:1])
         return self.spec
 
     def selected_by(self, mask: RemoteHandle) -> None:
