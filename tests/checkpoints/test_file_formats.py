@@ -28,7 +28,7 @@ PORTABLE = {name: array for name, array in SAMPLES.items() if name != "complex12
 def assert_same(actual, expected):
     assert actual.keys() == expected.keys()
     for name, array in expected.items():
-        value = np.asarray(actual[name])
+        value = actual[name].numpy() if isinstance(actual[name], far.Tensor) else actual[name]
         assert (value.shape, value.dtype, value.tobytes()) == (array.shape, array.dtype, array.tobytes()), name
 
 

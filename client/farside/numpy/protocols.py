@@ -48,8 +48,10 @@ def _on_the_client(real: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs:
     return results if len(results) > 1 else results[0]
 
 
-def _holds_no_numbers(x: Any) -> bool:
-    return x is None or isinstance(x, str) or (isinstance(x, np.ndarray) and x.dtype not in SUPPORTED)
+def _is_given_other_than_numbers(function: Any, args: tuple[Any, ...]) -> bool:
+    if function in (np.where, np.broadcast_arrays):  # They have no options, so these stand for arrays.
+        args = tuple([np.asarray(x) for x in args if not isinstance(x, Tensor)])
+    return any(isinstance(x, np.ndarray) and x.dtype not in SUPPORTED for x in args)
 
 
 def run_function(like: Any, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -62,7 +64,7 @@ def run_function(like: Any, function: Any, types: Any, args: tuple[Any, ...], kw
         try:  # One with no implementation makes an array, and was given this one as `like`.
             return ours(*args, **kwargs if hasattr(function, "_implementation") else {**kwargs, "like": like})
         except DTypeError:
-            if not any(map(_holds_no_numbers, args)):
+            if not _is_given_other_than_numbers(function, args):
                 raise
     cause = f"{function.__module__}.{function.__name__}, which runs only on the client,"
     args, kwargs = downloaded((args, kwargs), cause)
