@@ -15,7 +15,10 @@ from support.harness import W0, W1, eventually
 import farside as far
 from farside.core.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers"),
+    pytest.mark.usefixtures("nothing_is_left"),
+]
 
 PLUGIN = """
 import json, os, random, sys
@@ -53,14 +56,6 @@ with LocalCluster(2) as cluster:
     first.reap(20)
 os._exit([first.exit_status, second.exit_status] != [-signal.SIGUSR1, 0])
 """
-
-
-@pytest.fixture(autouse=True)
-def _nothing_is_left():
-    me = psutil.Process()
-    children = set(me.children(recursive=True))
-    yield
-    assert set(me.children(recursive=True)) <= children
 
 
 def processes(cluster):

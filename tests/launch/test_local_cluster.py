@@ -59,14 +59,7 @@ def ends(process):
     return True
 
 
-@pytest.fixture(autouse=True)
-def _nothing_is_left():
-    me = psutil.Process()
-    before = set(me.children(recursive=True))
-    yield
-    assert set(me.children(recursive=True)) <= before
-    pids = {child.pid for child in before}
-    assert all(worker.pid in pids for cluster in base._running for worker in cluster._workers.values())
+pytestmark = pytest.mark.usefixtures("nothing_is_left")
 
 
 def test_a_cluster_made_in_a_thread_outlives_it(monkeypatch):

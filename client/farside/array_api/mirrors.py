@@ -46,10 +46,12 @@ class Mirror:
         self.id = new.id
 
 
-def element(root: Any, x: Any, position: tuple[int, ...]) -> Known | None:
-    """An element of `root`, whose handle is `x`, if the client has it or should have."""
+def element(root: Any, x: Any, position: tuple[int, ...], waiting: bool) -> Known | None:
+    """An element of `root`, whose handle is `x`, if the client has it or should have.
+
+    `waiting` says that a round trip has just been made.
+    """
     mirror, epoch, row = root._mirror, x.epoch, position[0] % x.spec.shape[0]
-    waiting = epoch.sequencer.last_id < epoch.sequencer.waiting_until
     if mirror is None or mirror.id != x.id or mirror.epoch is not epoch or row not in mirror.rows:
         mirror = root._mirror = Mirror(x, row) if waiting else None
     if mirror is None or row not in mirror.rows or not epoch.sequencer.admitted:

@@ -172,7 +172,7 @@ class Storage(Operand):
         cut, words = found
         if cut.is_element:
             waiting = (sequencer := epoch.sequencer).last_id < sequencer.waiting_until
-            if (waiting or self._mirror) and self._has_scalars and (known := mirrors.element(self, x, words)):
+            if (waiting or self._mirror) and self._has_scalars and (known := mirrors.element(self, x, words, waiting)):
                 view._h = known
                 return True
             view._h = handle = issue(_GETITEM, x, cut, (x.id, *words), Operand, depth)

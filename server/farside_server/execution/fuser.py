@@ -72,7 +72,7 @@ class Fuser:
     def take(self, plan: Plan, op_id: int, inputs: list[Any], arrays: list[Any]) -> bool:
         """Hold an op back, or run it without ending the group. If neither can be done, the caller has to `flush`."""
         held = self.held
-        if held and (len(held) >= MOST_OPS or isinstance(held[-1].node, Write | _Alone) or op_id <= held[-1].op_id):
+        if held and self._is_closed_to(op_id):
             return False
         if plan.may_wait and plan.op is not None:
             nodes = [
@@ -109,11 +109,14 @@ class Fuser:
 
     def lets_pass(self, plan: Plan, words: memoryview, position: int, has_room: bool) -> bool:
         """Whether an op with an open signature may run without ending the group."""
-        held, store = self.held, self._queue.store
-        if plan.inplace or not has_room or len(held) >= MOST_OPS or isinstance(held[-1].node, Write | _Alone):
+        if plan.inplace or not has_room or self._is_closed_to(words[position + 1]):
             return False
-        inputs = [store.get(words[position + own.at]) for own in plan.inputs if not own.inline]
-        return words[position + 1] > held[-1].op_id and not any(isinstance(x, Node) for x in inputs)
+        inputs = [self._queue.store.get(words[position + own.at]) for own in plan.inputs if not own.inline]
+        return not any(isinstance(x, Node) for x in inputs)
+
+    def _is_closed_to(self, op_id: int) -> bool:
+        last = self.held[-1]
+        return len(self.held) >= MOST_OPS or isinstance(last.node, Write | _Alone) or op_id <= last.op_id
 
     def passed(self, plan: Plan, op_id: int) -> None:
         self.held.append(_Entry(plan, op_id, [], None))
@@ -231,13 +234,9 @@ class Fuser:
         out = next((x for x in spare if spec.accepts(x.shape, x.dtype) and x.flags[order]), None)
 
         def kernel(*inputs: Array) -> Array:
-            into = (
-                out
-                if out is not None
-                else env.empty(shape, spec.dtype)
-                if order == "C"
-                else env.empty(shape[::-1], spec.dtype).T
-            )
+            into = out
+            if into is None:
+                into = env.empty(shape, spec.dtype) if order == "C" else env.empty(shape[::-1], spec.dtype).T
             return run_into(into, op.kernel, env.threads, *inputs)
 
         charge = plan.charge - (0 if out is None else out.nbytes)
