@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, MutableMapping, Sized
+from collections.abc import Callable, Iterable, MutableMapping, Sized
 from typing import Any
 
 from farside.core.cores import default_threads
@@ -45,11 +45,11 @@ class WorkerEnvironment:
     def enter(self, plan: Plan) -> None:
         self._plan, self._joins = plan, 0
 
-    def leave(self) -> None:
-        """What the op reserved is now in the store, or freed."""
+    def leave(self, made: Iterable[Any] = ()) -> None:
+        """What the op reserved is now in what it `made`, or freed. Call this before that is stored."""
         self._plan = self._sent = None
         if self._reserved:
-            self._budget.settle(self._reserved)
+            self._budget.settle(self._reserved, made)
             self._reserved = 0
 
     @functools.cached_property

@@ -183,6 +183,7 @@ class Fuser:
                 finish()
             except Exception as error:  # The base may be half written, so nothing can be run again.
                 failure = error
+        env.leave([node.value for node in wanted.values()])
         for plan, op_id, _, made in entries:
             if failure is not None and made is write:
                 queue.store.pop(op_id, None)

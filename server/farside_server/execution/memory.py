@@ -39,6 +39,7 @@ _EXTRA_ROUNDS = 1000  # an op waits for this many later sends at most, or a busy
 class _Shortage(NamedTuple):
     nbytes: int
     reason: str
+    promised: int  # how much of what was counted had only been reserved
     contested: bool = False  # other workers' claims explain it
 
 
@@ -105,6 +106,7 @@ class MemoryBudget:
                 return _Shortage(
                     self._at_most + nbytes - self.limit,
                     f"its memory limit is {format_bytes(self.limit)}; drop some tensors, or raise --memory-limit",
+                    self._promised,
                 )
             if look and (shortage := self._ask_machine(nbytes)):
                 return shortage
@@ -140,7 +142,7 @@ class MemoryBudget:
             f"{format_bytes(room.pool.size)} that it shares with other processes; drop some tensors, free memory "
             "there, or give each worker its share with --memory-limit"
         )
-        return _Shortage(-spare, reason, room.contested >= -spare)
+        return _Shortage(-spare, reason, self._promised, room.contested >= -spare)
 
     def credit(self, most: int) -> int:
         """Hand out up to this much of what is known to be free, for small ops to draw on without asking."""
@@ -152,7 +154,7 @@ class MemoryBudget:
     def reserve(
         self, nbytes: int, session: bytes, check: Check | None = None, patience: Callable[[], bool] | None = None
     ) -> None:
-        """Make room if need be, or raise. Call `settle` with the same number once it is in a store, or is not needed.
+        """Make room if need be, or raise. Call `settle` with the same number once it is used, or is not needed.
 
         An op gives `check`, and waits for sends as long as they take. An arriving tensor gives `patience`, which says
         whether to go on waiting and has to say no in the end, or two workers could wait for each other for ever.
@@ -161,16 +163,16 @@ class MemoryBudget:
         seen = outflow.rounds
         last_round = seen + len(outflow) + _EXTRA_ROUNDS
         while shortage := self._take(nbytes):
-            leaving = outflow.nbytes >= shortage.nbytes or outflow.rounds != seen
+            leaving = (len(outflow) and outflow.nbytes + shortage.promised >= shortage.nbytes) or outflow.rounds != seen
             if shortage.contested and contests < _CONTESTS:  # they may be backing off too, so not all at one time
                 contests += 1
                 time.sleep(random.uniform(0.1, 0.4))
             elif shortage.nbytes > self._at_most:
                 raise self._refusal(nbytes, shortage)
+            elif shortage.nbytes <= shortage.promised and (naps := naps + 1) <= _NAPS:
+                time.sleep(0.005)  # What a running op has reserved may be more than it keeps.
             elif check is not None and leaving and seen < last_round:
-                seen = outflow.next_round(seen, check)
-            elif shortage.nbytes <= self._promised and (naps := naps + 1) <= _NAPS:
-                time.sleep(0.005)  # An op that has just stored its result is counted twice until it gets to `settle`.
+                seen, naps = outflow.next_round(seen, check), 0
             elif not self._recall_copies(max(shortage.nbytes, self.limit // _RECALL_SHARE), check):
                 if patience is not None and self._take_while(patience, nbytes):
                     return
@@ -206,9 +208,11 @@ class MemoryBudget:
         with self._lock:
             self._buffers.shrink_to(0)
 
-    def settle(self, nbytes: int) -> None:
+    def settle(self, nbytes: int, made: Iterable[Any] = ()) -> None:
+        """Trade a reservation for what was `made` with it, in one step, so that no count finds both or neither."""
         with self._lock:
             self._promised -= nbytes
+            self._at_most += max(0, sum([self.ledger.add(value) for value in made if value is not None]) - nbytes)
 
     def note(self, nbytes: int) -> None:
         """Count memory that may have been allocated without asking."""

@@ -328,13 +328,14 @@ class Runner:
             result = plan.kernel(env, *arrays)
         else:
             result = plan.kernel(*arrays)
-        store = self.queue.store
+        store, made = self.queue.store, result if plan.multiple else (result,)
+        env.leave(made or ())
         if not plan.multiple:
             store[op_id] = result
         elif result:
             store.update(zip(range(op_id - len(result) + 1, op_id + 1), result, strict=True))
         if plan.unsized and plan.demand is None:
-            self._budget.note(sum(getattr(value, "nbytes", 0) for value in (result if plan.multiple else (result,))))
+            self._budget.note(sum(getattr(value, "nbytes", 0) for value in made))
             if not stateful:
                 self._keep_or_drop(plan, op_id)
 

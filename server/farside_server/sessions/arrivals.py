@@ -76,14 +76,14 @@ class Arrivals:
         """A buffer for a tensor that is about to arrive."""
         budget, charge = self._budget, math.prod(shape) * dtype.itemsize + TENSOR_OVERHEAD
         budget.reserve(charge, self._session_id, patience=self._patience(header, until))
+        array = None
         try:
             array = budget.empty(shape, dtype)
-            budget.ledger.add(array)
             return array
         except (MemoryError, ValueError) as error:
             raise translate(error) from None
         finally:
-            budget.settle(charge)
+            budget.settle(charge, [array])
 
     def adopt(self, adopt: pb.Adopt) -> None:
         with self._lock:
