@@ -11,7 +11,9 @@ from support.interrupts import at_boundary
 import farside as far
 import farside.numpy as fnp
 from farside import errors
+from farside.ops.table import EXACT_OPS, OPS
 from farside.runtime import Known
+from farside.runtime.known import worked_out
 from farside.runtime.workers.worker import RemoteWorker
 
 MIB = 1 << 20
@@ -287,3 +289,19 @@ def test_a_known_scalar_is_a_tensor_like_any_other(context):
     with pytest.raises(errors.OutOfRangeError):
         x[7]
     far.clear_error()
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_the_client_works_out_is_what_the_kernel_gives():
+    scalars = [np.dtype(code).type(value) for code in "?bilBLfd" for value in (0, 7)]
+    scalars += [np.int8(-3), np.uint64(2**64 - 1), np.float32("nan"), np.int64(2**62 + 1)]
+    numbers, count = [True, -1, 70, 300, 2**63, 2**200, 0.5, 1e300], 0
+    pairs = [(a, b) for a in scalars for b in scalars + numbers] + [(a, b) for a in numbers for b in scalars]
+    for op in (OPS[name] for name in EXACT_OPS if name not in ("abs", "bitwise_invert", "logical_not", "negative")):
+        for pair in pairs:
+            if (known := worked_out(op, pair, None)) is not None:
+                with np.errstate(all="ignore"):
+                    expected = op.kernel(*pair)
+                assert (known.spec.dtype, known.value.tobytes()) == (expected.dtype, expected.tobytes()), (op, pair)
+                count += 1
+    assert count > 5000

@@ -327,12 +327,12 @@ class Storage(Operand):
                 raise translate(error) from None
         return value
 
-    def _combine(self, op: Op, other: Any) -> Self:
-        """`self += other` and its kin."""
+    def _combine(self, op: Op, other: Any, depth: int = 4) -> Self:
+        """`self += other` and its kin. `depth` is as for `issue`."""
         if (origin := self._origin) is None:
-            if self._h.epoch is not None and self._write_quickly(op, None, (), other, 4):
+            if self._h.epoch is not None and self._write_quickly(op, None, (), other, depth):
                 return self
-        elif origin.cut is not None and origin.root._write_quickly(op, origin.cut, origin.words, other, 4):
+        elif origin.cut is not None and origin.root._write_quickly(op, origin.cut, origin.words, other, depth):
             return self
         try:
             self._write(op, (other,), {})

@@ -25,6 +25,7 @@ from farside.runtime import (
     Device,
     DeviceLike,
     Handle,
+    Known,
     RemoteHandle,
     UnsupportedOperand,
     apply,
@@ -163,12 +164,14 @@ class Tensor(Storage):
         return self._read(timeout).item()
 
     def _scalar(self, allowed: Category, wanted: str) -> Any:
+        if type(known := self._h) is Known and known.spec.dtype in allowed:
+            return known.value.item()
         if self.dtype not in allowed or self.size not in (1, None):
             raise DTypeError(f"a {self.dtype} tensor of shape {self.shape} cannot be converted to {wanted}")
         return self._read().item()
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(known.value if type(known := self._h) is Known else self.item())
 
     def __int__(self) -> int:
         return int(self._scalar(ORDERED, "an int"))
@@ -575,7 +578,7 @@ def call(name: str, /, *operands: Any, device: DeviceLike | None = None, **attrs
         except TypeError:
             pass
         else:
-            return unary(op, operands[0])
+            return unary(op, operands[0], 3)
     return wrap(apply(OPS[name], operands, plain_attrs(attrs), device)[0], kind_of(operands))
 
 

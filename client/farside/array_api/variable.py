@@ -134,7 +134,7 @@ class Variable(Tensor):
     def _write(self, op: Op, operands: tuple[Any, ...], attrs: Attrs) -> None:
         dispatch_call(Call(variables.UPDATE, self._operands(op, operands), {"op": op.name, **attrs}, None, (self,)))
 
-    def _combine(self, op: Op, other: Any) -> Self:
+    def _combine(self, op: Op, other: Any, depth: int = 4) -> Self:
         try:
             self._write(op, (other,), {})
         except UnsupportedOperand:

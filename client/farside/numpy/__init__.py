@@ -9,7 +9,7 @@ import numpy as _np
 
 from farside.array_api.inspection import __array_namespace_info__
 from farside.core.dtypes import BY_NAME as _DTYPES
-from farside.numpy import fft, lib, linalg, neighbours, protocols, ufuncs
+from farside.numpy import fft, lib, linalg, neighbours, protocols, reductions, ufuncs
 from farside.numpy.array_type import flatiter, ndarray
 from farside.numpy.calculus import convolve, correlate, diff, ediff1d, gradient, interp, trapezoid, unwrap
 from farside.numpy.creation import (
@@ -252,6 +252,7 @@ from farside.numpy.statistics import average, corrcoef, cov
 from farside.numpy.ufuncs import ufunc
 
 globals().update({name: neighbours.deferring(globals()[name]) for name in neighbours.METHODS})
+globals().update({name: reductions.hastened(globals()[name]) for name in reductions.PLAIN})
 amax, amin, around, asanyarray, concat, permute_dims, row_stack = (
     max,
     min,

@@ -44,8 +44,7 @@ class _Method:
         self._name = name
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        function = getattr(numpy_namespace(), self._name)
-        setattr(owner, self._name, function := getattr(function, "__wrapped__", function))  # It need not defer.
+        setattr(owner, self._name, function := getattr(numpy_namespace(), self._name))
         return function.__get__(instance, owner)
 
 
@@ -334,9 +333,9 @@ class ndarray(Tensor):
             value = real_for(value, self.dtype)
         super()._assign(key, value)
 
-    def _combine(self, op: Op, other: Any) -> Self:
+    def _combine(self, op: Op, other: Any, depth: int = 4) -> Self:
         if self._boxed or (self._origin or self._h).spec.shape:
-            return Tensor._combine(self, op, other)
+            return Tensor._combine(self, op, other, 5)
         return binary(op, self, other)  # type: ignore[return-value]
 
     def __mul__(self, other: Any, /) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 from typing import Any
 
@@ -34,6 +35,7 @@ _COMBINE = {
     "all": "logical_and",
     "any": "logical_or",
 }
+PLAIN = (*_COMBINE,)  # the reductions that are one op of the same name
 _IDENTITY = {"sum": False, "prod": True, "all": True, "any": False}
 
 
@@ -48,11 +50,24 @@ def _mask(where: Any, a: Arr) -> Arr | None:
     return mask.astype(bool, casting="safe", copy=False)
 
 
+def hastened(function: Any) -> Any:
+    """One of `PLAIN`, whose usual call goes straight to the fast path."""
+    ops = functools.lru_cache(lambda axis, keepdims: bound(function.__name__, axis=axis, keepdims=keepdims))
+
+    @functools.wraps(function)
+    def run(a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if type(a) is ndarray and not args and (axis is None or (type(axis) is int and a._spec().shape)):
+            if not kwargs:
+                return unary(ops(axis, False), a)
+            if len(kwargs) == 1 and type(keepdims := kwargs.get("keepdims")) is bool:
+                return unary(ops(axis, keepdims), a)
+        return function(a, axis, *args, **kwargs)
+
+    return run
+
+
 def reduce(name: str, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any, initial: Any, where: Any) -> Arr:
     """One of the ops in `_COMBINE`, with all of NumPy's options."""
-    usual = dtype is out is initial is None and where is True and type(keepdims) is bool
-    if usual and type(a) is ndarray and (axis is None or (type(axis) is int and a.ndim)):
-        return unary(bound(name, axis=axis, keepdims=keepdims), a)
     a, keepdims, initial = as_array(a), bool(_given(keepdims, False)), _given(initial, None)
     axis = None if not a.ndim and axis in (0, -1) else axis
     if dtype is None and name in ("sum", "prod") and getattr(out, "dtype", None) is not None:

@@ -61,6 +61,16 @@ def _reduction(ufunc: np.ufunc, default: Any = None) -> Kernel:
     return lambda x, axis=None, dtype=default, keepdims=False: reduce(x, axis, dtype, None, keepdims)
 
 
+def _total_for(ufunc: np.ufunc, general: Kernel) -> Callable[..., Kernel]:
+    def specialize(x: TensorSpec, /, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Kernel:
+        if _total_dtype(x, dtype) in HALF:
+            return functools.partial(general, axis=axis, dtype=dtype, keepdims=keepdims)
+        reduce: Kernel = ufunc.reduce
+        return lambda x: reduce(x, axis, dtype, None, keepdims)
+
+    return specialize
+
+
 def _total(ufunc: np.ufunc) -> Kernel:
     def kernel(x: Array, /, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Array:
         return fold(np.asarray, [x], many_axes(axis, x.ndim), keepdims, _total_dtype(x, dtype), ufunc)
@@ -192,7 +202,7 @@ def _define_folding(name: str, rule: Rule, kernel: Kernel) -> None:
 
 for _name, _ufunc, _running in (("sum", np.add, np.cumulative_sum), ("prod", np.multiply, np.cumulative_prod)):
     _kernel = _total(_ufunc)
-    _special = folding(_name, _total_rule, _unless_half(_reduction(_ufunc), _kernel))
+    _special = folding(_name, _total_rule, _total_for(_ufunc, _kernel))
     define(_name, _total_rule, _kernel, specialize=_special, reduces=True)
     _kernel = _cumulative(_running)
     define(

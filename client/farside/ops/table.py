@@ -114,7 +114,7 @@ EXACT_OPS = """
 
 def ignores_strides(op: Op, specs: Sequence[TensorSpec]) -> bool:
     """Whether its bits are the same for a view and for a copy of it, for which NumPy may have another loop."""
-    return op.name in ("getitem", "setitem", "gather") or (
+    return op.name in ("getitem", "setitem", "gather", "add", "subtract") or (
         op.name in EXACT_OPS and not any(spec.dtype in COMPLEX for spec in specs)
     )
 

@@ -180,8 +180,10 @@ def _on_known(op: Any, first: Any, b: Any, home: Any) -> Any:
 
 def fast_paths(
     kinds: Container[type], kind_of: Callable[[Sequence[Any]], type[T]], apply: Callable[..., tuple[Handle, ...]]
-) -> tuple[Callable[[Op | Bound, Any], T], Callable[[Op, Any, Any], T]]:
+) -> tuple[Callable[..., T], Callable[[Op, Any, Any], T]]:
     """`unary(op, x)` and `binary(op, a, b)` for the classes `kinds`. Call them straight from a public function.
+
+    Or else give `unary` a third argument, which says how many calls up from it the user's frame is at least.
 
     `kind_of(operands)` gives the class of a result. Operands of two classes go by the slow path.
     """
@@ -276,7 +278,7 @@ def fast_paths(
             key[1].teach(x.device, key, operands, get_scope())
         return result
 
-    def unary(op: Any, a: Any) -> T:
+    def unary(op: Any, a: Any, depth: int = 2) -> T:
         cls: Any
         result: T
         x: Any
@@ -287,7 +289,7 @@ def fast_paths(
         if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
             return slow(op, (a,))
         key = (op, x.spec._key, type)
-        frame = get_frame(2)
+        frame = get_frame(depth)
         if frame.f_code is not epoch.caller:
             frame = user_frame(frame)
             epoch.caller = frame.f_code
