@@ -5,21 +5,31 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from farside.checkpoints import loading
 from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device
 from farside.core.call_site import current_site
 from farside.core.errors import PermissionDeniedError
+from farside.core.tensor_spec import TensorSpec
 from farside.core.waiting import bounded
 from farside.ops.files import kernels
 from farside.ops.table import Op
 from farside.runtime import DeviceLike
 
-__all__ = ["exists", "listdir", "makedirs", "rmtree"]
+__all__ = ["describe", "exists", "listdir", "makedirs", "rmtree"]
 
 
 def _ask(op: Op, path: PathLike, device: DeviceLike | None, **attrs: Any) -> Any:
     place = file_device(device)
     with FileOps(place) as file_ops:
         return file_ops.ask(op, place, path=encode_path(path), **attrs)
+
+
+@bounded
+def describe(
+    path: PathLike, *, device: DeviceLike | None = None, timeout: float | None = None
+) -> dict[str, TensorSpec]:
+    """The shape and dtype of each array that `load` can give, by name. A lone array's is "". No element is read."""
+    return loading.describe(path, device)
 
 
 @bounded

@@ -185,8 +185,8 @@ def test_a_damaged_file_is_named_and_the_executor_goes_on(data, name):
 
 
 def test_a_later_format_version_is_refused(data):
-    (data / "new").write_bytes(handmade({"__metadata__": {"farside.format": "2"}}))
-    with pytest.raises(errors.UnimplementedError, match=r"format version 2.*upgrade"):
+    (data / "new").write_bytes(handmade({"__metadata__": {"farside.format": "3"}}))
+    with pytest.raises(errors.UnimplementedError, match=r"format version 3.*upgrade"):
         far.load("new", device=W0)
 
 

@@ -18,6 +18,7 @@ from farside import errors
 from farside.checkpoints.file_ops import FileOps
 from farside.core import waiting
 from farside.ops.files import kernels
+from farside.ops.files.data_dir import store_at
 from farside_server import Server
 
 W2 = "/job:worker/task:2"
@@ -174,7 +175,7 @@ def test_a_worker_of_the_first_release_takes_no_claims(fleet, tmp_path):
 def test_in_memory_a_void_claim_or_a_failure_keeps_what_is_there():
     url = "memory://farside-test/late"
     with Server(listen="127.0.0.1:0", data_dir=url) as server, far.connect(server.target, device=W0):
-        store = kernels.store_at(url)
+        store = store_at(url)
         claim = store.claim(("state",))
         far.save("state", {"x": [math.pi]})
         with pytest.raises(kernels.Changed), store.replace(("state",), claim) as stream:

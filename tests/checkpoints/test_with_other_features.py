@@ -85,7 +85,7 @@ def test_variables_are_saved_in_order_with_their_updates(data):
 
 def test_what_has_no_one_value_is_not_saved(data):
     both = far.ParallelDevice([W0, W1])
-    x = both.pack([np.ones(1), np.zeros(1)])
+    x = both.pack([np.ones(1), np.zeros(2)])
     with pytest.raises(errors.InvalidArgumentError, match="unpack"):
         far.save("state", {"x": x})
     with pytest.raises(errors.InvalidArgumentError, match="traced"):
@@ -93,8 +93,9 @@ def test_what_has_no_one_value_is_not_saved(data):
     assert not list(data.iterdir())
     with both:
         far.save("state", dict(zip("ab", both.unpack(x), strict=True)))
+        assert far.load("state")["a"].device is both
         with pytest.raises(errors.InvalidArgumentError, match="device="):
-            far.load("state")
+            far.files.listdir()
         assert far.load("state", device=W1)["a"].item() == 1
 
 

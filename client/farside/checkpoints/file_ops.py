@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
 from farside.core.errors import DeadlineExceededError, DTypeError, FarsideError, InvalidArgumentError, NotFoundError
+from farside.core.waiting import Deadline
 from farside.ops.table import Op
 from farside.runtime import (
     Call,
@@ -18,6 +19,7 @@ from farside.runtime import (
     Executor,
     Handle,
     RemoteDevice,
+    RemoteHandle,
     Scope,
     VirtualDevice,
     context_of,
@@ -40,14 +42,31 @@ def encode_path(path: PathLike) -> bytes:
         raise InvalidArgumentError(f"the path {path!r:.200} is not valid text") from None
 
 
-def file_device(device: DeviceLike | None, *, mesh: bool = False) -> Device:
+def file_device(device: DeviceLike | None, *, virtual: bool = False) -> Device:
     """Where a file op runs: as any op with no tensor input, but on a real device, which for a mesh is its first."""
     found = default_device() if device is None else resolve_device(device)
+    if isinstance(found, VirtualDevice) and virtual and found._member_devices():
+        return found
     if found._lays_out:
-        return found if mesh else found._member_devices()[0]
+        return found._member_devices()[0]
     if isinstance(found, VirtualDevice):
         raise InvalidArgumentError(f"{found} has no files; name one of the devices that it is made of, with device=")
     return found
+
+
+def has_op(device: Device, op: Op) -> bool:
+    return not (isinstance(device, RemoteDevice) and device.worker.abilities.lack([op]))
+
+
+def writers(handles: Iterable[Handle]) -> Callable[[Handle | None], Device]:
+    """Which device writes each of these: one for each worker. The first of them writes what is on the client."""
+    devices = {handle.device.worker: handle.device for handle in handles if isinstance(handle, RemoteHandle)}
+    first = next(iter(devices.values())) if devices else first_real(file_device(None, virtual=True))
+    return lambda handle: devices[handle.device.worker] if isinstance(handle, RemoteHandle) else first
+
+
+def first_real(device: Device) -> Device:
+    return first_real(device._member_devices()[0]) if isinstance(device, VirtualDevice) else device
 
 
 class FileOps:
@@ -71,8 +90,8 @@ class FileOps:
         if isinstance(error, NotFoundError) and self.context is None and self._scope.executors:
             error.add_note("This looked in the client's current folder. For a worker's files, pass device=.")
 
-    def run(self, calls: Sequence[Call]) -> list[tuple[Handle, ...]]:
-        """Run ops side by side, and wait for them all."""
+    def run(self, calls: Sequence[Call], meanwhile: Callable[[], None] | None = None) -> list[tuple[Handle, ...]]:
+        """Run ops side by side, and wait for them all. `meanwhile` is called a few times a second."""
         outputs, refusal = [], None
         self._unsettled = bool(self._scope.executors)
         try:
@@ -80,6 +99,8 @@ class FileOps:
                 outputs = [dispatch_call(call) for call in calls]
         except FarsideError as error:
             refusal = error
+        if meanwhile is not None and self.context is not None and refusal is None:
+            self._wait(self.context.lifetime.deadline(None), meanwhile)
         report = self._scope.executors[0].clear_error() if self._unsettled else None
         self._unsettled = False
         if report is not None:
@@ -87,6 +108,18 @@ class FileOps:
         if refusal is not None:
             raise refusal
         return outputs
+
+    def _wait(self, deadline: Deadline, meanwhile: Callable[[], None]) -> None:
+        """Until the ops are done or one has failed."""
+        executor = self._scope.executors[0]
+        while executor.error is None:
+            pause = deadline.next_sleep("issued ops")
+            try:
+                return executor.wait(pause)  # type: ignore[no-any-return]
+            except DeadlineExceededError:
+                meanwhile()
+            except FarsideError:
+                return
 
     def ask(self, op: Op, device: Device, *inputs: Handle, **attrs: Any) -> Any:
         """Run one op that answers in JSON."""

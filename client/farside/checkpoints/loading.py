@@ -1,27 +1,33 @@
-"""`load`. A worker first describes the file, so that the op which reads it has known outputs like any other."""
+"""`load`: which device reads what, from which files."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.array_api.tensor import wrap
-from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device
-from farside.core.dtypes import BFLOAT16, named_dtype
+from farside.checkpoints.catalogue import Catalogue, File, Piece, Stored
+from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device, first_real, has_op
+from farside.checkpoints.streams import stream_from
+from farside.core.dtypes import DType, as_dtype
 from farside.core.errors import (
-    DataLossError,
     DTypeError,
     FailedPreconditionError,
+    FarsideError,
     InvalidArgumentError,
     NotFoundError,
-    PermissionDeniedError,
-    UnavailableError,
 )
+from farside.core.progress import ProgressBar
 from farside.core.tensor_spec import TensorSpec
 from farside.core.waiting import bounded
-from farside.ops.files import kernels, safetensors_format
+from farside.ops.collectives import PACK
+from farside.ops.files import reads
 from farside.ops.mesh.layouts import JOIN
+from farside.ops.shapes import check_keeps_imaginary
+from farside.ops.table import OPS
 from farside.runtime import (
     SCOPE,
     Call,
@@ -43,155 +49,248 @@ _ATTEMPTS = 20  # a save may replace the file between the description and the re
 
 
 class _Read(NamedTuple):
-    """One tensor, where it was read."""
+    """One output of an op: pieces that follow each other along an axis, each with a range for every axis."""
 
-    pieces: list[Handle]
-    axis: int | None  # along which they follow each other, if each device of a mesh has read its own
-    device: Device  # that it is for
+    dtype: DType
+    axis: int
+    pieces: list[tuple[Piece, list[range]]]
+
+
+class _Share(NamedTuple):
+    """What one device is to hold of a tensor. It has several reads only if the device does not see all their files."""
+
+    device: Device
+    reads: list[tuple[Device, _Read]]
+
+
+class _Plan(NamedTuple):
+    target: Device
+    shares: list[_Share]
+    axis: int | None = None  # along which the target, a mesh, joins them
+    components: bool = False
 
 
 @bounded
 def load(
-    path: PathLike, *, device: DeviceLike | Mapping[str, DeviceLike] | None = None, timeout: float | None = None
+    path: PathLike,
+    *,
+    names: Iterable[str] | None = None,
+    rows: slice | None = None,
+    dtype: Any = None,
+    device: DeviceLike | Mapping[str, DeviceLike] | None = None,
+    timeout: float | None = None,
 ) -> Any:
-    """Read a safetensors or .npz file as a dict of tensors, or a .npy file as a tensor, on the device itself.
+    """Read a dataset or a checkpoint as a dict of tensors, or a lone array as a tensor, on the device itself.
 
-    `device` may be a dict, which says which tensors to load and where each goes. On a mesh, each device reads its part.
+    The formats are Zarr, HDF5, netCDF-4, Parquet, safetensors, .npy and .npz. `names` picks arrays or columns, `rows`
+    is a slice of the first axis, and `dtype` converts while reading. `device` may be a dict, which says which tensors
+    to load and where each goes. On a mesh, each device reads its part.
     """
-    encoded = encode_path(path)
-    targets: dict[str, Device] | None = None
+    encoded, wanted = encode_path(path), _names(names)
+    dtype = None if dtype is None else as_dtype(dtype)
+    if rows is not None:
+        _check_rows(rows)
+    targets: dict[str, Device] = {}
     if isinstance(device, Mapping):
         if not device:
             raise InvalidArgumentError("device={} names no tensor to load")
-        targets = {name: file_device(place, mesh=True) for name, place in device.items()}
-        home = min(targets.values(), key=lambda place: place.is_local)
+        targets = {name: file_device(place, virtual=True) for name, place in device.items()}
+        if wanted is not None and (homeless := set(wanted) - targets.keys()):
+            raise InvalidArgumentError(f"names= has {min(homeless)!r}, and the dict of devices does not")
+        home, wanted = min(targets.values(), key=lambda place: place.is_local), wanted or list(targets)
     else:
-        home = file_device(device, mesh=True)
-    reader = file_device(home)
+        home = file_device(device, virtual=True)
+    reader = first_real(home)
     scope = SCOPE.get().bare()
     if isinstance(reader, RemoteDevice):
         executor_for(context_of(reader), scope).check_healthy()
     with FileOps(reader) as file_ops:
-        loader = _Loader(file_ops, encoded, home)
-        loaded = loader.load(targets)
-        # The copy within a worker passes a reference, and makes each tensor one of the caller's executor.
-        with within(scope):
-            tensors = {
-                name: wrap(copy_to(pieces[0], place) if axis is None else apply(JOIN, pieces, {"axis": axis}, place)[0])
-                for name, (pieces, axis, place) in loaded.items()
-            }
-    return tensors[""] if loader.found["bare"] else tensors
-
-
-class _Loader:
-    def __init__(self, file_ops: FileOps, path: bytes, home: Device) -> None:
-        self._file_ops, self._path, self._home, self._reader = file_ops, path, home, file_device(home)
-        self._shown = repr(path.decode(errors="surrogateescape"))
-        self.found = self._describe(self._reader, path)
-
-    def _describe(self, device: Device, path: bytes) -> Any:
-        return self._file_ops.ask(kernels.describe, device, path=path)
-
-    def load(self, targets: dict[str, Device] | None) -> dict[str, _Read]:
         for _ in range(_ATTEMPTS):
-            with contextlib.suppress(_Replaced):
-                return self._attempt(targets)
-        raise FailedPreconditionError(f"cannot load {self._shown}: it keeps being replaced while it is read")
-
-    def _attempt(self, targets: dict[str, Device] | None) -> dict[str, _Read]:
-        found = self.found
-        self._check_dtypes(found, self._reader, targets)
-        if targets is None:
-            targets = dict.fromkeys(found["names"], self._home)
-        elif absent := targets.keys() - set(found["names"]):
-            names = ", ".join(sorted(map(repr, absent)))
-            raise NotFoundError(f"{self._shown} has no tensor named {names:.500}; it has {found['names']!s:.500}")
-        try:
-            handles = self._read(targets)
-        except (NotFoundError, FailedPreconditionError):
-            self.found = self._describe(self._reader, self._path)
-            if self.found != found:
-                raise _Replaced from None
-            raise
-        if lost := targets.keys() - handles.keys():
-            raise DataLossError(f"cannot load {self._shown}: it is corrupt, since no part holds {min(lost)!r}")
-        return {name: handles[name] for name in targets}
-
-    def _check_dtypes(self, found: Any, holder: Device, targets: dict[str, Device] | None) -> None:
-        for name, reason in found["refused"].items():
-            if name not in found["tensors"] and (targets is None or name in targets):
-                if reason == safetensors_format.refusal(name, "BF16") and isinstance(holder, RemoteDevice):
-                    holder._check_able((), [named_dtype(BFLOAT16)])
-                raise DTypeError(f"cannot load {self._shown}: {reason}, or name only the others in device={{...}}")
-
-    def _read(self, targets: dict[str, Device]) -> dict[str, _Read]:
-        calls = []
-        if not self.found["parts"]:
-            calls += self._reads(self._path, self.found, self._reader, targets)
-        for part, task in self.found["parts"].items():
-            if not kernels.is_part_name(part):
-                raise DataLossError(f"cannot load {self._shown}: it is corrupt, since it names a part {part!r:.200}")
-            path = encode_path(f"{self.found['folder']}/{part}")
-            description, holder = self._find(path, task)
-            self._check_dtypes(description, holder, targets)
-            calls += self._reads(path, description, holder, targets)
-        found: dict[str, _Read] = {}
-        for call, outputs in zip(calls, self._file_ops.run(calls), strict=True):
-            for n, ((name, _, _), handle) in enumerate(zip(call.attrs["tensors"], outputs, strict=True)):
-                axis = call.attrs["runs"][n][0] if call.op is kernels.read_runs else None
-                found.setdefault(name, _Read([], axis, targets[name])).pieces.append(handle)
-        return found
-
-    def _find(self, part: bytes, writer: str) -> tuple[Any, Device]:
-        """Describe a part, on a worker that has it. Where workers share no storage, only one does."""
-        try:
-            return self._describe(self._reader, part), self._reader
-        except NotFoundError as error:
-            missing = error
-        context = self._file_ops.context
-        workers = {device.worker.task: device for device in context.devices} if context else {}
-        for task in sorted(workers, key=lambda task: task != writer):
-            with contextlib.suppress(NotFoundError, PermissionDeniedError, UnavailableError):
-                return self._describe(workers[task], part), workers[task]
-        raise NotFoundError(
-            f"{missing.message}. That is the part of {self._shown} that {writer} wrote; "
-            "put it in the data directory of a worker that is up"
-        )
-
-    def _reads(self, path: bytes, found: Any, holder: Device, targets: dict[str, Device]) -> list[Call]:
-        """The ops that read one file: each tensor on its own device if that sees the file, and else on `holder`."""
-        sources = {holder: holder}
-        wanted: dict[Device, list[Any]] = {}
-        split: dict[Device, list[Any]] = {}  # by mesh: each tensor, with a run for each of its devices
-        for name, (shape, dtype) in found["tensors"].items():
-            if (target := targets.get(name)) is not None:
-                tensor = (name, tuple(shape), named_dtype(dtype))
-                if isinstance(target, VirtualDevice) and (runs := target._runs_for(TensorSpec(*tensor[1:]))):
-                    split.setdefault(target, []).append((tensor, runs))
-                    continue
-                if (target := file_device(target)) not in sources:
-                    sources[target] = target if self._sees(target, path, found) else holder
-                wanted.setdefault(sources[target], []).append(tensor)
-        # One op reads one version of a file, but several must be held to the same.
-        attrs = {"path": path, "stamp": found["stamp"] if len(wanted) > 1 or split else None}
-        calls = [Call(kernels.read, (), {**attrs, "tensors": tuple(own)}, source) for source, own in wanted.items()]
-        for mesh, items in split.items():
-            tensors, table = zip(*items, strict=True)
-            for member, own in zip(mesh._member_devices(), zip(*table, strict=True), strict=True):
-                if member is not holder and not self._sees(member, path, found):
-                    raise NotFoundError(
-                        f"cannot load {self._shown} onto a mesh: each device reads its own part, and {member} does not "
-                        f"see the file that {holder} does; share a data directory, or load it there and use shard"
-                    )
-                calls.append(Call(kernels.read_runs, (), {**attrs, "tensors": tensors, "runs": own}, member))
-        return calls
-
-    def _sees(self, device: Device, path: bytes, found: Any) -> bool:
-        try:
-            return not device.is_local and bool(self._describe(device, path) == found)
-        except (NotFoundError, PermissionDeniedError, DataLossError):
-            return False
+            catalogue = Catalogue(file_ops, encoded, reader)
+            try:
+                catalogue.read_index()
+                places = {name: targets.get(name, home) for name in catalogue.wanted(wanted)}
+                arrays = [name for name in places if name in catalogue.arrays]
+                plans = {name: _plan(catalogue, name, places[name], rows, dtype) for name in arrays}
+                handles = _run(file_ops, plans.values())
+                break
+            except (NotFoundError, FailedPreconditionError):
+                if not catalogue.is_replaced():
+                    raise
+        else:
+            raise FailedPreconditionError(f"cannot load {catalogue.shown}: it keeps being replaced while it is read")
+        with within(scope):
+            loaded = {
+                name: wrap(_assemble(plans[name], handles))
+                if name in plans
+                else stream_from(name, catalogue.streams[name], place)
+                for name, place in places.items()
+            }
+    return loaded[""] if catalogue.bare else loaded
 
 
-class _Replaced(Exception):
-    """The file changed while it was being loaded."""
+def describe(path: PathLike, device: DeviceLike | None) -> dict[str, TensorSpec]:
+    reader = first_real(file_device(device, virtual=True))
+    with FileOps(reader) as file_ops:
+        catalogue = Catalogue(file_ops, encode_path(path), reader)
+        catalogue.read_index()
+    return {name: stored.spec for name, stored in catalogue.arrays.items()}
+
+
+def _names(names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    listed = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise DTypeError(f"names is a list of strings, not {names!r:.80}")
+    if not listed:
+        raise InvalidArgumentError("names is empty; leave it out to load everything")
+    return listed
+
+
+def _check_rows(rows: Any) -> None:
+    try:
+        rows.indices(0)
+    except (AttributeError, TypeError):
+        raise DTypeError(f"rows is a slice of integers, such as slice(0, 1000), not {rows!r:.80}") from None
+    except ValueError:
+        raise InvalidArgumentError("the step of rows cannot be zero") from None
+
+
+def _plan(catalogue: Catalogue, name: str, target: Device, rows: slice | None, dtype: DType | None) -> _Plan:
+    stored = catalogue.arrays[name]
+    dtype = stored.spec.dtype if dtype is None else dtype
+    check_keeps_imaginary(stored.spec.dtype, dtype)
+    ranges = [range(size or 0) for size in stored.spec.shape]
+    components = stored.components and isinstance(target, VirtualDevice) and not target._lays_out
+    if rows is not None and len(ranges) > components:
+        ranges[components] = ranges[components][rows]
+    elif rows is not None and catalogue.bare:
+        raise InvalidArgumentError(f"cannot take rows of {catalogue.shown}, which has no dimensions")
+    runs = target._runs_for(TensorSpec(map(len, ranges), dtype)) if isinstance(target, VirtualDevice) else []
+    if components:
+        if (count := len(target._member_devices())) != len(ranges[0]):
+            raise InvalidArgumentError(
+                f"cannot load {name!r} onto {count} components, since it was saved from {len(ranges[0])} that differ; "
+                "load it on one device or a mesh, where they are its first axis"
+            )
+        runs = [(0, n, n + 1) for n in range(count)]
+    if not runs:
+        return _Plan(target, [_share(catalogue, stored, first_real(target), ranges, dtype, needed=False)])
+    shares, needed = [], not catalogue.in_own_parts
+    for member, (axis, start, stop) in zip(target._member_devices(), runs, strict=True):
+        own = [*ranges[:axis], ranges[axis][start:stop], *ranges[axis + 1 :]]
+        shares.append(_share(catalogue, stored, first_real(member), own, dtype, needed=needed))
+    return _Plan(target, shares, runs[0][0], components)
+
+
+def _share(
+    catalogue: Catalogue, stored: Stored, device: Device, ranges: list[range], dtype: DType, *, needed: bool
+) -> _Share:
+    """If the device does not see a file, its holder reads it, unless the device's own sight is `needed`."""
+    pieces = list(_overlaps(stored, ranges)) if len(stored.pieces) > 1 else [(stored.pieces[0], ranges)]
+    sources = [device if catalogue.sees(device, own.file, needed=needed) else own.file.holder for own, _ in pieces]
+    if len(set(sources)) == 1:
+        return _Share(device, [(sources[0], _Read(dtype, stored.axis, pieces))])
+    return _Share(
+        device, [(source, _Read(dtype, stored.axis, [own])) for source, own in zip(sources, pieces, strict=True)]
+    )
+
+
+def _overlaps(stored: Stored, ranges: list[range]) -> Iterator[tuple[Piece, list[range]]]:
+    """The pieces that hold a selection, in its order, and what it selects from each. There is at least one."""
+    axis, found, start = stored.axis, [], 0
+    direction = 1 if ranges[axis].step > 0 else -1
+    rising = ranges[axis][::direction]
+    for piece in stored.pieces:
+        stop = start + (piece.spec.shape[axis] or 0)
+        if own := rising[bisect.bisect_left(rising, start) : bisect.bisect_left(rising, stop)]:
+            found.append((piece, range(own.start - start, own.stop - start, own.step)[::direction]))
+        start = stop
+    for piece, own in found[::direction] or [(stored.pieces[0], range(0))]:
+        yield piece, [*ranges[:axis], own, *ranges[axis + 1 :]]
+
+
+def _run(file_ops: FileOps, plans: Iterable[_Plan]) -> dict[int, Handle]:
+    """Gives the result of each read, by its id."""
+    work: dict[Device, list[_Read]] = {}
+    for source, read in (item for plan in plans for share in plan.shares for item in share.reads):
+        work.setdefault(source, []).append(read)
+    # One op reads one version of a file, but several must be held to the same.
+    calls = {source: _calls(source, own, pinned=len(work) > 1) for source, own in work.items()}
+    every = [call for own in calls.values() for call in own]
+    with contextlib.closing(_Progress(every)) as progress:
+        outputs = file_ops.run(every, progress.show)
+    handles = [handle for own in outputs for handle in own]
+    return dict(zip([id(read) for own in work.values() for read in own], handles, strict=True))
+
+
+def _calls(source: Device, wanted: list[_Read], *, pinned: bool) -> list[Call]:
+    """The ops whose outputs are these reads, in order. For a worker of the first release, one for each file."""
+
+    def located(file: File) -> tuple[bytes, str | None]:
+        return file.path, file.found["stamp"] if pinned else None
+
+    if not has_op(source, reads.gather) and all(map(_is_whole, wanted)):
+        wanted.sort(key=lambda read: read.pieces[0][0].file.path)
+        by_file: dict[File, list[Any]] = {}
+        for piece in (read.pieces[0][0] for read in wanted):
+            by_file.setdefault(piece.file, []).append((piece.key, piece.spec.shape, piece.spec.dtype))
+        attrs = [
+            dict(zip(("path", "stamp", "tensors"), (*located(file), own), strict=True)) for file, own in by_file.items()
+        ]
+        return [Call(reads.read, (), own, source) for own in attrs]
+    files: dict[File, int] = {}
+    tensors = [
+        (dtype, axis, [_encoded(files.setdefault(own.file, len(files)), own, ranges) for own, ranges in pieces])
+        for dtype, axis, pieces in wanted
+    ]
+    return [
+        Call(reads.gather, (), {"files": [*map(located, files)], "tensors": tensors, "token": os.urandom(8)}, source)
+    ]
+
+
+def _encoded(file: int, piece: Piece, ranges: list[range]) -> tuple[Any, ...]:
+    return file, piece.key, piece.spec.shape, piece.spec.dtype, [(own.start, own.stop, own.step) for own in ranges]
+
+
+def _is_whole(read: _Read) -> bool:
+    (piece, ranges), *others = read.pieces
+    return not others and read.dtype == piece.spec.dtype and ranges == [range(size or 0) for size in piece.spec.shape]
+
+
+class _Progress:
+    """Asks the workers how far their ops have got, but only while a bar is being drawn."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = [call for call in calls if call.op is reads.gather and isinstance(call.device, RemoteDevice)]
+        self._sizes = [sum(spec.nbytes for spec in call.op.infer(**call.attrs)) for call in self._calls]  # type: ignore[union-attr,misc]
+        self._done = [0] * len(self._calls)
+        self._bar = ProgressBar("load", sum(self._sizes))
+        self.close = self._bar.erase
+
+    def show(self) -> None:
+        if self._calls and self._bar.is_due():
+            asking = [Call(reads.progress, (), {"token": call.attrs["token"]}, call.device) for call in self._calls]
+            with contextlib.suppress(FarsideError), FileOps(asking[0].device) as file_ops:  # type: ignore[arg-type]
+                for n, done in enumerate(file_ops.ask_all(asking)):
+                    self._done[n] = self._sizes[n] if done is None else min(done, self._sizes[n])
+            self._bar.show(sum(self._done))
+
+
+def _assemble(plan: _Plan, handles: dict[int, Handle]) -> Handle:
+    """The copy within a worker passes a reference, and makes each tensor one of the caller's executor."""
+    parts = []
+    for device, own in plan.shares:
+        pieces = [handles.pop(id(read)) for _, read in own]
+        if len(pieces) > 1:
+            copies = [copy_to(piece, device) for piece in pieces]
+            pieces = list(apply(OPS["concat"], copies, {"axis": own[0][1].axis}, device))
+        parts += pieces
+    if plan.components:
+        members = zip(parts, plan.target._member_devices(), strict=True)
+        parts = [apply(OPS["squeeze"], [copy_to(part, member)], {"axis": 0}, member)[0] for part, member in members]
+        return apply(PACK, parts, {}, plan.target)[0]
+    if plan.axis is None:
+        return copy_to(parts[0], plan.target)
+    return apply(JOIN, parts, {"axis": plan.axis}, plan.target)[0]

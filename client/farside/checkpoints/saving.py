@@ -12,25 +12,27 @@ older than that of any save that follows. Only a caller who is still waiting cla
 from __future__ import annotations
 
 import contextlib
+import itertools
+import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
-from farside.array_api.tensor import TensorLike
-from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device
+from farside.checkpoints import zarr_saving
+from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, has_op, writers
+from farside.checkpoints.gathering import Saved, gather
+from farside.core.call_site import warn
 from farside.core.errors import (
     AlreadyExistsError,
     DeadlineExceededError,
-    DTypeError,
     FailedPreconditionError,
     FarsideError,
     InvalidArgumentError,
 )
 from farside.core.waiting import bounded
 from farside.ops.files import kernels
-from farside.ops.files.safetensors_format import METADATA
-from farside.ops.state import TO_DEVICE
-from farside.runtime import Call, Device, Handle, LocalHandle, RemoteDevice, RemoteHandle, context_of_inputs, to_handles
+from farside.ops.shapes import choice
+from farside.runtime import Call, Device, Handle, RemoteDevice
 
 __all__ = ["save"]
 
@@ -38,27 +40,39 @@ _ATTEMPTS = 64  # each but the last loses to another save to the same path
 
 
 @bounded
-def save(path: PathLike, tensors: Mapping[str, TensorLike], *, timeout: float | None = None) -> None:
-    """Write tensors and variables as safetensors, each on the worker that holds it, and return once they are durable.
+def save(
+    path: PathLike,
+    tensors: Mapping[str, Any],
+    *,
+    format: Literal["safetensors", "zarr"] = "safetensors",
+    timeout: float | None = None,
+) -> None:
+    """Write tensors, variables and random streams, each by the worker that holds it, and return once they are durable.
 
     If anything fails, one of the tensors included, this raises and what was at `path` stays whole.
     """
     target = encode_path(path)
+    choice(format, "format", "safetensors", "zarr")
     if target.lower().endswith((b".npy", b".npz")):
-        raise InvalidArgumentError(f"save writes safetensors, so {path!s:.200} would mislead; end it in .safetensors")
-    handles = _handles(tensors)
-    for handle in handles.values():
-        handle.wait()
-        handle.known_spec()
-    shares = _shares(handles)
-    first = next(iter(shares))
+        raise InvalidArgumentError(f"save writes {format}, so {path!s:.200} would mislead; end it in .{format}")
+    if format == "zarr":
+        return zarr_saving.save(target, *gather(tensors))
+    if target.lower().endswith(b".zarr"):
+        warn(f"{path!s:.200} is being saved as safetensors; for Zarr, pass format='zarr'")
+    arrays, states = gather(tensors)
+    handles, split = _keyed(arrays)
+    extras = {key: value for key, value in {"split": split, "streams": states}.items() if value}
+    writer = writers(handles.values())
+    shares: dict[Device, dict[str, Handle]] = {writer(None): {}}
+    for key, handle in handles.items():
+        shares.setdefault(writer(handle), {})[key] = handle
     lost: list[dict[Device, bytes]] = []
-    with FileOps(first) as file_ops:
+    with FileOps(writer(None)) as file_ops:
         for _ in range(_ATTEMPTS):
-            if len(shares) == 1:
-                if _publish(file_ops, [_write(first, target, handles)]):
+            if len(shares) == 1 and not split:
+                if _publish(file_ops, [_write(writer(None), target, handles, extras)]):
                     return
-            elif parts := _save_in_parts(file_ops, target, tuple(handles), shares):
+            elif parts := _save_in_parts(file_ops, target, tuple(arrays), shares, extras):
                 lost.append(parts)
             else:
                 for parts in lost:  # not sooner, since one of several copies of their index may have been written
@@ -67,58 +81,30 @@ def save(path: PathLike, tensors: Mapping[str, TensorLike], *, timeout: float | 
     raise FailedPreconditionError(f"cannot save {path!s:.200}: other saves keep replacing it first; use another path")
 
 
-def _handles(tensors: Mapping[str, Any]) -> dict[str, Handle]:
-    if not isinstance(tensors, Mapping):
-        raise DTypeError(f"save takes a dict of tensors by name, such as {{'x': x}}, not {type(tensors).__name__}")
+def _keyed(arrays: dict[str, Saved]) -> tuple[dict[str, Handle], dict[str, Any]]:
+    """Each piece by its name in its file, and what the index says of the arrays that have several."""
     handles: dict[str, Handle] = {}
-    for name, tensor in tensors.items():
-        if not isinstance(name, str):
-            raise DTypeError(f"the name of a tensor is a string, not {name!r:.80}")
-        if name == METADATA or name.encode(errors="replace").decode() != name:
-            raise InvalidArgumentError(f"safetensors cannot hold a tensor named {name!r:.80}; choose another name")
-        if isinstance(tensor, Mapping):
-            raise DTypeError(f"cannot save {name!r}, which is a dict; flatten it, with names such as '{name}/weights'")
-        try:
-            # A variable's value is taken here, in order with the caller's updates.
-            (handle,) = to_handles(TO_DEVICE, (tensor,), keep=False)
-        except DTypeError as error:
-            if error.op is not None:
-                raise
-            raise DTypeError(f"cannot save {name!r}: {error.message}") from None
-        if handle.layout is not None and handle.layout.axis is None:  # replicated on a mesh
-            handle = min(handle.parts, key=lambda part: part.debug_info().state == "lost")
-        if not isinstance(handle, LocalHandle | RemoteHandle):
-            raise InvalidArgumentError(
-                f"cannot save {name!r}, which has no one value on a real device; "
-                "unpack a parallel tensor, take the shards of a split one, and call save outside a traced function"
-            )
-        handles[name] = handle
-    return handles
+    split, numbers = {}, itertools.count()
+    for name, (pieces, axis, components) in arrays.items():
+        keys = [name]
+        if len(pieces) > 1:
+            free = (key for number in numbers if (key := f"{name}#{number}") not in arrays)
+            keys = list(itertools.islice(free, len(pieces)))
+            split[name] = {"axis": axis, "parallel": components, "keys": keys}
+        handles.update(zip(keys, pieces, strict=True))
+    return handles, split
 
 
-def _shares(handles: dict[str, Handle]) -> dict[Device, dict[str, Handle]]:
-    """What each worker writes, by one of its devices. Tensors of the client's go with the first worker's."""
-    context_of_inputs(list(handles.values()))
-    devices = {handle.device.worker: handle.device for handle in handles.values() if isinstance(handle, RemoteHandle)}
-    if not devices:
-        return {file_device(None): handles}
-    first = next(iter(devices.values()))
-    shares: dict[Device, dict[str, Handle]] = {}
-    for name, handle in handles.items():
-        device = devices[handle.device.worker] if isinstance(handle, RemoteHandle) else first
-        shares.setdefault(device, {})[name] = handle
-    return shares
-
-
-def _write(device: Device, path: bytes, handles: dict[str, Handle]) -> Call:
-    return Call(kernels.write, tuple(handles.values()), {"path": path, "names": tuple(handles)}, device)
+def _write(device: Device, path: bytes, handles: dict[str, Handle], extras: Any = None, **index: Any) -> Call:
+    attrs = {"path": path, "names": tuple(handles), **index, **({"extras": json.dumps(extras)} if extras else {})}
+    return Call(kernels.write_extras if extras else kernels.write, tuple(handles.values()), attrs, device)
 
 
 def _publish(file_ops: FileOps, writes: list[Call]) -> bool:
     """Claim the path of each write, and then run them. False if another save came in between."""
     for write in writes:
         assert isinstance(write.device, Device)
-        if isinstance(write.device, RemoteDevice) and write.device.worker.abilities.lack([kernels.claim]):
+        if not has_op(write.device, kernels.claim):
             continue  # a worker of the first release
         claim = file_ops.ask(kernels.claim, write.device, path=write.attrs["path"])
         write.attrs = {**write.attrs, "claim": tuple(claim)}
@@ -126,7 +112,7 @@ def _publish(file_ops: FileOps, writes: list[Call]) -> bool:
 
 
 def _save_in_parts(
-    file_ops: FileOps, path: bytes, names: tuple[str, ...], shares: dict[Device, dict[str, Handle]]
+    file_ops: FileOps, path: bytes, names: tuple[str, ...], shares: dict[Device, dict[str, Handle]], extras: Any
 ) -> dict[Device, bytes] | None:
     """Gives the parts if another save kept their index out. They are not used again, as that may have deleted them."""
     token = os.urandom(8).hex()
@@ -146,9 +132,9 @@ def _save_in_parts(
             _discard(file_ops, paths)
         raise
     index = tuple([(file, device.worker.task) for device, file in files.items() if isinstance(device, RemoteDevice)])
-    attrs = {"path": path, "names": names, "index": index}
+    writes = [_write(keeper, path, {}, extras, names=names, index=index) for keeper in keepers]
     try:
-        return None if _publish(file_ops, [Call(kernels.write, (), attrs, keeper) for keeper in keepers]) else paths
+        return None if _publish(file_ops, writes) else paths
     except AlreadyExistsError:
         if len(keepers) == 1:  # after any other failure, an index that needs the parts may have been written
             _discard(file_ops, paths)

@@ -1,13 +1,19 @@
-"""A progress bar for transfers that take a while. It is drawn only on a terminal."""
+"""A progress bar for work that takes a while. It is drawn only on a terminal or in a notebook."""
 
 from __future__ import annotations
 
+import html
 import sys
 import time
+from typing import Any
 
 _QUIET_SECONDS = 1.5
 _WIDTH = 24
 _CLEAR_LINE = "\r\x1b[K"
+
+
+def _in_notebook() -> bool:
+    return "IPython.display" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 class ProgressBar:
@@ -22,18 +28,36 @@ class ProgressBar:
         self._nbytes = nbytes
         self._began = time.monotonic()
         self._drawn = False
+        self._display: Any = None  # in a notebook
+
+    def is_due(self) -> bool:
+        visible = _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+        return visible and time.monotonic() - self._began >= _QUIET_SECONDS
 
     def show(self, moved: int) -> None:
-        elapsed = time.monotonic() - self._began
-        if elapsed < _QUIET_SECONDS or sys.stderr is None or not sys.stderr.isatty():
+        if not self.is_due():
             return
+        elapsed = time.monotonic() - self._began
         sizes = f"{moved >> 20:,}/{self._nbytes >> 20:,} MiB, {moved / elapsed / 2**20:,.0f} MiB/s"
+        if _in_notebook():
+            bar = f'<progress value="{moved}" max="{self._nbytes}"></progress>'
+            self._publish(f"{self._label} {sizes}", f"{html.escape(self._label)} {bar} {sizes}")
+            return
         line = self._line(moved, sizes)
         self._drawn = True
         sys.stderr.write(_CLEAR_LINE + line)
         sys.stderr.flush()
 
+    def _publish(self, text: str, markup: str) -> None:
+        data = {"text/plain": text, "text/html": markup}
+        if self._display is None:
+            self._display = sys.modules["IPython.display"].display(data, raw=True, display_id=True)
+        else:
+            self._display.update(data, raw=True)
+
     def erase(self) -> None:
+        if self._display is not None:
+            self._publish("", "")
         if self._drawn:
             sys.stderr.write(_CLEAR_LINE)
             sys.stderr.flush()

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from farside.core.dtypes import Array
-from farside.graph.fusion.means import Means, at_once
+from farside.core.threads import at_once
+from farside.graph.fusion.means import Means
 from farside.graph.fusion.nodes import Node, Total
 from farside.ops.folds import BLOCK_ELEMENTS
 from farside.ops.mesh.moves import Sliceable

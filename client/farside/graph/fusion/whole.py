@@ -10,7 +10,7 @@ import numpy as np
 
 from farside.core.dtypes import Array
 from farside.core.tensor_spec import TensorSpec
-from farside.graph.fusion.means import at_once
+from farside.core.threads import at_once
 from farside.graph.fusion.nodes import SHARED_BYTES
 from farside.ops.folds import in_row_order
 from farside.ops.table import Op

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from farside.core.dtypes import Array
-from farside.graph.fusion.means import Means, at_once
+from farside.core.threads import at_once
+from farside.graph.fusion.means import Means
 from farside.graph.fusion.nodes import Node, Write
 from farside.graph.fusion.passes import Pass, compute, regions, rows_of
 from farside.ops.binding import holders, is_exclusive

@@ -1,6 +1,9 @@
-"""Files on a device. `kernels` has the ops; a `Store` holds the bytes, and `formats` says what they mean."""
+"""Files on a device. `kernels`, `reads` and `zarr_writes` have the ops.
 
-from farside.ops.files import kernels
+A `Store` holds the bytes, and `formats` says what they mean.
+"""
+
+from farside.ops.files import kernels, reads, zarr_writes
 from farside.ops.files.data_dir import check_data_dir
 
-__all__ = ["check_data_dir", "kernels"]
+__all__ = ["check_data_dir", "kernels", "reads", "zarr_writes"]

@@ -1,93 +1,107 @@
-"""What a file holds, in any format, and moving its elements in pieces, so that no second copy is made."""
+"""What a file holds, in any format."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from farside.core.dtypes import BOOLEAN, Array
-from farside.core.errors import DataLossError, InvalidArgumentError
+from farside.core.dtypes import Array, DType, as_dtype
+from farside.core.errors import DataLossError, DTypeError, FailedPreconditionError, FarsideError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.shapes import elements, replaced
 
 Poll: TypeAlias = Callable[[], None]  # raises if the op has been cancelled
-Part: TypeAlias = tuple[int, int, int] | None  # an axis, a start and a stop; None for the whole
+Box: TypeAlias = tuple[slice, ...]  # a start and a stop for each axis
 
-_PIECE = 16 << 20
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+MOST_ARRAYS = 100_000  # of one dataset, and files of one table
 
 
 @dataclass(frozen=True)
 class Entry:
+    """An array in a file."""
+
     spec: TensorSpec
-    read: Callable[[Poll, Part], Array]
+    # Writes a box of it into an array of that shape, which may have any strides and dtype.
+    fill: Callable[[Box, Array], None]
+    # The shape that is decoded at once. None if the elements lie as they are in one stream, for one thread to read.
+    chunks: Sequence[int] | None = None
+    edges: Sequence[int] = ()  # where the chunks of the first axis begin and end, if they are uneven
+    scratch: int | None = None  # the bytes that `fill` holds meanwhile, unless that is a few times its chunks
+    fortran: bool = False
     offset: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Contents:
-    entries: dict[str, Entry]
+    entries: dict[str, Entry] = field(default_factory=dict)
     bare: bool = False  # one tensor with no name
-    # For an index, in place of entries: every tensor's name, and each part's file and the task that wrote it.
+    # Why no tensor can hold each of the other arrays in the file. Only a load that wants one of them fails.
+    refused: dict[str, FarsideError] = field(default_factory=dict)
+    # For an index, in place of entries: every tensor's name, and each part's file and the task that wrote it, if any.
     names: list[str] = field(default_factory=list)
     parts: dict[str, str] = field(default_factory=dict)
-    # Why no tensor can hold each of the other arrays in the file. Only a load that wants one of them fails.
-    refused: dict[str, str] = field(default_factory=dict)
+    folder: str = ""  # of the parts
+    extras: dict[str, Any] = field(default_factory=dict)  # what version 2 of a checkpoint adds, for the client to read
+    stamp: str = ""  # differs once the file has been replaced
+
+    @contextlib.contextmanager
+    def refusing(self, name: str) -> Iterator[None]:
+        """Note what keeps one array from being loaded, and go on. A store's failure is no such thing."""
+        try:
+            yield
+        except FarsideError as error:
+            if self.bare or isinstance(error, ConnectionError | MemoryError):
+                raise
+            self.refused[name] = error.with_traceback(None)
+
+
+def view(array: Array, box: Iterable[slice]) -> Array:
+    """A view, even of an array with no dimensions."""
+    key: Any = (*box, ...)
+    return array[key]  # type: ignore[no-any-return]
+
+
+def label(name: str) -> str:
+    return f"{name!r:.200}" if name else "it"
 
 
 def corrupt(problem: str) -> DataLossError:
     return DataLossError(f"the file is truncated or corrupt: {problem}")
 
 
-def _bytes_of(array: Array) -> Any:
-    return array.reshape(-1).view(np.uint8).data
+def unholdable(name: str, what: object) -> DTypeError:
+    return DTypeError(f"{label(name)} has dtype {what!s:.80}, which no tensor can have; convert the file first")
 
 
-def spec_of_part(spec: TensorSpec, part: Part) -> TensorSpec:
-    if part is None:
-        return spec
-    axis, start, stop = part
-    if not (0 <= axis < spec.ndim and 0 <= start <= stop <= (spec.shape[axis] or 0)):
-        raise InvalidArgumentError(f"{part} is not a run along an axis of shape {spec.shape}")
-    return TensorSpec(replaced(spec.shape, axis, stop - start), spec.dtype)
+def held_as(name: str, stored: DType) -> DType:
+    try:
+        return as_dtype(stored)
+    except DTypeError:
+        raise unholdable(name, stored) from None
 
 
-def read_array(stream: Any, spec: TensorSpec, check_cancelled: Poll, part: Part = None) -> Array:
-    shape: Any = spec_of_part(spec, part).shape
-    array, rows, skip, gap = np.empty(shape, spec.dtype), 1, 0, 0
-    if part is not None and array.size:  # It has a run in each of some rows of the whole.
-        axis, start, stop = part
-        rows, width = elements(spec, range(axis)), elements(spec, range(axis + 1, spec.ndim)) * array.itemsize
-        skip, gap = start * width, (elements(spec, [axis]) - (stop - start)) * width
-    for row in array.reshape(rows, array.size // rows):
-        if skip:
-            stream.seek(skip, os.SEEK_CUR)
-        rest, skip = _bytes_of(row), gap
-        while rest:
-            check_cancelled()
-            count = stream.readinto(rest[:_PIECE])
-            if not count:
-                raise corrupt(f"it ends {len(rest):,} bytes before a tensor does")
-            rest = rest[count:]
-    if array.dtype in BOOLEAN:  # NumPy's kernels count on every byte being 0 or 1
-        np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
-    return array
+@contextlib.contextmanager
+def decoding(where: str = "") -> Iterator[None]:
+    """Parsers raise a dozen classes for bad bytes. An error of the system's has a number, and is none of those."""
+    try:
+        yield
+    except (FarsideError, MemoryError):
+        raise
+    except Exception as error:
+        if type(error).__module__.startswith("farside") or (isinstance(error, OSError) and error.errno):
+            raise
+        raise corrupt(f"{where and f'in {where}, '}{type(error).__name__}: {error!s:.200}") from None
 
 
-def _pieces(array: Array) -> Iterator[Array]:
-    count = _PIECE // array.itemsize
-    if array.flags.c_contiguous:
-        flat = array.reshape(-1)
-        yield from (flat[start : start + count] for start in range(0, flat.size, count))
-    else:
-        for piece in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=count):
-            yield np.ascontiguousarray(piece)
-
-
-def write_array(stream: IO[bytes], array: Array, check_cancelled: Poll) -> None:
-    for piece in _pieces(array):
-        check_cancelled()
-        stream.write(_bytes_of(piece))
+def library(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise FailedPreconditionError(
+            f"{purpose} needs {module.partition('.')[0]}, which {sys.executable} lacks ({error}); "
+            f"pip install {module.partition('.')[0]} there, or Farside's extra `data`"
+        ) from None

@@ -10,11 +10,11 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import PurePath
 from typing import IO
 
-from farside.core.errors import InvalidArgumentError
+from farside.core.errors import InvalidArgumentError, PermissionDeniedError
 from farside.ops.files import claims
 from farside.ops.files.open_folder import OpenFolder, flags
 from farside.ops.files.stores import Claim, OpenFile, Parts, Remains, failure, outside
@@ -31,6 +31,11 @@ class FolderStore:
             raise outside("names a drive")
         real = PurePath(os.path.realpath(os.path.join(self._root, *parts)))
         if not real.is_relative_to(self._root):
+            if "blobs" in real.parts[-4:-1] and "snapshots" in (*PurePath(self._root).parts, *parts):
+                raise PermissionDeniedError(
+                    "the path leads out through a link, as those of a snapshot in a Hugging Face cache do; serve the "
+                    "cache's root, such as ~/.cache/huggingface/hub, as --data-dir, and give the path from there"
+                )
             raise outside("leads out through a link")
         return real.relative_to(self._root).parts
 
@@ -73,8 +78,36 @@ class FolderStore:
         finally:
             os.close(descriptor)
 
+    def fetch(self, parts: Parts, start: int = 0, stop: int | None = None) -> bytes:
+        with self.read(parts) as file:
+            start, stop, _ = slice(start, stop).indices(file.size)
+            file.stream.seek(start)
+            return file.stream.read(max(0, stop - start))
+
+    def put(self, parts: Parts, data: bytes) -> None:
+        resolved = self.resolve(parts)
+        with self._folder(resolved[:-1], create=True) as folder:
+            with self.create(resolved, resolved) as stream:
+                stream.write(data)
+            folder.sync()
+
+    def move_folder(self, source: Parts, target: Parts, keystones: Collection[str]) -> None:
+        source, target = self.resolve(source), self.resolve(target)
+        if not self.exists(target):
+            return self.move(source, target)
+        self.move(target, old := (*target[:-1], f"{target[-1][:100]}.replaced-{os.urandom(4).hex()}"))
+        try:
+            self.move(source, target)
+        except OSError:
+            self.move(old, target)
+            raise
+        for name in keystones:
+            with contextlib.suppress(OSError):
+                self.remove((*old, name))
+        self.remove(old)
+
     def claim(self, parts: Parts) -> Claim:
-        if (old := self._status(parts)) and stat.S_ISDIR(old.st_mode):
+        if self.is_folder(parts):
             raise failure(errno.EISDIR, "a folder has that name")
         return claims.stake(self, self.resolve(parts))
 
@@ -104,6 +137,9 @@ class FolderStore:
 
     def exists(self, parts: Parts) -> bool:
         return self._status(parts) is not None
+
+    def is_folder(self, parts: Parts) -> bool:
+        return (status := self._status(parts)) is not None and stat.S_ISDIR(status.st_mode)
 
     def modified(self, parts: Parts) -> float:
         with self._entry(parts) as (folder, name):

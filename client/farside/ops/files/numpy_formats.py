@@ -2,90 +2,86 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import IO, Any
 
 from numpy.lib import format as npy
 
-from farside.core.dtypes import Array, as_dtype
-from farside.core.errors import DataLossError, DTypeError, FarsideError
+from farside.core.dtypes import Array
+from farside.core.errors import DTypeError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.files.contents import Contents, Entry, Part, Poll, corrupt, read_array
+from farside.ops.files import unread
+from farside.ops.files.contents import Box, Contents, Entry, corrupt, decoding, held_as, label
+from farside.ops.files.elements import PIECE, read_box
 from farside.ops.files.stores import OpenFile
 
 _MAX_HEADER_BYTES = 16 << 10
 
 
-@contextlib.contextmanager
-def _decoding() -> Iterator[None]:
-    """The zip, zlib and header parsers between them raise a dozen classes for bad bytes."""
-    try:
-        yield
-    except (FarsideError, MemoryError, PermissionError, FileNotFoundError):
-        raise
-    except Exception as error:
-        if type(error).__module__.startswith("farside"):  # the op was stopped
-            raise
-        raise corrupt(f"{type(error).__name__}: {error!s:.200}") from None
+class _Member:
+    """Reads an archive's member, and moves on in it by reading. A seek would make zipfile give up the checksum."""
+
+    def __init__(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
+        self._archive, self._info = archive, info
+        self._rewind()
+
+    def _rewind(self) -> None:
+        file: Any = self._archive.open(self._info)
+        self.read, self.readinto, self.tell, self._seek = file.read, file.readinto, file.tell, file.seek
+
+    def seek(self, position: int) -> None:
+        if position < self.tell():
+            self._rewind()
+        if self._info.compress_type == zipfile.ZIP_STORED and position > self.tell() + _MAX_HEADER_BYTES:
+            self._seek(position)  # Only a part is wanted, which has no checksum.
+        while (gap := position - self.tell()) and self.read(min(gap, PIECE // 16)):
+            pass
 
 
 def parse_npy(file: OpenFile) -> Contents:
-    def rewound() -> contextlib.AbstractContextManager[IO[bytes]]:
-        file.stream.seek(0)
-        return contextlib.nullcontext(file.stream)
-
-    return Contents({"": _entry("it", rewound, file.size)}, bare=True)
+    return Contents({"": _entry("", lambda: file.stream, file.size)}, bare=True)
 
 
-@_decoding()
+@decoding()
 def parse_npz(file: OpenFile) -> Contents:
-    archive, entries, refused = zipfile.ZipFile(file.stream), {}, {}
-    for member in archive.infolist():
-        if not member.filename.endswith(".npy"):
-            raise DataLossError(
-                f"it is a zip archive but no .npz, since it holds {member.filename!r:.200}; a pickle is never read"
-            )
-        name = member.filename.removesuffix(".npy")
+    archive, contents = zipfile.ZipFile(file.stream), Contents()
+    if others := [name for name in archive.namelist() if not name.endswith(".npy")]:
+        raise unread.archive(others)
+    member: Any = functools.lru_cache(1)(functools.partial(_Member, archive))  # They are read one after another.
+    for info in archive.infolist():
+        name = info.filename.removesuffix(".npy")
         try:
-            entries[name] = _entry(f"{name!r:.200}", functools.partial(archive.open, member), member.file_size)
+            contents.entries[name] = _entry(name, functools.partial(member, info), info.file_size, info.header_offset)
         except DTypeError as error:
-            refused[name] = error.message
-    return Contents(entries, refused=refused)
+            contents.refused[name] = error.with_traceback(None)
+    return contents
 
 
-@_decoding()
-def _entry(label: str, opened: Callable[[], contextlib.AbstractContextManager[IO[bytes]]], size: int) -> Entry:
-    with opened() as stream:
-        head = io.BytesIO(stream.read(_MAX_HEADER_BYTES))  # NumPy would read as much as the header claims to be
+@decoding()
+def _entry(name: str, stream: Callable[[], IO[bytes]], size: int, offset: int = 0) -> Entry:
+    head = io.BytesIO(stream().read(_MAX_HEADER_BYTES))  # NumPy would read as much as the header claims to be
     header: Any = npy.read_array_header_1_0 if npy.read_magic(head)[0] == 1 else npy.read_array_header_2_0
-    shape, fortran_order, stored = header(head)
+    shape, fortran, stored = header(head)
     start = head.tell()
     if stored.hasobject:
-        raise DTypeError(f"{label} has dtype object, and a pickle is never read; save it as an array of numbers")
-    try:
-        spec = TensorSpec(shape, as_dtype(stored))
-    except DTypeError:
-        hint = " (NumPy writes bfloat16 so, since its formats cannot name it; safetensors can)" * (stored == "V2")
+        raise DTypeError(f"{label(name)} has dtype object, and a pickle is never read; save it as an array of numbers")
+    if stored == "V2":
         raise DTypeError(
-            f"{label} has dtype {stored}, which no tensor can have{hint}; convert the file first"
-        ) from None
+            f"{label(name)} has dtype {stored}, which no tensor can have (NumPy writes bfloat16 so, since its formats "
+            "cannot name it; safetensors can); convert the file first"
+        )
+    spec = TensorSpec(shape, held_as(name, stored))
     if start + (spec.nbytes or 0) > size:
-        raise corrupt(f"{label} has {size - start:,} bytes of data, too few for {stored} of shape {shape}")
+        raise corrupt(f"{label(name)} has {size - start:,} bytes of data, too few for {stored} of shape {shape}")
 
-    @_decoding()
-    def read(check_cancelled: Poll, part: Part) -> Array:
-        in_file = spec
-        if fortran_order:
-            in_file, part = TensorSpec(shape[::-1], spec.dtype), part and (spec.ndim - 1 - part[0], *part[1:])
-        with opened() as stream:
-            stream.read(start)  # a seek would make zipfile give up the checksum
-            array = read_array(stream, in_file, check_cancelled, part)
-        if not stored.isnative:
-            array.byteswap(inplace=True)
-        return array.T if fortran_order else array
+    @decoding()
+    def fill(box: Box, into: Array) -> None:
+        if fortran:
+            read_box(stream(), start, shape[::-1], stored, box[::-1], into.T)
+        else:
+            read_box(stream(), start, shape, stored, box, into)
 
-    return Entry(spec, read)
+    return Entry(spec, fill, fortran=fortran, offset=offset)

@@ -6,6 +6,7 @@ is the length of a JSON header as eight bytes, the header, and then the tensors'
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -14,16 +15,18 @@ from typing import IO, Any
 import numpy as np
 
 from farside.core.dtypes import BY_NAME, NAMES, Array
-from farside.core.errors import DataLossError, FarsideError, InvalidArgumentError, UnimplementedError
+from farside.core.errors import FarsideError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.files.contents import Contents, Entry, Part, Poll, corrupt, read_array, write_array
+from farside.ops.files.contents import Contents, Entry, Poll, corrupt, unholdable
+from farside.ops.files.elements import read_box, write_array
 from farside.ops.files.stores import OpenFile
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Only a file with `_EXTRAS` needs it. Any other is written as version 1.
 METADATA = "__metadata__"
 _VERSION = "farside.format"
 _PAIRED = "farside.complex128"  # the names of the tensors that are stored as F64, with a last axis of size 2
 _INDEX = "farside.index"
+_EXTRAS = "farside.extras"
 _NONCE = "farside.nonce"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -46,8 +49,10 @@ def write(
     index: Contents | None = None,
     *,
     unique: bool = False,
+    extras: str = "",
 ) -> None:
-    metadata = {_VERSION: str(FORMAT_VERSION)}
+    # huggingface_hub and transformers refuse a file whose "format" is not one that they know.
+    metadata = {"format": "pt", **({_VERSION: str(FORMAT_VERSION), _EXTRAS: extras} if extras else {_VERSION: "1"})}
     if unique:
         metadata[_NONCE] = os.urandom(8).hex()
     if paired := [name for name, array in arrays.items() if array.dtype == _COMPLEX128]:
@@ -74,7 +79,7 @@ def write(
 def parse(file: OpenFile) -> Contents:
     prefix = file.stream.read(9)
     if prefix[8:] != b"{":
-        raise DataLossError("it is corrupt, or is not a safetensors, .npy or .npz file; a pickle is never read")
+        raise corrupt("it has no header")
     length = int.from_bytes(prefix[:8], "little")
     if not 2 <= length <= min(file.size - 8, _MAX_HEADER_BYTES):
         raise corrupt(f"it has {file.size:,} bytes, and claims a header of {length:,}")
@@ -87,11 +92,6 @@ def parse(file: OpenFile) -> Contents:
         raise corrupt(f"its header is malformed ({type(error).__name__}: {error!s:.200})") from None
 
 
-def refusal(name: str, code: Any) -> str:
-    """Why an array of a dtype that Farside lacks is not loaded. The first release says the same of BF16."""
-    return f"{name!r:.200} has dtype {code!s:.20}, which no tensor can have; convert the file first"
-
-
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
@@ -101,32 +101,34 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _contents(file: OpenFile, header: dict[str, Any], start: int) -> Contents:
     metadata = header.pop(METADATA, None) or {}
-    version = metadata.get(_VERSION, str(FORMAT_VERSION))
-    if version != str(FORMAT_VERSION):
+    version = metadata.get(_VERSION, "1")
+    if version not in ("1", "2"):
         raise UnimplementedError(
-            f"it has checkpoint format version {version!s:.20}, and this Farside reads version {FORMAT_VERSION}; "
+            f"it has checkpoint format version {version!s:.20}, and this Farside reads up to version {FORMAT_VERSION}; "
             "upgrade Farside"
         )
     paired = set(json.loads(metadata.get(_PAIRED, "[]")))
-    entries, refused, end = {}, {}, 0
+    entries, end = {}, 0
+    refused: dict[str, FarsideError] = {}
     for name, item in header.items():
         if (code := item["dtype"]) in _DTYPES:
             entries[name] = _entry(file, name, item, start, name in paired)
         else:
-            refused[name] = refusal(name, code)
+            refused[name] = unholdable(name, code)
     for begin, stop in sorted(item["data_offsets"] for item in header.values()):
         if begin != end or stop < begin:
             raise corrupt("its tensors overlap, or have gaps between them")
         end = stop
     if start + end != file.size:
         raise corrupt(f"it has {file.size:,} bytes, and its header describes {start + end:,}")
+    extras = dict(json.loads(metadata.get(_EXTRAS, "{}")))
     if _INDEX not in metadata:
-        return Contents(entries, refused=refused)
+        return Contents(entries, refused=refused, extras=extras)
     index = json.loads(metadata[_INDEX])
     names, parts = list(index["names"]), dict(index["parts"])
     if header or not parts or not all(isinstance(text, str) for text in (*names, *parts, *parts.values())):
         raise corrupt("its index of parts is malformed")
-    return Contents({}, names=names, parts=parts)
+    return Contents(names=names, parts=parts, extras=extras)
 
 
 def _entry(file: OpenFile, name: str, item: dict[str, Any], start: int, paired: bool) -> Entry:
@@ -141,8 +143,4 @@ def _entry(file: OpenFile, name: str, item: dict[str, Any], start: int, paired: 
     if spec.nbytes != end - begin:
         raise corrupt(f"{name!r:.200} has {end - begin:,} bytes, which does not fit {dtype} of shape {spec.shape}")
 
-    def read(check_cancelled: Poll, part: Part) -> Array:
-        file.stream.seek(start + begin)
-        return read_array(file.stream, spec, check_cancelled, part)
-
-    return Entry(spec, read, start + begin)
+    return Entry(spec, functools.partial(read_box, file.stream, start + begin, shape, dtype), offset=begin)

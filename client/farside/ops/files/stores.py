@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import IO, Protocol, TypeAlias
 
@@ -14,6 +14,8 @@ from farside.core import errors
 
 Parts: TypeAlias = tuple[str, ...]  # a path below the data directory, with no "", "." or ".." in it
 Claim: TypeAlias = tuple[str, ...]  # what it says is up to the store that gave it
+
+UNFINISHED = ".farside-unfinished"  # the file that marks a folder which is being filled
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+._:-]*://")
 _MAX_DEPTH = 128
@@ -64,6 +66,15 @@ class Store(Protocol):
     def read(self, parts: Parts) -> contextlib.AbstractContextManager[OpenFile]:
         """One version of a file, or else `Changed`, at the latest when the block ends."""
 
+    def fetch(self, parts: Parts, start: int = 0, stop: int | None = None) -> bytes:
+        """Some of a file's bytes, as a slice would select them."""
+
+    def put(self, parts: Parts, data: bytes) -> None:
+        """Write a new file, durably, with any folders that are missing."""
+
+    def move_folder(self, source: Parts, target: Parts, keystones: Collection[str]) -> None:
+        """Put a folder in the place of any other. No file named in `keystones` is ever there without all the rest."""
+
     def claim(self, parts: Parts) -> Claim:
         """The right to replace a file once. It is void once a claim that was made after it has been used."""
 
@@ -74,6 +85,8 @@ class Store(Protocol):
         """
 
     def exists(self, parts: Parts) -> bool: ...
+
+    def is_folder(self, parts: Parts) -> bool: ...
 
     def modified(self, parts: Parts) -> float:
         """When a file was written, in seconds since the epoch."""

@@ -6,11 +6,11 @@ import contextlib
 import errno
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO, Any
 
 from farside.core.errors import FailedPreconditionError, FarsideError, InvalidArgumentError, UnavailableError
-from farside.ops.files.stores import Changed, Claim, OpenFile, Parts, Remains, failure
+from farside.ops.files.stores import UNFINISHED, Changed, Claim, OpenFile, Parts, Remains, failure
 from farside.ops.files.uploads import UPLOADS, Upload
 
 # These have keys and no folders, so an object of this name stands for a folder that `makedirs` made.
@@ -19,7 +19,7 @@ _MARKER = ".farside-folder"
 _READ_AHEAD = 1 << 20
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "az": "adlfs"}
 # What one driver or another gives in `info` that differs once a file has been replaced.
-_STAMP = ("size", "ETag", "etag", "generation", "mtime", "created", "modificationTime", "modify")
+_STAMP = ("size", "ETag", "etag", "generation", "mtime", "created", "modificationTime", "modify", "LastModified")
 _PASSING = {errno.EBUSY, errno.EIO, getattr(errno, "EREMOTEIO", errno.EIO)}  # what s3fs makes of 500 and 503
 
 
@@ -143,6 +143,36 @@ class UrlStore:
         if _stamp(self._info(parts)) != _stamp(info):
             raise Changed
 
+    @_driver()
+    def fetch(self, parts: Parts, start: int = 0, stop: int | None = None) -> bytes:
+        return bytes(self._fs.cat_file(self._path(parts), start=start or None, end=stop))
+
+    @_driver()
+    def put(self, parts: Parts, data: bytes) -> None:
+        if not self._flat:
+            self._fs.makedirs(self._path(parts[:-1]), exist_ok=True)
+        self._fs.pipe_file(self._path(parts), data)
+
+    @_driver()
+    def move_folder(self, source: Parts, target: Parts, keystones: Collection[str]) -> None:
+        """There is no renaming, so the old files are deleted and the new ones copied."""
+
+        def files(parts: Parts) -> list[str]:  # The keystones come last, and the outermost of them at the very end.
+            names = [path.removeprefix(self._path(parts)) for path in self._fs.find(self._path(parts))]
+            return sorted(names, key=lambda name: (name.rpartition("/")[2] in keystones, -name.count("/")))
+
+        new, old = files(source), files(target)
+        self.put((*target, UNFINISHED), b"")
+        for name in reversed(old):
+            if name != f"/{UNFINISHED}":
+                self._fs.rm_file(self._path(target) + name)
+        for name in new:
+            if not self._flat:
+                self._fs.makedirs((self._path(target) + name).rpartition("/")[0], exist_ok=True)
+            self._fs.cp_file(self._path(source) + name, self._path(target) + name)
+        self._fs.rm_file(self._path((*target, UNFINISHED)))
+        self.remove(source)
+
     def _version(self, parts: Parts) -> Claim:
         return (str(info[self._version_key]) if (info := self._info(parts)) else "",)
 
@@ -175,6 +205,10 @@ class UrlStore:
     @_driver()
     def exists(self, parts: Parts) -> bool:
         return self._kind(parts) is not None
+
+    @_driver()
+    def is_folder(self, parts: Parts) -> bool:
+        return self._kind(parts) == "directory"
 
     @_driver()
     def modified(self, parts: Parts) -> float:

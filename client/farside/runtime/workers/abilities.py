@@ -9,9 +9,10 @@ from farside.ops.table import OPS, Op
 from farside_protos import worker_pb2 as pb
 
 # A worker of the first release does not list what it has. That is every built-in op and dtype but these.
+_FIRST_FILE_OPS = ("describe", "exists", "listdir", "makedirs", "parts_folder", "read", "rmtree", "write")
 LATER_OPS = frozenset(
-    {"file.claim", "linalg.eig", "linalg.eigvals", *[name for name in OPS if name.startswith(("mesh.", "numpy."))]}
-)
+    {"linalg.eig", "linalg.eigvals", *[name for name in OPS if name.startswith(("file.", "mesh.", "numpy."))]}
+) - {f"file.{name}" for name in _FIRST_FILE_OPS}
 LATER_DTYPES = frozenset({BFLOAT16})
 
 
