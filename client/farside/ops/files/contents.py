@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,17 +21,28 @@ ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 MOST_ARRAYS = 100_000  # of one dataset, and files of one table
 
 
+@dataclass(frozen=True, eq=False)
+class Table:
+    """What its columns share, which are therefore read together."""
+
+    # Does for a box what need be done only once. Each column's `fill` is given the result, after its own arguments.
+    enter: Callable[[Box], contextlib.AbstractContextManager[Any]]
+    edges: Sequence[int] = ()  # where the chunks of the first axis begin and end, if they are uneven
+
+
 @dataclass(frozen=True)
 class Entry:
     """An array in a file."""
 
     spec: TensorSpec
     # Writes a box of it into an array of that shape, which may have any strides and dtype.
-    fill: Callable[[Box, Array], None]
-    # The shape that is decoded at once. None if the elements lie as they are in one stream, for one thread to read.
+    fill: Callable[..., None]
+    # The shape that is decoded at once, or empty if any box will do. None if the elements lie as they are in one
+    # stream, for one thread to read.
     chunks: Sequence[int] | None = None
-    edges: Sequence[int] = ()  # where the chunks of the first axis begin and end, if they are uneven
+    table: Table | None = None
     scratch: int | None = None  # the bytes that `fill` holds meanwhile, unless that is a few times its chunks
+    itemsize: int = 0  # the bytes that are decoded for each element, if those are more than its own
     fortran: bool = False
     offset: int = 0
 
@@ -63,6 +75,14 @@ def view(array: Array, box: Iterable[slice]) -> Array:
     """A view, even of an array with no dimensions."""
     key: Any = (*box, ...)
     return array[key]  # type: ignore[no-any-return]
+
+
+def chunks_in(box: Box, chunks: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box]]:
+    """The corner of each chunk that a box touches, and the part of the box that is in it."""
+    corners = [range(own.start - own.start % size, own.stop, size) for own, size in zip(box, chunks, strict=True)]
+    for corner in itertools.product(*corners):
+        bounds = zip(box, corner, chunks, strict=True)
+        yield corner, tuple([slice(max(own.start, at), min(own.stop, at + size)) for own, at, size in bounds])
 
 
 def label(name: str) -> str:

@@ -34,6 +34,16 @@ def is_hdf5(head: bytes) -> bool:
     return any(head.startswith(_HDF5, offset) for offset in (0, 512, 1024, 2048, 4096))
 
 
+def _follows_a_long_block(file: OpenFile) -> bool:
+    """Whether HDF5's signature lies beyond the head."""
+    found = False
+    for power in range(13, min(file.size.bit_length(), 21)):
+        file.stream.seek(1 << power)
+        found = found or file.stream.read(len(_HDF5)) == _HDF5
+    file.stream.seek(0)
+    return found
+
+
 def _file(store: Store, parts: Parts, file: OpenFile) -> contextlib.AbstractContextManager[Contents]:
     head = file.stream.read(_HEAD_BYTES)
     file.stream.seek(0)
@@ -43,11 +53,11 @@ def _file(store: Store, parts: Parts, file: OpenFile) -> contextlib.AbstractCont
         from farside.ops.files import numpy_formats
 
         return contextlib.nullcontext((numpy_formats.parse_npz if head[0] != 0x93 else numpy_formats.parse_npy)(file))
-    if head.startswith(b"PAR1"):
+    if head.startswith(b"PAR1") and not unread.is_text(head):
         from farside.ops.files import parquet_format
 
         return contextlib.nullcontext(parquet_format.parse(store, parts, [()]))
-    if is_hdf5(head):
+    if is_hdf5(head) or _follows_a_long_block(file):
         from farside.ops.files import hdf5_format
 
         return hdf5_format.opened(file)
@@ -55,7 +65,7 @@ def _file(store: Store, parts: Parts, file: OpenFile) -> contextlib.AbstractCont
         raise InvalidArgumentError("it is a Zarr store's metadata; load the folder that holds it")
     if model_folders.is_index(parts[-1], head):
         return contextlib.nullcontext(model_folders.parse_index(parts, file))
-    if head[8:10] == b'{"':
+    if head[8:10] == b'{"' and not unread.is_text(head):
         return contextlib.nullcontext(safetensors_format.parse(file))  # which says what is wrong with its length
     raise unread.file(head)
 

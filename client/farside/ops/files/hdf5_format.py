@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import Array, DType
 from farside.core.errors import InvalidArgumentError, PermissionDeniedError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.files.contents import (
@@ -20,6 +20,8 @@ from farside.ops.files.contents import (
     Box,
     Contents,
     Entry,
+    Table,
+    chunks_in,
     corrupt,
     decoding,
     held_as,
@@ -107,8 +109,16 @@ def _member(name: str, group: Any, key: Any, links: int) -> Any:
     return node
 
 
+def _attribute(dataset: Any, name: str) -> Any:
+    """Empty unless there is one that h5py can read."""
+    with contextlib.suppress(TypeError):
+        if _h5py().h5a.exists(dataset.id, name.encode()):
+            return dataset.attrs[name]
+    return ()
+
+
 def _is_dimension(dataset: Any) -> bool:
-    name = dataset.attrs.get("NAME")
+    name = _attribute(dataset, "NAME")
     return isinstance(name, bytes) and name.startswith(_ONLY_A_DIMENSION)
 
 
@@ -117,7 +127,7 @@ def shapes_of(found: dict[str, Any]) -> list[Any]:
     lengths: dict[int, int] = {}
     grown = []
     for dataset in found.values():
-        dimensions = dataset.attrs.get("_Netcdf4Coordinates", ())
+        dimensions = _attribute(dataset, "_Netcdf4Coordinates")
         own = {
             axis: int(dimension)
             for axis, dimension in enumerate(dimensions)
@@ -146,49 +156,71 @@ def _add(contents: Contents, name: str, dataset: Any, shape: Any) -> None:
                 f"{label(name)} needs the HDF5 filter {code} {title.decode(errors='replace')!r:.80}; "
                 "install its plug-in where the worker's HDF5_PLUGIN_PATH leads, or repack the file with h5repack"
             )
-    chunks = dataset.chunks or [1] * len(shape)
-    if stored.names:  # a table
-        for field in stored.names:
-            with contents.refusing(own := f"{name}/{field}"):
-                spec = TensorSpec(shape, held_as(own, stored[field]))
-                fill = functools.partial(_fill, own, dataset, dataset.fields(field).__getitem__, field)
-                scratch = 3 * max(math.prod(chunks) * stored.itemsize, 4 << 20)
-                contents.entries[own] = Entry(spec, fill, chunks, scratch=scratch)
+    chunks = dataset.chunks or ()
+    if stored.names:
+        _add_table(contents, name, dataset, shape, chunks)
         return
-    if _h5py().check_string_dtype(stored):
-        raise unholdable(name, "string")
-    spec = TensorSpec(shape, held_as(name, stored))
+    spec = TensorSpec(shape, _held_as(name, stored))
     codes = [code for code, *_ in filters]
     ours = codes in ([_DEFLATE], [_SHUFFLE, _DEFLATE]) and math.prod(chunks) * stored.itemsize >= _WORTH_A_THREAD
     if ours and dataset.id.get_type() == _h5py().h5t.py_create(stored, logical=True) and shape == dataset.shape:
         fill = functools.partial(_inflate, name, dataset, stored, chunks, _SHUFFLE in codes)
     else:
-        fill = functools.partial(_fill, name, dataset, dataset.__getitem__, None)
+        fill = functools.partial(_fill, name, dataset)
     contents.entries[name] = Entry(spec, fill, chunks)
 
 
-def _fill(name: str, dataset: Any, read: Any, field: str | None, box: Box, into: Array) -> None:
+def _add_table(contents: Contents, name: str, dataset: Any, shape: Any, chunks: Any) -> None:
+    """A field that is an array adds its axes to the table's."""
+    stored = dataset.dtype
+    fields: list[str] = []
+
+    @contextlib.contextmanager
+    def records(box: Box) -> Iterator[Array]:
+        kind = np.dtype([(field, stored[field]) for field in fields])
+        values = np.empty([own.stop - own.start for own in box[: len(shape)]], kind)
+        _fill(name, dataset, box[: len(shape)], values)
+        yield values
+
+    def fill(field: str, box: Box, into: Array, values: Any) -> None:
+        into[...] = values[field][(..., *box[len(shape) :])]
+
+    table = Table(records)
+    for field in stored.names:
+        with contents.refusing(own := f"{name}/{field}"):
+            inner = stored[field].shape
+            spec = TensorSpec((*shape, *inner), _held_as(own, stored[field].base))
+            read, itemsize = functools.partial(fill, field), -(-stored.itemsize // math.prod(inner))
+            contents.entries[own] = Entry(spec, read, chunks and (*chunks, *inner), table, itemsize=itemsize)
+            fields.append(field)
+
+
+def _held_as(name: str, stored: Any) -> DType:
+    if _h5py().check_string_dtype(stored):
+        raise unholdable(name, "string")
+    return held_as(name, stored)
+
+
+def _fill(name: str, dataset: Any, box: Box, into: Array) -> None:
+    """Of a table, it reads the fields that `into` has."""
+    fields = list(into.dtype.names or ())
     with decoding(label(name)):
-        if (values := np.asarray(read(box))).shape != into.shape:
-            into[...] = dataset.fillvalue if field is None else dataset.fillvalue[field]
+        if (values := np.asarray((dataset.fields(fields) if fields else dataset)[box])).shape != into.shape:
+            into[...] = dataset.fillvalue[fields] if fields else dataset.fillvalue
         view(into, map(slice, values.shape))[...] = values
 
 
 def _inflate(name: str, dataset: Any, stored: Any, chunks: Any, shuffled: bool, box: Box, into: Array) -> None:
     """h5py decodes under one lock, so the usual filters are undone here, where threads can work side by side."""
     nbytes = math.prod(chunks) * stored.itemsize
-    corners = [range(own.start - own.start % size, own.stop, size) for own, size in zip(box, chunks, strict=True)]
-    for corner in itertools.product(*corners):
-        part = [
-            slice(max(own.start, at), min(own.stop, at + n)) for own, at, n in zip(box, corner, chunks, strict=True)
-        ]
+    for corner, part in chunks_in(box, chunks):
         target = into[_moved(part, [own.start for own in box])]
         try:
             skipped, data = dataset.id.read_direct_chunk(corner)
         except (RuntimeError, OSError, ValueError):  # It was never written, or else h5py will say what is wrong.
             skipped = True
         if skipped:
-            _fill(name, dataset, dataset.__getitem__, None, tuple(part), target)
+            _fill(name, dataset, part, target)
             continue
         with decoding(label(name)):
             decoder = zlib.decompressobj()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -15,10 +16,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from farside.core.dtypes import FLOATING, Array, DType
-from farside.core.errors import DTypeError, InvalidArgumentError
+from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.files.contents import MOST_ARRAYS, Box, Contents, Entry, corrupt, decoding, label, library, unholdable
-from farside.ops.files.stores import Changed, Parts, Store
+from farside.ops.files import unread
+from farside.ops.files.contents import (
+    MOST_ARRAYS,
+    Box,
+    Contents,
+    Entry,
+    Table,
+    corrupt,
+    decoding,
+    label,
+    library,
+    unholdable,
+)
+from farside.ops.files.stores import Changed, Parts, Store, reporting
 
 _ENDINGS = (".parquet", ".parq", ".pq")
 _BATCH_BYTES = 1 << 20
@@ -44,6 +57,15 @@ class _File(NamedTuple):
     columns: dict[str, _Column]
 
 
+class _Group(NamedTuple):
+    """A row group that is open."""
+
+    file: _File
+    reader: Any
+    number: int
+    first: int  # of its rows in the whole table
+
+
 _NULLS = _Column("null", None)
 
 
@@ -53,9 +75,13 @@ def files_in(store: Store, root: Parts) -> list[Parts]:
     def walk(below: Parts, above: frozenset[Parts]) -> Iterator[Parts]:
         for name in store.listdir((*root, *below)):
             path = (*root, *below, name)
+            if name == "_delta_log":  # Its folder keeps the files of rows that have been deleted.
+                raise unread.delta_table()
             if name.startswith(("_", ".")):
                 continue
-            if not store.is_folder(path):
+            with reporting("read", "/".join((*below, name))):
+                is_folder = store.is_folder(path)
+            if not is_folder:
                 if name.lower().endswith(_ENDINGS) or ("." not in name and store.fetch(path, 0, 4) == b"PAR1"):
                     yield (*below, name)
             elif (real := store.resolve(path)) not in above:
@@ -68,32 +94,49 @@ def files_in(store: Store, root: Parts) -> list[Parts]:
 
 
 def parse(store: Store, root: Parts, paths: Sequence[Parts]) -> Contents:
-    files = [_file(store, root, path) for path in paths]
+    known: list[Any] = [None, {}]
+    files = [_file(store, root, path, known) for path in paths]
     groups = [(file, n) for file in files for n in range(file.metadata.num_row_groups)]
     sizes = [file.metadata.row_group(n).num_rows for file, n in groups]
-    table = _Table(store, groups, list(itertools.accumulate(sizes, initial=0)))
+    edges, longest = list(itertools.accumulate(sizes, initial=0)), max(sizes, default=1)
+    table = Table(functools.partial(_group_of, store, groups, edges), edges=edges)
     contents = Contents(stamp=hashlib.sha256(ascii([(file.name, file.stamp) for file in files]).encode()).hexdigest())
     for name in dict.fromkeys(name for file in files for name in file.columns):
         with contents.refusing(name):
             dtype, shape = _common(name, [file.columns.get(name, _NULLS) for file in files])
             scratch = 3 * max(_BATCH_BYTES, math.prod(shape) * dtype.itemsize) + _MOST_PAGE_BYTES
             contents.entries[name] = Entry(
-                TensorSpec((table.edges[-1], *shape), dtype),
-                functools.partial(table.fill, name),
-                [max(1, size) for size in (max(sizes, default=1), *shape)],
-                table.edges,
+                TensorSpec((edges[-1], *shape), dtype),
+                functools.partial(_fill, name),
+                [max(1, size) for size in (longest, *shape)],
+                table,
                 scratch,
             )
     return contents
 
 
-def _file(store: Store, root: Parts, below: Parts) -> _File:
+@contextlib.contextmanager
+def _decoding(where: str) -> Iterator[None]:
+    with decoding(where):
+        try:
+            yield
+        except library("pyarrow", "Parquet").ArrowNotImplementedError as error:
+            raise UnimplementedError(f"pyarrow cannot read {where or 'it'}: {error!s:.200}") from None
+
+
+def _file(store: Store, root: Parts, below: Parts, known: list[Any]) -> _File:
+    """`known` has the schema and the columns of the file before, which are mostly this one's too."""
     parquet, name = library("pyarrow.parquet", "Parquet"), "/".join(below)
-    with store.read((*root, *below)) as file, decoding(name):
-        reader = parquet.ParquetFile(file.stream, pre_buffer=False)
-        columns: dict[str, _Column] = {}
-        for key, column in itertools.chain.from_iterable(_columns(field, ()) for field in reader.schema_arrow):
-            columns[key] = _Column("that of several columns of one name", None) if key in columns else column
+    with contextlib.ExitStack() as stack:
+        with reporting("read", name) if name else contextlib.nullcontext():
+            file = stack.enter_context(store.read((*root, *below)))
+        with _decoding(name):
+            reader = parquet.ParquetFile(file.stream, pre_buffer=False)
+            if (schema := reader.schema_arrow) != known[0]:
+                known[:] = schema, {}
+                for key, column in itertools.chain.from_iterable(_columns(field, ()) for field in schema):
+                    known[1][key] = _Column("that of several columns of one name", None) if key in known[1] else column
+    columns = dict(known[1])
     for key, _, text in (urllib.parse.unquote(folder).partition("=") for folder in below[:-1] if "=" in folder):
         columns.setdefault(key, _partition(text))
     return _File((*root, *below), name, file.stamp, reader.metadata, columns)
@@ -133,38 +176,38 @@ def _common(name: str, columns: Sequence[_Column]) -> tuple[DType, tuple[int, ..
     return np.result_type(*{column.dtype for column in present} or [np.float64]), min(shapes, default=())
 
 
-class _Table(NamedTuple):
-    store: Store
-    groups: list[tuple[_File, int]]
-    edges: list[int]
+@contextlib.contextmanager
+def _group_of(store: Store, groups: Sequence[tuple[_File, int]], edges: Sequence[int], box: Box) -> Iterator[_Group]:
+    """The box is within one row group."""
+    file, number = groups[at := bisect.bisect(edges, box[0].start) - 1]
+    with store.read(file.parts) as opened:
+        if opened.stamp != file.stamp:
+            raise Changed
+        reader = library("pyarrow.parquet", "Parquet").ParquetFile(
+            opened.stream,
+            metadata=file.metadata,
+            buffer_size=_BATCH_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        yield _Group(file, reader, number, edges[at])
 
-    def fill(self, name: str, box: Box, into: Array) -> None:
-        """The box is within one row group."""
-        file, group = self.groups[at := bisect.bisect(self.edges, box[0].start) - 1]
-        column, start = file.columns.get(name, _NULLS), box[0].start - self.edges[at]
-        if not column.path:
-            into[...] = _null(name, into) if column.value is None else column.value
-            return
-        parquet, row = library("pyarrow.parquet", "Parquet"), 0
-        with self.store.read(file.parts) as opened, decoding(f"{file.name and f'{file.name}: '}{label(name)}"):
-            if opened.stamp != file.stamp:
-                raise Changed
-            reader = parquet.ParquetFile(
-                opened.stream,
-                metadata=file.metadata,
-                buffer_size=_BATCH_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            rows = max(1, _BATCH_BYTES // (8 * math.prod(column.shape)))
-            for batch in reader.iter_batches(rows, [group], [".".join(column.path)], use_threads=False):
-                if (skipped := max(0, start - row)) < len(batch):
-                    target = into[row + skipped - start :][: len(batch) - skipped]
-                    values = _values(name, batch.slice(skipped, len(target)), column, into)
-                    target[...] = values[(slice(None), *box[1:])]
-                if (row := row + len(batch)) >= start + len(into):
-                    return
-            raise corrupt(f"{label(name)} has fewer rows than its table")
+
+def _fill(name: str, box: Box, into: Array, group: _Group) -> None:
+    column, start, row = group.file.columns.get(name, _NULLS), box[0].start - group.first, 0
+    if not column.path:
+        into[...] = _null(name, into) if column.value is None else np.asarray(column.value)
+        return
+    with _decoding(where := f"{group.file.name and f'{group.file.name}: '}{label(name)}"):
+        rows = max(1, _BATCH_BYTES // (8 * math.prod(column.shape)))
+        for batch in group.reader.iter_batches(rows, [group.number], [".".join(column.path)], use_threads=False):
+            if (skipped := max(0, start - row)) < len(batch):
+                target = into[row + skipped - start :][: len(batch) - skipped]
+                values = _values(name, batch.slice(skipped, len(target)), column, into)
+                target[...] = values[(slice(None), *box[1:])]
+            if (row := row + len(batch)) >= start + len(into):
+                return
+    raise corrupt(f"{where} has fewer rows than its table")
 
 
 def _null(name: str, into: Array) -> float:

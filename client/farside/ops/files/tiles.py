@@ -7,21 +7,24 @@ result is small and known beforehand.
 from __future__ import annotations
 
 import bisect
+import contextlib
+import functools
 import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from farside.core.dtypes import BOOLEAN, Array
 from farside.core.threads import at_once
 from farside.ops.environment import Environment
-from farside.ops.files.contents import Entry, view
+from farside.ops.files.contents import Box, Entry, view
 from farside.ops.files.elements import PIECE
 
 _TILE_BYTES = 4 << 20
+_MOST_CHUNKS = 1024  # of a tile, since a library keeps some kilobytes for each, however small it is
 _WORTH_SKIPPING = 64 << 10  # bytes between the rows that a step selects
 _COPIES = 3  # of a tile while it is decoded: the stored bytes, the decoded ones, and a filter's
 _SCRATCH_SHARE = 8  # A second thread is used only if all their scratch stays within this share of the results.
@@ -74,23 +77,39 @@ class Reader:
         if threads * scratch > self._reserved:
             self._env.reserve(threads * scratch - self._reserved)
             self._reserved = threads * scratch
-        share_out((self._job(own, tile) for own in wanted for tile in _tiles(own)), threads, self._env)
+        jobs = (functools.partial(self._read, own, tile) for own in _together(wanted) for tile in _tiles(own[0]))
+        share_out(jobs, threads, self._env)
 
-    def _job(self, selection: Selection, tile: Sequence[slice]) -> Callable[[], None]:
-        def job() -> None:
-            into = view(selection.out, tile)
-            ranges = [whole[own] for whole, own in zip(selection.ranges, tile, strict=True)]
-            box = tuple([slice(own[0], own[-1] + 1) for own in ranges])
-            if (shape := tuple([own.stop - own.start for own in box])) == into.shape:
-                selection.entry.fill(box, into)
-            else:
-                selection.entry.fill(box, spanned := np.empty(shape, into.dtype))
-                into[...] = spanned[tuple([slice(None, None, own.step) for own in ranges])]
-            if into.dtype in BOOLEAN:  # NumPy's kernels count on every byte being 0 or 1
-                np.minimum(into.view(np.uint8), 1, out=into.view(np.uint8))
-            self.done += into.nbytes
+    def _read(self, selections: Sequence[Selection], tile: Sequence[slice]) -> None:
+        ranges = [whole[own] for whole, own in zip(selections[0].ranges, tile, strict=True)]
+        box: Box = tuple([slice(own[0], own[-1] + 1) for own in ranges])
+        shape, table = tuple([own.stop - own.start for own in box]), selections[0].entry.table
+        with contextlib.ExitStack() as stack:
+            shared = [stack.enter_context(table.enter(box))] if table else []
+            for entry, _, out in selections:
+                self._env.check_cancelled()
+                if (into := view(out, tile)).shape == shape:
+                    entry.fill(box, into, *shared)
+                else:
+                    entry.fill(box, spanned := np.empty(shape, into.dtype), *shared)
+                    into[...] = spanned[tuple([slice(None, None, own.step) for own in ranges])]
+                    del spanned
+                if into.dtype in BOOLEAN:  # NumPy's kernels count on every byte being 0 or 1
+                    np.minimum(into.view(np.uint8), 1, out=into.view(np.uint8))
+                self.done += into.nbytes
 
-        return job
+
+def _together(selections: Iterable[Selection]) -> Iterable[list[Selection]]:
+    """Columns of one table that have the same tiles are read in one pass."""
+    passes: dict[Any, list[Selection]] = {}
+    for own in selections:
+        key = (own.entry.table, *own.ranges, *_tile_shape(own)) if own.entry.table else len(passes)
+        passes.setdefault(key, []).append(own)
+    return passes.values()
+
+
+def _edges(entry: Entry, axis: int) -> Sequence[int]:
+    return entry.table.edges if entry.table and not axis else ()
 
 
 def _ascending(selection: Selection) -> Selection:
@@ -101,12 +120,17 @@ def _ascending(selection: Selection) -> Selection:
 
 def _tile_shape(selection: Selection) -> list[int]:
     entry, ranges, out = selection
-    shape, itemsize = list(entry.chunks or [1] * out.ndim), max(entry.spec.dtype.itemsize, out.itemsize)
+    shape, itemsize = (
+        list(entry.chunks or [1] * out.ndim),
+        max(entry.itemsize or entry.spec.dtype.itemsize, out.itemsize),
+    )
     plain = entry.chunks is None and not entry.fortran and out.dtype == entry.spec.dtype and out.flags.c_contiguous
     most = PIECE if plain and all(own.step == 1 for own in ranges) else _TILE_BYTES
+    if entry.chunks:
+        most = min(most, _MOST_CHUNKS * math.prod(shape) * itemsize)
     for axis in range(out.ndim) if entry.fortran else reversed(range(out.ndim)):
         own, size, nbytes = ranges[axis], shape[axis], math.prod(shape) * itemsize
-        if (axis == 0 and entry.edges) or (own.step // size - 1) * nbytes >= _WORTH_SKIPPING:
+        if _edges(entry, axis) or (own.step // size - 1) * nbytes >= _WORTH_SKIPPING:
             break
         spanned = own[-1] // size - own[0] // size + 1
         shape[axis] *= max(1, min(spanned, most // nbytes))
@@ -119,7 +143,8 @@ def _scratch(selection: Selection) -> int:
     if entry.chunks is None:
         return 0
     count = math.prod(_tile_shape(selection))
-    decoded = count * _COPIES * entry.spec.dtype.itemsize if entry.scratch is None else entry.scratch
+    itemsize = entry.itemsize or entry.spec.dtype.itemsize
+    decoded = count * _COPIES * itemsize if entry.scratch is None else entry.scratch
     return decoded + count * out.itemsize * any(own.step > 1 for own in ranges)
 
 
@@ -127,7 +152,7 @@ def _tiles(selection: Selection) -> Iterator[Sequence[slice]]:
     """As slices of the result, in the order of the file."""
     entry, shape = selection.entry, _tile_shape(selection)
     along = [
-        list(_runs(own, size, own[0] % (entry.chunks[axis] if entry.chunks else 1), () if axis else entry.edges))
+        list(_runs(own, size, own[0] % (entry.chunks[axis] if entry.chunks else 1), _edges(entry, axis)))
         for axis, (own, size) in enumerate(zip(selection.ranges, shape, strict=True))
     ]
     if entry.fortran:

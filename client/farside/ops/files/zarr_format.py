@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from farside.core.dtypes import Array
-from farside.core.errors import DTypeError, InvalidArgumentError, UnimplementedError
+from farside.core.errors import DataLossError, DTypeError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.files.contents import (
     MOST_ARRAYS,
@@ -17,6 +18,7 @@ from farside.ops.files.contents import (
     Box,
     Contents,
     Entry,
+    chunks_in,
     decoding,
     held_as,
     label,
@@ -27,6 +29,7 @@ from farside.ops.files.stores import Changed, Parts, Store
 from farside.ops.files.zarr_store import array_at
 
 _MOST_METADATA_BYTES = 100_000_000
+_SMALL_SHARD_BYTES = 4 << 20  # One request for all of it is faster than one for each chunk.
 _CODECS = frozenset(
     """
     adler32 astype bitround blosc bytes bz2 crc32 crc32c delta endian fixedscaleoffset fletcher32 gzip jenkins_lookup3
@@ -91,10 +94,10 @@ def arrays_in(
 
 def _codecs(items: Any) -> Iterator[str]:
     for item in filter(None, items or ()):
-        yield str(item if isinstance(item, str) else item.get("id") or item["name"]).removeprefix("numcodecs.")
-        inner = {} if isinstance(item, str) else item.get("configuration") or {}
-        if "id" in inner:  # which would take the name's place
-            yield str(inner["id"])
+        item = {"name": item} if isinstance(item, str) else item
+        inner = item.get("configuration") or {}
+        for name in filter(None, (item.get("id"), item.get("name"), inner.get("id"))):  # zarr may go by any of them
+            yield str(name).removeprefix("numcodecs.")
         yield from _codecs([*inner.get("codecs", ()), *inner.get("index_codecs", ())])
 
 
@@ -115,17 +118,24 @@ def open_array(store: Store, parts: Parts, name: str, metadata: dict[str, Any], 
 
 
 def _entry(name: str, array: Any) -> Entry:
-    # Within a shard, chunks can be read alone only if nothing has been done to the shard as a whole.
-    codecs = getattr(array.metadata, "codecs", ())
-    chunks = array.chunks if len(codecs) < 2 else array.metadata.chunk_grid.chunk_shape
+    small = array.shards and math.prod(array.shards) * array.dtype.itemsize <= _SMALL_SHARD_BYTES
+    chunks = array.shards if small else array.chunks
     spec = TensorSpec(array.shape, held_as(name, array.dtype))
     return Entry(spec, functools.partial(_fill, name, array), [max(1, size) for size in chunks])
 
 
 def _fill(name: str, array: Any, box: Box, into: Array) -> None:
-    with decoding(label(name)):
-        if into.ndim and into.dtype == array.dtype:
-            buffers = library("zarr.core.buffer", "Zarr").default_buffer_prototype().nd_buffer
-            array.get_basic_selection(box, out=buffers.from_numpy_array(into))
-        else:
-            into[...] = array.get_basic_selection(box)
+    try:
+        with decoding(label(name)):
+            if into.ndim and into.dtype == array.dtype:
+                buffers = library("zarr.core.buffer", "Zarr").default_buffer_prototype().nd_buffer
+                array.get_basic_selection(box, out=buffers.from_numpy_array(into))
+            else:
+                into[...] = array.get_basic_selection(box)
+    except DataLossError:  # zarr does not say which file is at fault
+        sizes = array.shards or array.chunks
+        for corner, part in chunks_in(box, sizes):
+            key = array.metadata.encode_chunk_key(tuple([at // size for at, size in zip(corner, sizes, strict=True)]))
+            with decoding(label(f"{name}/{key}".lstrip("/"))):
+                array.get_basic_selection(part)
+        raise

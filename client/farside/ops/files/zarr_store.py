@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from farside.core.errors import FailedPreconditionError
@@ -14,6 +14,8 @@ zarr = library("zarr", "Zarr")
 if int(zarr.__version__.partition(".")[0]) < 3:
     raise FailedPreconditionError(f"Zarr needs zarr 3, not {zarr.__version__}; pip install --upgrade zarr there")
 _Base: Any = library("zarr.abc.store", "Zarr").Store
+_BytesCodec: Any = library("zarr.abc.codec", "Zarr").BytesBytesCodec
+_Blosc: Any = library("numcodecs", "Zarr").Blosc
 
 
 class Keys(_Base):  # type: ignore[misc]
@@ -36,8 +38,8 @@ class Keys(_Base):  # type: ignore[misc]
             data = await asyncio.to_thread(self._store.fetch, (*self._root, *split(key)), start, stop)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        if byte_range is not None and not data:  # which zarr would take for a chunk that was never written
-            raise EOFError(f"{key} ends too soon")
+        if not data or (stop is not None and len(data) < stop - start):  # To zarr, no bytes mean a missing chunk.
+            raise EOFError("it ends too soon")
         return prototype.buffer.from_bytes(data)
 
     async def get_partial_values(self, prototype: Any, key_ranges: Iterable[tuple[str, Any]]) -> list[Any]:
@@ -55,5 +57,52 @@ class Keys(_Base):  # type: ignore[misc]
     exists = list = list_dir = list_prefix = _unused
 
 
+def _check_blosc(data: Any) -> None:
+    """Blosc reads as many bytes as its header says, whether or not they are there."""
+    if len(data) < max(16, int.from_bytes(bytes(data[12:16]), "little")):
+        raise EOFError("it ends too soon")
+
+
+class _CheckedBlosc(_Blosc):  # type: ignore[misc]
+    """For Zarr 2."""
+
+    def decode(self, buf: Any, out: Any = None) -> Any:
+        _check_blosc(memoryview(buf).cast("B"))
+        return super().decode(buf, out)
+
+
+class _BloscCheck(_BytesCodec):  # type: ignore[misc]
+    """For Zarr 3, where it is listed after Blosc."""
+
+    is_fixed_size = True
+
+    async def _decode_single(self, chunk_bytes: Any, chunk_spec: Any) -> Any:
+        _check_blosc(chunk_bytes.as_numpy_array())
+        return chunk_bytes
+
+    def compute_encoded_size(self, input_byte_length: int, chunk_spec: Any) -> int:
+        return input_byte_length
+
+
+def _checked(codecs: Iterable[Any]) -> Iterator[Any]:
+    for codec in codecs:
+        own = codec if isinstance(codec, dict) else {}
+        if own.get("id") == "blosc":
+            yield _CheckedBlosc()
+        elif own.get("name") == "sharding_indexed":
+            yield {**own, "configuration": _with_checks(own["configuration"])}
+        else:
+            yield codec
+        if own.get("name") in ("blosc", "numcodecs.blosc"):
+            yield _BloscCheck()
+
+
+def _with_checks(metadata: dict[str, Any]) -> dict[str, Any]:
+    checked = {key: list(_checked(metadata[key])) for key in ("filters", "codecs") if metadata.get(key)}
+    if "compressor" in metadata:
+        checked["compressor"] = next(_checked([metadata["compressor"]]))
+    return metadata | checked
+
+
 def array_at(store: Store, parts: Parts, metadata: dict[str, Any]) -> Any:
-    return zarr.Array.from_dict(zarr.storage.StorePath(Keys(store, parts)), metadata)
+    return zarr.Array.from_dict(zarr.storage.StorePath(Keys(store, parts)), _with_checks(metadata))
