@@ -52,6 +52,9 @@ _EXPORTS = {
     "parallel.custom": "CustomDevice register_device",
     "parallel.device": "ParallelDevice",
     "mesh.device": "Mesh layout shard shards",
+    "code.functions": "remote",
+    "code.pool": "Pool",
+    "code.shards": "map_shards",
     "insight.profile": "profile",
     "array_api.tensor": "Tensor",
     "array_api.variable": "Variable",
@@ -118,6 +121,9 @@ if _typing.TYPE_CHECKING:
     from farside.autodiff.tape import GradientTape as GradientTape
     from farside.checkpoints.loading import *
     from farside.checkpoints.saving import *
+    from farside.code.functions import *
+    from farside.code.pool import *
+    from farside.code.shards import *
     from farside.core.config.server_def import ServerDef as ServerDef
     from farside.core.device_spec import DeviceSpec as DeviceSpec
     from farside.core.tensor_spec import TensorSpec as TensorSpec

@@ -284,16 +284,18 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., session: _Optional[bytes] = ..., create: bool = ..., job: _Optional[str] = ..., task: _Optional[int] = ..., keep_alive: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., received: _Optional[int] = ..., halts: _Optional[_Iterable[_Union[Halt, _Mapping]]] = ..., locality: _Optional[bytes] = ...) -> None: ...
 
 class Abilities(_message.Message):
-    __slots__ = ("ops", "dtypes", "transports", "runs_code")
+    __slots__ = ("ops", "dtypes", "transports", "runs_code", "python")
     OPS_FIELD_NUMBER: _ClassVar[int]
     DTYPES_FIELD_NUMBER: _ClassVar[int]
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     RUNS_CODE_FIELD_NUMBER: _ClassVar[int]
+    PYTHON_FIELD_NUMBER: _ClassVar[int]
     ops: _containers.RepeatedScalarFieldContainer[str]
     dtypes: _containers.RepeatedScalarFieldContainer[str]
     transports: _containers.RepeatedScalarFieldContainer[str]
     runs_code: bool
-    def __init__(self, ops: _Optional[_Iterable[str]] = ..., dtypes: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., runs_code: bool = ...) -> None: ...
+    python: str
+    def __init__(self, ops: _Optional[_Iterable[str]] = ..., dtypes: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., runs_code: bool = ..., python: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit", "shortcut", "abilities", "stream_key")
@@ -429,8 +431,16 @@ class Undelivered(_message.Message):
     delivery: Delivery
     def __init__(self, to: _Optional[_Union[Endpoint, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ...) -> None: ...
 
+class Printed(_message.Message):
+    __slots__ = ("errors", "text")
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    errors: bool
+    text: str
+    def __init__(self, errors: bool = ..., text: _Optional[str] = ...) -> None: ...
+
 class WorkerMessage(_message.Message):
-    __slots__ = ("welcome", "number", "received", "progress", "replies", "undelivered", "draining", "farewell", "wanted", "move")
+    __slots__ = ("welcome", "number", "received", "progress", "replies", "undelivered", "draining", "farewell", "wanted", "move", "printed")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
@@ -441,6 +451,7 @@ class WorkerMessage(_message.Message):
     FAREWELL_FIELD_NUMBER: _ClassVar[int]
     WANTED_FIELD_NUMBER: _ClassVar[int]
     MOVE_FIELD_NUMBER: _ClassVar[int]
+    PRINTED_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     number: int
     received: int
@@ -451,7 +462,8 @@ class WorkerMessage(_message.Message):
     farewell: Failure
     wanted: int
     move: Move
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., undelivered: _Optional[_Iterable[_Union[Undelivered, _Mapping]]] = ..., draining: bool = ..., farewell: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., move: _Optional[_Union[Move, _Mapping]] = ...) -> None: ...
+    printed: _containers.RepeatedCompositeFieldContainer[Printed]
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., undelivered: _Optional[_Iterable[_Union[Undelivered, _Mapping]]] = ..., draining: bool = ..., farewell: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., move: _Optional[_Union[Move, _Mapping]] = ..., printed: _Optional[_Iterable[_Union[Printed, _Mapping]]] = ...) -> None: ...
 
 class Parcel(_message.Message):
     __slots__ = ("session", "deliveries", "task")

@@ -32,6 +32,7 @@ class Config:
     max_gpus: int | None = None
     threads: int | None = None
     plugins: tuple[PathOrName, ...] = ()
+    allow_code: bool = False
     insecure: bool = False
     metrics_port: int | None = None
     data_port: int | str = 0

@@ -85,6 +85,11 @@ class Server:
         self._metrics: list[MetricsPort] = []
         self._confined_to = ""  # the addresses bound, if a name that others may dial gave only loopback ones
         config = self._config = configure(definition, options, default_limit())
+        if config.allow_code and not self._token:
+            raise PermissionDeniedError(
+                "--allow-code needs a token, or anyone who can reach the port could run anything as this user; "
+                "give it one with --token-file or FARSIDE_TOKEN"
+            )
         self._metrics_port = config.metrics_port
         self._worker = Worker(config, Dialer(token, tls, heartbeat_timeout=15, data_port=config.data_port), _insight)
         self._transports = Transports()

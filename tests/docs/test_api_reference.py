@@ -96,7 +96,7 @@ def members_of(cls):
 def test_the_sections_are_the_public_modules():
     assert {entry.section for entry in ENTRIES} == {*MODULES, GIVEN_HEADING}
     on_disk = {module.name for module in pkgutil.iter_modules(far.__path__) if not module.ispkg}
-    assert on_disk == {*far._SUBMODULES, "_moved"}
+    assert on_disk == {*far._SUBMODULES, "_moved", "joblib"}
 
 
 @pytest.mark.parametrize("section", [*MODULES, GIVEN_HEADING])

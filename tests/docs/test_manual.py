@@ -17,6 +17,7 @@ RUN_ELSEWHERE = {
     "functions.md": "docs/test_training_examples.py",
     "insight.md": "insight/test_metrics.py",
     "local.md": "launch/test_up_command.py",
+    "own-code.md": "code/test_examples.py",
     "plugins.md": "docs/test_extension_examples.py",
     "ray.md": "integration/test_ray_cluster.py",
     "slurm.md": "integration/test_slurm_cluster.py",
@@ -34,7 +35,8 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("source", EXAMPLES)
-def test_the_examples_run(source):
+def test_the_examples_run(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec(source, {"far": far})
 
 

@@ -30,6 +30,7 @@ SAMPLES = {
     "plugins": (["a", Path("b c.py")], ("a", "b c.py")),
     "data_dir": (Path("my data"), "my data"),
     "backend": ("numpy", "numpy"),
+    "allow_code": (True, True),
 }
 # What `farside worker` accepts in release 0.1.0, of the flags that a launcher may write.
 RELEASED_FLAGS = {"--launched", "--drain-timeout", "--log-level", "--listen", "--interface", "--threads", "--data-dir"}
@@ -149,8 +150,9 @@ def test_so_does_farside_up(flags_from, monkeypatch):
 
 def test_a_released_worker_knows_every_flag_that_was_not_asked_for(launcher, flags_from):
     unset = {name: option.unset for name, option in LAUNCH_OPTIONS.items()}
-    assert flags_from(launcher) == flags_from(launcher, **unset)
-    assert {word for word in flags_from(launcher) if word.startswith("--")} <= RELEASED_FLAGS
+    own = ["--allow-code"] if launcher is far.LocalCluster else []  # whose workers are always of the client's release
+    assert sorted(flags_from(launcher)) == sorted([*flags_from(launcher, **unset), *own])
+    assert {word for word in flags_from(launcher, **unset) if word.startswith("--")} <= RELEASED_FLAGS
 
 
 @pytest.mark.parametrize("cls", [*LAUNCHERS, Server], ids=lambda cls: cls.__name__)

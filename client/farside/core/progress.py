@@ -23,9 +23,10 @@ class ProgressBar:
     leave behind. Bars in several threads therefore take turns on the same line.
     """
 
-    def __init__(self, label: str, nbytes: int) -> None:
+    def __init__(self, label: str, nbytes: int, unit: str = "") -> None:
         self._label = label
         self._nbytes = nbytes
+        self._unit = unit  # of what is counted in place of bytes
         self._began = time.monotonic()
         self._drawn = False
         self._display: Any = None  # in a notebook
@@ -39,6 +40,8 @@ class ProgressBar:
             return
         elapsed = time.monotonic() - self._began
         sizes = f"{moved >> 20:,}/{self._nbytes >> 20:,} MiB, {moved / elapsed / 2**20:,.0f} MiB/s"
+        if self._unit:
+            sizes = f"{moved:,}/{self._nbytes:,} {self._unit}"
         if _in_notebook():
             bar = f'<progress value="{moved}" max="{self._nbytes}"></progress>'
             self._publish(f"{self._label} {sizes}", f"{html.escape(self._label)} {bar} {sizes}")

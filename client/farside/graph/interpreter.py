@@ -179,7 +179,7 @@ def _run(steps: Sequence[_Step], env: Environment, values: list[Any]) -> None:
         error = node.blame(translate(cause))
         if error is cause:
             raise
-        raise error from (cause if node.op.version else None)
+        raise error from (cause if node.op.version else cause.__cause__)
 
 
 def _grouped(steps: list[_Step], members: list[Member | None]) -> list[_Step]:

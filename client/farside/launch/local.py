@@ -26,7 +26,7 @@ class LocalCluster(LaunchedCluster):
 
     _forker: Forker | None = None
 
-    @takes(LAUNCH_OPTIONS)
+    @takes(LAUNCH_OPTIONS, allow_code=True)
     def __init__(
         self,
         jobs: int | Mapping[str, int] = 2,
@@ -36,6 +36,7 @@ class LocalCluster(LaunchedCluster):
         **options: Unpack[LaunchOptions],
     ) -> None:
         tasks = tasks_of(jobs)
+        options.setdefault("allow_code", True)
         if options.get("data_dir") is None:
             options["data_dir"] = os.getcwd()
         if options.get("threads") is None:

@@ -3,6 +3,7 @@
 from farside.ops import (
     backward,
     borrowed,
+    code,
     collectives,
     creation,
     elementwise,
@@ -26,6 +27,7 @@ from farside.ops import (
 __all__ = [
     "backward",
     "borrowed",
+    "code",
     "collectives",
     "creation",
     "elementwise",

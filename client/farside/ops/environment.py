@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -52,6 +53,8 @@ def buffer_of(value: Any) -> Any:
 class Environment(Protocol):
     """The surroundings of the op that is running. `peer` indexes the devices that the op was issued to together."""
 
+    is_the_clients: bool  # The op runs on the user's own thread, where Ctrl-C is the user's.
+
     @property
     def device_name(self) -> str: ...
 
@@ -97,6 +100,9 @@ class Environment(Protocol):
 
     def hold(self, value: Array) -> None:
         """Count a value that outlives the op without being its output, as one that a variable is given does."""
+
+    def running_code(self) -> AbstractContextManager[None]:
+        """Raise unless a client's code may run here. In the block, what this thread prints goes to that client."""
 
     def check_cancelled(self) -> None:
         """Raise if the op should stop. A loop calls this between iterations."""

@@ -72,6 +72,8 @@ class Op:
     reduces: bool = False
     # The op runs where its first input lives, whatever the scope says.
     pinned: bool = False
+    # It unpickles its inputs, so only a worker with `--allow-code` takes it, and no stored graph may hold it.
+    runs_code: bool = False
     # Empty for a built-in op. An op with a version comes from a plug-in: a worker must have the same version, and its
     # results are checked against its rule.
     version: str = ""

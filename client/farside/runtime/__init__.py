@@ -32,7 +32,7 @@ from farside.runtime.execution.services import LogArchive
 from farside.runtime.handles import ABSENT, DebugInfo, Handle, LocalHandle, Operand, identity_of
 from farside.runtime.interceptors import HOSTED, Interceptor, VirtualDevice
 from farside.runtime.known import Known, can_be_known
-from farside.runtime.operands import UnsupportedOperand, to_handles
+from farside.runtime.operands import UnsupportedOperand, native, to_handles
 from farside.runtime.scopes import SCOPE, Scope, device, placement_policy, within
 from farside.runtime.workers.device import RemoteDevice
 from farside.runtime.workers.insight import ask_insight, tell_insight
@@ -98,6 +98,7 @@ __all__ = [
     "issue",
     "members_named",
     "mixed_contexts",
+    "native",
     "open_contexts",
     "peek",
     "place",

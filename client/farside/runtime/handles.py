@@ -31,6 +31,7 @@ class Handle:
     epochs: Any = None  # and a `Row` may have one for each part
     # A Python scalar or NumPy array given as an operand. It has no say in placement, and no policy applies to it.
     literal = False
+    lasting = False  # A literal that workers keep a copy of, as they do of a tensor.
     # The memory is the caller's too, so the value can change: it is never cached, and nothing else may view it.
     shared = False
     stands_in = False  # It is ABSENT or `Known`, so an op cannot take it as it is.

@@ -11,11 +11,11 @@ from google.protobuf.message import DecodeError
 
 from farside.array_api.variable import Variable, variable_of
 from farside.core import nest
-from farside.core.errors import DTypeError, InvalidArgumentError, ResourceExhaustedError
+from farside.core.errors import DTypeError, InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from farside.core.wire.attrs import decode_attr, encode_attr
 from farside.core.wire.codec import decode_value, encode_value
-from farside.graph.ops import ITERATION
-from farside.graph.program import VERSION, compatible, from_message, infer, to_message
+from farside.graph.ops import CUSTOM_GRADIENT, ITERATION, programs_in
+from farside.graph.program import VERSION, Program, compatible, decode, from_message, infer, to_message
 from farside.random import Generator
 from farside.runtime import Handle, LocalHandle, resolve_device, scopes
 from farside.tracing.traced import TENSOR, Nested, Traced
@@ -29,6 +29,7 @@ _Nest = SavedGraph.Nest
 
 def to_bytes(traced: Traced) -> bytes:
     program = traced.program.replace(outputs=traced.program.outputs[: traced.result_count + len(traced.changed)])
+    _refuse_code(program)
     message = SavedGraph(
         name=traced.name,
         program=to_message(program, devices=True),
@@ -57,6 +58,7 @@ def from_bytes(data: bytes) -> Traced:
     message = _opened(data)
     program = from_message(message.program)
     program = program.replace(specs=infer(program, [program.specs[value] for value in program.inputs]))
+    _refuse_code(program)
     arguments, results = _decode_nest(message.arguments), _decode_nest(message.results)
     count, given = (sum(leaf is TENSOR for leaf in nested.leaves) for nested in (arguments, results))
     if (
@@ -88,6 +90,15 @@ def from_bytes(data: bytes) -> Traced:
         if not compatible(program.specs[position], ITERATION if kind == "stream" else captures[-1].spec):
             raise _damaged("a captured value has the wrong shape or dtype")
     return Traced(message.name, program, arguments, results, captures, written, list(message.changed))
+
+
+def _refuse_code(program: Program) -> None:
+    """Running a graph from anywhere must not run anyone's Python."""
+    for node in (node for inner in programs_in(program) for node in inner.nodes):
+        if node.op.runs_code:
+            raise UnimplementedError("a graph that calls a remote function is never stored or loaded; use a plug-in")
+        if node.op is CUSTOM_GRADIENT:
+            _refuse_code(decode(node.attrs.get("backward")))
 
 
 def _opened(data: Any) -> SavedGraph:

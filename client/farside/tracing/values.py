@@ -180,7 +180,7 @@ class Values(Interceptor):
         return value
 
     def _frozen(self, handle: Handle) -> Handle:
-        if isinstance(handle, LocalHandle) and (handle.shared or handle.literal):
+        if isinstance(handle, LocalHandle) and (handle.shared or handle.literal) and not handle.lasting:
             return _FrozenCopy(handle) if handle.shared else LocalHandle(handle.read())
         return handle
 

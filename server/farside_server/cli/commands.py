@@ -124,7 +124,8 @@ def _import_server(*others: str) -> None:
     show_default=True,
     help="The file to write for clients. The token goes beside it.",
 )
-@flags_for(LAUNCH_OPTIONS)
+@flags_for({name: option for name, option in LAUNCH_OPTIONS.items() if name != "allow_code"})
+@click.option("--allow-code/--no-allow-code", default=True, show_default=True, help=LAUNCH_OPTIONS["allow_code"].help)
 def up(workers: int, cluster_file: str, **options: Any) -> None:
     """Run workers on this machine until Ctrl-C, with a cluster file for other processes.
 

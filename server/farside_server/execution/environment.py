@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Iterable, MutableMapping, Sized
+from contextlib import AbstractContextManager
 from typing import Any
 
 from farside.core.cores import default_threads
 from farside.core.dtypes import Array, DType
-from farside.core.errors import InvalidArgumentError
+from farside.core.errors import InvalidArgumentError, PermissionDeniedError
 from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import Device
 from farside_server.execution.ledger import Ledger
 from farside_server.execution.outflow import Item
 from farside_server.execution.plans import Plan
+from farside_server.execution.printing import printing_to
 from farside_server.execution.queue import Queue, Stopped
 from farside_server.execution.services import Services
 
@@ -26,6 +28,8 @@ _PATIENCE = 0.02  # for a peer, which may itself be waiting for one of the ops t
 
 class WorkerEnvironment:
     """The `Environment` of the op that a queue is running."""
+
+    is_the_clients = False
 
     def __init__(self, services: Services, queue: Queue, device: Device) -> None:
         self._services = services
@@ -140,6 +144,11 @@ class WorkerEnvironment:
 
     def hold(self, value: Array) -> None:
         self._budget.hold(value)
+
+    def running_code(self) -> AbstractContextManager[None]:
+        if not self._services.config.allow_code:
+            raise PermissionDeniedError("this worker does not run its clients' code; start it with --allow-code")
+        return printing_to(self._services.printed)
 
     def check_cancelled(self) -> None:
         if self.op_id >= self._queue.limit:

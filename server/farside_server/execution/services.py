@@ -11,6 +11,7 @@ from farside_server.config import Config
 from farside_server.execution.accounts import Event
 from farside_server.execution.memory import MemoryBudget
 from farside_server.execution.outflow import Item
+from farside_server.execution.printing import Printed
 
 
 @dataclass
@@ -22,4 +23,5 @@ class Services:
     reject: Callable[[Exception], None]  # ends the session over instructions that make no sense
     # Starts an item on its way from a queue, by id, to another. Says whether it has yet to be delivered.
     send: Callable[[int, pb.Endpoint, Item], bool]
+    printed: Printed
     events: deque[Event] | None = None  # set, and bounded, while the client is profiling

@@ -10,17 +10,24 @@ from collections.abc import Callable
 from farside.core.wire.outbox import Outbox
 from farside.core.wire.protocol import BATCH_BYTES
 from farside_protos import worker_pb2 as pb
+from farside_server.execution.printing import Printed
 from farside_server.execution.queue import Queue
 from farside_server.sessions.recall import Recall
 from farside_server.sessions.runners import Runners
 
 # A status should reflect the releases that were sent before it was asked for, unless they are stuck behind real work.
 _STATUS_PATIENCE = 0.1
+_MOST_UNCONFIRMED_PRINT = 64 << 20
 
 
 class Replies:
     def __init__(
-        self, runners: Runners, recall: Recall, status: Callable[[], pb.Status], draining: threading.Event
+        self,
+        runners: Runners,
+        recall: Recall,
+        printed: Printed,
+        status: Callable[[], pb.Status],
+        draining: threading.Event,
     ) -> None:
         self.outbox = Outbox()
         self.ready: deque[pb.Reply | pb.Undelivered] = deque()
@@ -28,6 +35,7 @@ class Replies:
         self.drain_notice: int | None = None  # the number of the message that said that the worker is stopping
         self._runners = runners
         self._recall = recall
+        self._printed = printed
         self._status = status
         self._draining = draining
         self._statuses: deque[tuple[float, int]] = deque()
@@ -54,8 +62,12 @@ class Replies:
                 if self._reported.get(queue.id) != now:
                     self._reported[queue.id] = now
                     message.progress.append(queue.progress())
+            if self.outbox.nbytes < _MOST_UNCONFIRMED_PRINT:
+                message.printed.extend(
+                    self._printed.take()
+                )  # after the progress, so that it has all that those ops printed
             announce = self._draining.is_set() and self.drain_notice is None
-            if not (items or message.progress or announce or wanted):
+            if not (items or message.progress or message.printed or announce or wanted):
                 return
             size = 0
             for item in items:

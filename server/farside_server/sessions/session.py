@@ -27,6 +27,7 @@ from farside_server.config import Config
 from farside_server.execution.accounts import Event
 from farside_server.execution.memory import MemoryBudget
 from farside_server.execution.outflow import Item
+from farside_server.execution.printing import Printed
 from farside_server.execution.services import Services
 from farside_server.sessions.arrivals import Arrivals
 from farside_server.sessions.departures import IMMOVABLE, Departures
@@ -66,12 +67,14 @@ class Session:
         self.announced: deque[float] = deque(maxlen=64)  # by when each `Get` that a reply has invited should start
         self.farewell: pb.Failure | None = None  # set once the session has ended
 
-        self.services = Services(self.id, host.config, host.budget, self.notify, self.reject, self._send)
+        self.services = Services(
+            self.id, host.config, host.budget, self.notify, self.reject, self._send, Printed(self.notify)
+        )
         self.runners = Runners(task, host.devices, self.services)
         self.arrivals = Arrivals(self.id, self.runners, host.budget)
         self.departures = Departures(self.id, self.runners, host.budget, self._new_sender)
         self.recall = Recall(self.notify)
-        self.replies = Replies(self.runners, self.recall, host.status, host.draining)
+        self.replies = Replies(self.runners, self.recall, self.services.printed, host.status, host.draining)
 
         self._host = host
         self._dialer = host.dialer.with_heartbeat(hello.heartbeat_timeout)

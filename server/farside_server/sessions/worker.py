@@ -23,6 +23,7 @@ from farside.core.errors import (
 from farside.core.traffic import TrafficMeter
 from farside.core.wire import protocol
 from farside.core.wire.codec import encode_failure
+from farside.ops.code.kernels import bundles_held
 from farside.ops.table import OPS
 from farside.transport.grpc.channels import Dialer
 from farside_protos import worker_pb2 as pb
@@ -168,7 +169,12 @@ class Worker:
             allow_soft_placement=config.allow_soft_placement,
             operation_timeout=config.operation_timeout,
             memory_limit=config.memory_limit,
-            abilities=pb.Abilities(ops=[name for name, op in OPS.items() if not op.version], dtypes=ALL_NAMES),
+            abilities=pb.Abilities(
+                ops=[name for name, op in OPS.items() if not op.version],
+                dtypes=ALL_NAMES,
+                runs_code=config.allow_code,
+                python=protocol.PYTHON,
+            ),
         )
 
     def detach(self, stream: Stream) -> None:
@@ -261,9 +267,10 @@ class Worker:
         return paths
 
     def status(self) -> pb.Status:
+        values, functions = {id(value) for session in self.sessions() for value in session.values()}, bundles_held()
         return pb.Status(
-            live_tensors=len({id(value) for session in self.sessions() for value in session.values()}),
-            live_bytes=self.budget.live_bytes(),
+            live_tensors=len(values - functions.keys()),
+            live_bytes=max(0, self.budget.live_bytes() - sum(functions[key] for key in values & functions.keys())),
             ops_executed=self.totals().ops.total(),
             memory_limit=self.budget.limit,
             clients=len(self._streams),

@@ -4,6 +4,28 @@ Rules are written in Farside's own ops, so an enclosing tape can differentiate t
 rule's results over broadcast axes and casts them, and runs the rule in the scope of the forward op's device.
 """
 
-from farside.autodiff.rules import elementwise, fft, indexing, linalg, manipulation, nn, parallel, products, reductions
+from farside.autodiff.rules import (
+    code,
+    elementwise,
+    fft,
+    indexing,
+    linalg,
+    manipulation,
+    nn,
+    parallel,
+    products,
+    reductions,
+)
 
-__all__ = ["elementwise", "fft", "indexing", "linalg", "manipulation", "nn", "parallel", "products", "reductions"]
+__all__ = [
+    "code",
+    "elementwise",
+    "fft",
+    "indexing",
+    "linalg",
+    "manipulation",
+    "nn",
+    "parallel",
+    "products",
+    "reductions",
+]

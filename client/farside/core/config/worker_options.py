@@ -169,6 +169,7 @@ class LaunchOptions(TypedDict, total=False):
         str | None,
         Choice(choices=("numpy", "torch"), help="What computes. By default numpy on CPUs and torch on GPUs."),
     ]
+    allow_code: Annotated[bool, Switch(help="Run the Python functions that clients send. The token is then a login.")]
 
 
 class WorkerOptions(LaunchOptions, total=False):
@@ -198,14 +199,19 @@ LAUNCH_OPTIONS = _read(LaunchOptions)
 WORKER_OPTIONS = _read(WorkerOptions)
 
 
-def takes(options: Mapping[str, Option]) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
+def takes(options: Mapping[str, Option], **defaults: Any) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
     """Have a constructor's `**options` act as written-out keywords: `help` shows each, and any other is a TypeError."""
 
     def decorate(init: Callable[_P, None]) -> Callable[_P, None]:
         written = inspect.signature(init)
         parameters = [parameter for parameter in written.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
         parameters += [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.unset, annotation=option.annotation)
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=defaults.get(name, option.unset),
+                annotation=option.annotation,
+            )
             for name, option in options.items()
         ]
         signature = written.replace(parameters=parameters)

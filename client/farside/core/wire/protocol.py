@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import sys
 
 VERSION = 1
 
@@ -18,6 +19,7 @@ MAX_INLINE_UPLOAD_BYTES = 4 * MIB
 # room may need one of those, so this is what breaks such a deadlock.
 ROOM_SECONDS = 10.0
 # The signature table of one queue. The client empties it when either bound is reached.
+PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 MAX_SIGNATURES = 2048
 MAX_SIGNATURE_BYTES = 128 * MIB
 

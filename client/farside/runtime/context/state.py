@@ -12,6 +12,7 @@ from farside.core.waiting import Deadline
 from farside.runtime.context.membership import Membership
 from farside.runtime.devices import OPEN, Device, DeviceLike, DeviceSet, current_devices
 from farside.runtime.execution.pool import ExecutorPool
+from farside.runtime.handles import Handle
 from farside.runtime.workers.device import RemoteDevice
 from farside.runtime.workers.roster import Roster
 from farside.runtime.workers.worker import RemoteWorker
@@ -38,6 +39,7 @@ class ContextState(DeviceSet):
         super().__init__(placement)
         self.asynchronous = asynchronous
         self.per_thread = threading.local()  # has each thread's default `executor`
+        self.functions: dict[bytes, Handle] = {}  # the latest that were sent, by their pickles
         self.roster = Roster()
         self.executors = ExecutorPool(self.lifetime, self.roster)
         self.membership = Membership(self, self.roster, self.executors, dialer, keep_alive)
@@ -59,6 +61,7 @@ class ContextState(DeviceSet):
 
     def close(self) -> None:
         self.lifetime.closed = _CLOSED
+        self.functions.clear()
         self.membership.close()
 
     def disown(self) -> None:

@@ -130,7 +130,8 @@ def _copy(handle: Handle, executor: ExecutorState, epoch: Epoch, *, keep: bool) 
             return source
         copy = _transfer(source, executor, epoch)
     if keep and not handle.shared:
-        handle.copies = {**(handle.copies or {}), epoch.queue: Kept(copy)}
+        kept = Kept(copy)  # first, so that no other thread runs within the next line
+        handle.copies = {**(handle.copies or {}), epoch.queue: kept}
     return copy
 
 
@@ -152,7 +153,7 @@ def bring(call: Call, executor: ExecutorState, epoch: Epoch, scope: Scope) -> tu
     for position in strangers:
         handle = inputs[position]
         nbytes = handle.spec.nbytes or 0
-        once = explicit or handle.literal or handle.shared or nbytes <= _ALWAYS_INLINE
+        once = explicit or (handle.literal and not handle.lasting) or handle.shared or nbytes <= _ALWAYS_INLINE
         if handle.epoch is None and once and load + nbytes <= protocol.MAX_INLINE_UPLOAD_BYTES:
             load += nbytes
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from collections.abc import Hashable, MutableMapping, Sequence
@@ -30,6 +31,7 @@ class LocalEnvironment:
 
     device_name = LOCAL.name
     threads = 1
+    is_the_clients = True
     bind = staticmethod(bind)
 
     def __init__(self) -> None:
@@ -62,6 +64,9 @@ class LocalEnvironment:
 
     def hold(self, value: Array) -> None:
         pass
+
+    def running_code(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def check_cancelled(self) -> None:
         pass
@@ -136,4 +141,4 @@ def run_locally(call: Call, inputs: Sequence[LocalHandle]) -> tuple[Handle, ...]
         error.op = error.op or call.op.name
         error.device = LOCAL.name
         error.call_site = error.call_site or current_site()
-        raise error from (cause if call.op.version and error is not cause else None)
+        raise error from (cause if call.op.version and error is not cause else cause.__cause__)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from farside.core.dtypes import BFLOAT16, NAMES, DType
+from farside.core.wire.protocol import PYTHON
 from farside.ops.table import OPS, Op
 from farside_protos import worker_pb2 as pb
 
 # A worker of the first release does not list what it has. That is every built-in op and dtype but these.
 _FIRST_FILE_OPS = ("describe", "exists", "listdir", "makedirs", "parts_folder", "read", "rmtree", "write")
 LATER_OPS = frozenset(
-    {"linalg.eig", "linalg.eigvals", *[name for name in OPS if name.startswith(("file.", "mesh.", "numpy."))]}
+    {"linalg.eig", "linalg.eigvals", *[name for name in OPS if name.startswith(("code.", "file.", "mesh.", "numpy."))]}
 ) - {f"file.{name}" for name in _FIRST_FILE_OPS}
 LATER_DTYPES = frozenset({BFLOAT16})
 
@@ -25,6 +26,7 @@ class Abilities:
         self._version = welcome.version
         self._plugin_ops = dict(welcome.plugin_ops)
         self.opens = {index for index, device in enumerate(welcome.devices) if device.opens}
+        self._runs_code, self._python = welcome.abilities.runs_code, welcome.abilities.python
         listed = welcome.HasField("abilities")
         self._ops = frozenset(welcome.abilities.ops) if listed else None
         self._dtypes = frozenset(welcome.abilities.dtypes) if listed else None
@@ -41,6 +43,13 @@ class Abilities:
                     )
             elif not _has(op.name, self._ops, LATER_OPS):
                 return op, self._too_old("this op")
+            elif op.runs_code and not self._runs_code:
+                return op, (
+                    "does not run its clients' code; start it with `farside worker --allow-code`, or pass "
+                    "allow_code=True to its launcher"
+                )
+            elif op.runs_code and self._python != PYTHON:
+                return op, f"runs {self._python}, and cannot run the code of a client on {PYTHON}; give both one Python"
         for dtype in dtypes:
             if not _has(NAMES[dtype], self._dtypes, LATER_DTYPES):
                 return None, self._too_old(f"the dtype {NAMES[dtype]}")

@@ -6,7 +6,9 @@ only that connection's thread brings a worker up or finds it down, and any other
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -176,6 +178,9 @@ class RemoteWorker:
         session.outbox.confirm(message.received)
         if message.number <= session.received:
             return
+        for printed in message.printed:
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # the stream is closed, or there is none
+                print(printed.text, end="", file=sys.stderr if printed.errors else sys.stdout, flush=True)
         for progress in message.progress:
             session.queues[progress.queue].on_progress(progress)
         for reply in message.replies:
