@@ -15,9 +15,10 @@ from farside.checkpoints.gathering import Saved
 from farside.core.dtypes import BFLOAT16, NAMES
 from farside.core.errors import DeadlineExceededError, DTypeError, FarsideError, InvalidArgumentError
 from farside.ops.files import kernels, zarr_writes
+from farside.ops.files.stores import UNFINISHED
 from farside.ops.indexing import WINDOW
 from farside.ops.table import OPS
-from farside.runtime import Call, Handle, to_handles
+from farside.runtime import Call, Device, Handle, to_handles
 
 _CHUNK_BYTES = 4 << 20
 
@@ -47,9 +48,17 @@ def save(path: bytes, arrays: dict[str, Saved], states: dict[str, Any]) -> None:
             file_ops.ask(zarr_writes.commit, first, **attrs, arrays=listed, attributes=attributes)
         except FarsideError as error:
             if not isinstance(error, DeadlineExceededError):
-                with contextlib.suppress(FarsideError):
-                    file_ops.ask(kernels.rmtree, first, path=encode_path(staging))
+                _clear_up(file_ops, first, staging, error)
             raise
+
+
+def _clear_up(file_ops: FileOps, device: Device, staging: str, error: FarsideError) -> None:
+    """A finished store is kept, since the old one may be gone."""
+    with contextlib.suppress(FarsideError):
+        if file_ops.ask(kernels.exists, device, path=encode_path(f"{staging}/{UNFINISHED}")):
+            file_ops.ask(kernels.rmtree, device, path=encode_path(staging))
+        elif file_ops.ask(kernels.exists, device, path=encode_path(f"{staging}/zarr.json")):
+            error.add_note(f"The new store is complete, and can be loaded from {staging!r}.")
 
 
 def _check(arrays: dict[str, Saved]) -> None:

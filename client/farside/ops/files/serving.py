@@ -43,21 +43,25 @@ def located(env: Environment, action: str, path: bytes) -> Iterator[tuple[Store,
         yield store_at(env.data_dir), split(text)
 
 
-def persist(env: Environment, action: str, path: bytes, work: Callable[[Store, Parts], T]) -> T:
+def retried(env: Environment, work: Callable[..., T], *arguments: Any) -> T:
     """Do work that is safe to repeat until neither another save nor a passing failure of the store is in its way."""
     pauses, changes = list(_PAUSES), itertools.count(1)
+    while True:
+        try:
+            return work(*arguments)
+        except Changed:
+            if next(changes) == _MAX_CHANGES:
+                raise FailedPreconditionError("it keeps being replaced by other saves; try again") from None
+        except UnavailableError:
+            if not pauses:
+                raise
+            time.sleep(pauses.pop(0))
+        env.check_cancelled()
+
+
+def persist(env: Environment, action: str, path: bytes, work: Callable[[Store, Parts], T]) -> T:
     with located(env, action, path) as (store, parts):
-        while True:
-            try:
-                return work(store, parts)
-            except Changed:
-                if next(changes) == _MAX_CHANGES:
-                    raise FailedPreconditionError("it keeps being replaced by other saves; try again") from None
-            except UnavailableError:
-                if not pauses:
-                    raise
-                time.sleep(pauses.pop(0))
-            env.check_cancelled()
+        return retried(env, work, store, parts)
 
 
 def answering(name: str) -> Callable[[Callable[..., Any]], Op]:

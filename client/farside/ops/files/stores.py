@@ -73,7 +73,10 @@ class Store(Protocol):
         """Write a new file, durably, with any folders that are missing."""
 
     def move_folder(self, source: Parts, target: Parts, keystones: Collection[str]) -> None:
-        """Put a folder in the place of any other. No file named in `keystones` is ever there without all the rest."""
+        """Put a folder in the place of any other. No file named in `keystones` is ever there without all the rest.
+
+        If this raises, `source` is still whole.
+        """
 
     def claim(self, parts: Parts) -> Claim:
         """The right to replace a file once. It is void once a claim that was made after it has been used."""

@@ -39,6 +39,7 @@ def _driver() -> Iterator[None]:
                     f"the store lacks a feature, such as conditional writes: {error}"
                 ) from None
             if error.errno not in _PASSING:
+                error.errno = error.errno or errno.EPROTO  # With no number, it would pass for a parser's.
                 raise
         raise UnavailableError(f"the store failed: {type(error).__name__}: {error}") from None
 
@@ -51,7 +52,9 @@ class _Stream:
         self.error: Exception | None = None
 
     def __getattr__(self, name: str) -> Any:
-        method = _driver()(getattr(self._file, name))
+        if not callable(attribute := getattr(self._file, name)):
+            return attribute
+        method = _driver()(attribute)
 
         def call(*args: Any) -> Any:
             try:
@@ -171,7 +174,10 @@ class UrlStore:
                 self._fs.makedirs((self._path(target) + name).rpartition("/")[0], exist_ok=True)
             self._fs.cp_file(self._path(source) + name, self._path(target) + name)
         self._fs.rm_file(self._path((*target, UNFINISHED)))
-        self.remove(source)
+        # The move is done. Were it repeated for a failure from here on, it would copy a folder that lacks files.
+        with contextlib.suppress(OSError), _driver():
+            self._fs.rm_file(self._path(source) + new[-1])
+            self.remove(source)
 
     def _version(self, parts: Parts) -> Claim:
         return (str(info[self._version_key]) if (info := self._info(parts)) else "",)

@@ -23,11 +23,12 @@ from farside.core.dtypes import Array
 from farside.core.errors import FailedPreconditionError, InvalidArgumentError
 from farside.ops.environment import Environment
 from farside.ops.files.contents import ZARR_METADATA, view
-from farside.ops.files.serving import ABANDONED_SECONDS, answering, folder_of_parts, located
+from farside.ops.files.serving import ABANDONED_SECONDS, answering, folder_of_parts, located, persist, retried
 from farside.ops.files.stores import UNFINISHED, Parts, Store, failure
 from farside.ops.files.tiles import share_out, threads_for
 
 _STAGING = re.compile(r"\.farside-[0-9a-f]{16}\.zarr")
+_KEYSTONES = (*ZARR_METADATA, ".zmetadata")  # Any of these makes a folder a store.
 _COPIES = 3  # of a chunk while it is encoded
 
 
@@ -71,7 +72,8 @@ def _metadata(shape: Any, dtype: Any, chunks: Any, dimensions: Any = None) -> di
 @answering("file.zarr_begin")
 def begin(env: Environment, *, path: bytes, token: str) -> str:
     """Gives the folder that is to be filled."""
-    with located(env, "save", path) as (store, parts):
+
+    def attempt(store: Store, parts: Parts) -> str:
         staging = _staging(store, parts, token)
         _zarr_store()
         _check_replaceable(store, parts)
@@ -83,19 +85,21 @@ def begin(env: Environment, *, path: bytes, token: str) -> str:
                     store.remove(mark[:-1])
         return "/".join(staging)
 
+    return persist(env, "save", path, attempt)
+
 
 @answering("file.zarr_write")
 def write(env: Environment, *blocks: Array, path: bytes, token: str, places: Any) -> None:
     """Each block is whole chunks. Its place is its array's name, shape and chunks, and its own corner there."""
     with located(env, "save", path) as (store, parts):
-        staging = _begun(store, parts, token)
+        staging = retried(env, _begun, store, parts, token)
         scratch = _COPIES * max(math.prod(own[2]) * x.dtype.itemsize for own, x in zip(places, blocks, strict=True))
         threads = threads_for(env, sum(block.nbytes for block in blocks), scratch)
         env.reserve(threads * scratch)
         for block, (name, shape, chunks, corner) in zip(blocks, places, strict=True):
             array = _zarr_store().array_at(store, _inside(staging, name), _metadata(shape, block.dtype, chunks))
             starts = itertools.product(*map(range, [0] * len(shape), block.shape, chunks))
-            put = functools.partial(_put_chunk, array, np.asarray(block), corner)
+            put = functools.partial(retried, env, _put_chunk, array, np.asarray(block), corner)
             share_out((functools.partial(put, start) for start in starts), threads, env)
 
 
@@ -105,7 +109,8 @@ def _put_chunk(array: Any, block: Array, corner: Any, start: Any) -> None:
 
 
 def _inside(staging: Parts, name: str) -> Parts:
-    if any(not part.strip(".") or part in (*ZARR_METADATA, UNFINISHED) or "\0" in part for part in name.split("/")):
+    reserved = (*_KEYSTONES, ".zattrs", UNFINISHED)  # zarr also takes a backslash for a slash
+    if {"\0", "\\"} & set(name) or any(not part.strip(".") or part in reserved for part in name.split("/")):
         raise InvalidArgumentError(f"a Zarr store cannot hold an array named {name!r:.200}; choose another name")
     return (*staging, *name.split("/"))
 
@@ -113,7 +118,8 @@ def _inside(staging: Parts, name: str) -> Parts:
 @answering("file.zarr_commit")
 def commit(env: Environment, *, path: bytes, token: str, arrays: Any, attributes: str) -> None:
     """Each array has a name, a shape, a dtype, chunks, and names for its dimensions. The attributes are JSON."""
-    with located(env, "save", path) as (store, parts):
+
+    def finish(store: Store, parts: Parts) -> Parts:
         staging = _begun(store, parts, token)
         nodes = {_inside(staging, name): _metadata(*rest) for name, *rest in arrays}
         groups = {own[:depth] for own in nodes for depth in range(len(staging) + 1, len(own))}
@@ -125,4 +131,7 @@ def commit(env: Environment, *, path: bytes, token: str, arrays: Any, attributes
         _check_replaceable(store, parts)
         env.check_cancelled()
         store.remove((*staging, UNFINISHED))
-        store.move_folder(staging, parts, (*ZARR_METADATA, ".zmetadata"))
+        return staging
+
+    with located(env, "save", path) as (store, parts):
+        retried(env, store.move_folder, retried(env, finish, store, parts), parts, _KEYSTONES)
