@@ -12,10 +12,10 @@ from farside.core.dtypes import BFLOAT16, named_dtype
 from farside.core.errors import (
     DataLossError,
     FarsideError,
+    InvalidArgumentError,
     NotFoundError,
     PermissionDeniedError,
     UnavailableError,
-    UnimplementedError,
     error_class,
 )
 from farside.core.tensor_spec import TensorSpec
@@ -61,7 +61,15 @@ class Catalogue:
 
     def _describe(self, device: Device, path: bytes) -> File:
         op = reads.inspect if has_op(device, reads.inspect) else reads.describe
-        return File(path, self._file_ops.ask(op, device, path=path), device)
+        try:
+            return File(path, self._file_ops.ask(op, device, path=path), device)
+        except (DataLossError, InvalidArgumentError) as error:
+            if op is reads.inspect:
+                raise
+            raise type(error)(
+                f"{device} is of a release that reads only safetensors, .npy and .npz files; for any other format, "
+                f"upgrade Farside there. It says: {error.message}"
+            ) from None
 
     def is_replaced(self) -> bool:
         return bool(self._describe(self.root.holder, self.root.path).found != self.root.found)
@@ -69,12 +77,15 @@ class Catalogue:
     def read_index(self) -> None:
         """Fill in `arrays` and `streams`."""
         found, pieces = self.root.found, {}
-        for file in [self._part(*item) for item in found["parts"].items()] or [self.root]:
-            self._refused.update(dict.fromkeys(file.found["refused"], file))
-            for key, (shape, dtype) in file.found["tensors"].items():
-                pieces[key] = Piece(file, key, TensorSpec(shape, named_dtype(dtype)))
+        files = {part: self._part(part, writer) for part, writer in found["parts"].items()} or {"": self.root}
         try:
             extras = found.get("extras", {})
+            homes = extras.get("weight_map")  # A model's shard may hold more than its index says.
+            for part, file in files.items():
+                self._refused |= {key: file for key in file.found["refused"] if not homes or homes.get(key) == part}
+                for key, (shape, dtype) in file.found["tensors"].items():
+                    if not homes or homes.get(key) == part:
+                        pieces[key] = Piece(file, key, TensorSpec(shape, named_dtype(dtype)))
             self.streams = dict(extras.get("streams", {}))
             for name in found["names"]:
                 if (split := extras.get("split", {}).get(name)) is not None:
@@ -142,7 +153,7 @@ class Catalogue:
             why = "has another file of that name"
             try:
                 found = {} if device.is_local else self._describe(device, file.path).found
-            except (NotFoundError, PermissionDeniedError, DataLossError, UnimplementedError, RuntimeError) as error:
+            except (NotFoundError, PermissionDeniedError, ValueError, RuntimeError) as error:
                 if needed and not isinstance(error, NotFoundError | PermissionDeniedError):
                     raise
                 found, why = {}, f"does not see it ({error.message if isinstance(error, FarsideError) else error})"

@@ -31,6 +31,7 @@ from farside.runtime import (
 )
 
 PathLike: TypeAlias = str | os.PathLike[str]
+Outputs: TypeAlias = list[tuple[Handle, ...]]  # of each op
 
 
 def encode_path(path: PathLike) -> bytes:
@@ -90,8 +91,8 @@ class FileOps:
         if isinstance(error, NotFoundError) and self.context is None and self._scope.executors:
             error.add_note("This looked in the client's current folder. For a worker's files, pass device=.")
 
-    def run(self, calls: Sequence[Call], meanwhile: Callable[[], None] | None = None) -> list[tuple[Handle, ...]]:
-        """Run ops side by side, and wait for them all. `meanwhile` is called a few times a second."""
+    def run(self, calls: Sequence[Call], meanwhile: Callable[[Outputs], None] | None = None) -> Outputs:
+        """Run ops side by side, and wait for them all. `meanwhile` is given their outputs a few times a second."""
         outputs, refusal = [], None
         self._unsettled = bool(self._scope.executors)
         try:
@@ -100,7 +101,7 @@ class FileOps:
         except FarsideError as error:
             refusal = error
         if meanwhile is not None and self.context is not None and refusal is None:
-            self._wait(self.context.lifetime.deadline(None), meanwhile)
+            self._wait(self.context.lifetime.deadline(None), lambda: meanwhile(outputs))
         report = self._scope.executors[0].clear_error() if self._unsettled else None
         self._unsettled = False
         if report is not None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from farside.array_api.tensor import wrap
 from farside.checkpoints.catalogue import Catalogue, File, Piece, Stored
-from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device, first_real, has_op
+from farside.checkpoints.file_ops import FileOps, Outputs, PathLike, encode_path, file_device, first_real, has_op
 from farside.checkpoints.streams import stream_from
 from farside.core.dtypes import DType, as_dtype
 from farside.core.errors import (
@@ -112,7 +112,7 @@ def load(
                 places = {name: targets.get(name, home) for name in catalogue.wanted(wanted)}
                 arrays = [name for name in places if name in catalogue.arrays]
                 plans = {name: _plan(catalogue, name, places[name], rows, dtype) for name in arrays}
-                handles = _run(file_ops, plans.values())
+                handles = _run(file_ops, plans.values(), pinned=bool(catalogue.streams))
                 break
             except (NotFoundError, FailedPreconditionError):
                 if not catalogue.is_replaced():
@@ -211,13 +211,13 @@ def _overlaps(stored: Stored, ranges: list[range]) -> Iterator[tuple[Piece, list
         yield piece, [*ranges[:axis], own, *ranges[axis + 1 :]]
 
 
-def _run(file_ops: FileOps, plans: Iterable[_Plan]) -> dict[int, Handle]:
-    """Gives the result of each read, by its id."""
+def _run(file_ops: FileOps, plans: Iterable[_Plan], *, pinned: bool) -> dict[int, Handle]:
+    """Gives the result of each read, by its id. If `pinned`, they have to be of the version that was described."""
     work: dict[Device, list[_Read]] = {}
     for source, read in (item for plan in plans for share in plan.shares for item in share.reads):
         work.setdefault(source, []).append(read)
     # One op reads one version of a file, but several must be held to the same.
-    calls = {source: _calls(source, own, pinned=len(work) > 1) for source, own in work.items()}
+    calls = {source: _calls(source, own, pinned=pinned or len(work) > 1) for source, own in work.items()}
     every = [call for own in calls.values() for call in own]
     with contextlib.closing(_Progress(every)) as progress:
         outputs = file_ops.run(every, progress.show)
@@ -263,19 +263,24 @@ class _Progress:
     """Asks the workers how far their ops have got, but only while a bar is being drawn."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls = [call for call in calls if call.op is reads.gather and isinstance(call.device, RemoteDevice)]
-        self._sizes = [sum(spec.nbytes for spec in call.op.infer(**call.attrs)) for call in self._calls]  # type: ignore[union-attr,misc]
-        self._done = [0] * len(self._calls)
-        self._bar = ProgressBar("load", sum(self._sizes))
+        self._asking = {
+            n: Call(reads.progress, (), {"token": call.attrs["token"]}, call.device)
+            for n, call in enumerate(calls)
+            if call.op is reads.gather and isinstance(call.device, RemoteDevice)
+        }
+        self._sizes = {n: sum(spec.nbytes for spec in reads.gather.infer(**calls[n].attrs)) for n in self._asking}  # type: ignore[union-attr,misc]
+        self._done = dict.fromkeys(self._asking, 0)
+        self._bar = ProgressBar("load", sum(self._sizes.values()))
         self.close = self._bar.erase
 
-    def show(self) -> None:
-        if self._calls and self._bar.is_due():
-            asking = [Call(reads.progress, (), {"token": call.attrs["token"]}, call.device) for call in self._calls]
+    def show(self, outputs: Outputs) -> None:
+        if (asking := list(self._asking.values())) and self._bar.is_due():
             with contextlib.suppress(FarsideError), FileOps(asking[0].device) as file_ops:  # type: ignore[arg-type]
-                for n, done in enumerate(file_ops.ask_all(asking)):
-                    self._done[n] = self._sizes[n] if done is None else min(done, self._sizes[n])
-            self._bar.show(sum(self._done))
+                for n, done in zip(self._asking, file_ops.ask_all(asking), strict=True):
+                    # A worker knows nothing of an op that has ended, nor of one that has yet to start.
+                    ended = outputs[n][0].debug_info().state == "ready"
+                    self._done[n] = self._sizes[n] if ended else min(done or self._done[n], self._sizes[n])
+            self._bar.show(sum(self._done.values()))
 
 
 def _assemble(plan: _Plan, handles: dict[int, Handle]) -> Handle:

@@ -36,6 +36,7 @@ from farside.runtime import Call, Device, Handle, RemoteDevice
 
 __all__ = ["save"]
 
+_ENDINGS = ("csv", "h5", "hdf5", "nc", "parquet", "safetensors", "zarr")  # that promise a format
 _ATTEMPTS = 64  # each but the last loses to another save to the same path
 
 
@@ -53,12 +54,13 @@ def save(
     """
     target = encode_path(path)
     choice(format, "format", "safetensors", "zarr")
-    if target.lower().endswith((b".npy", b".npz")):
+    ending = os.path.splitext(os.fsdecode(path).rstrip("/"))[1][1:].lower()
+    if ending in ("npy", "npz"):
         raise InvalidArgumentError(f"save writes {format}, so {path!s:.200} would mislead; end it in .{format}")
+    if ending != format and ending in _ENDINGS:
+        warn(f"{path!s:.200} is being saved as {format}; save writes only format='safetensors' or format='zarr'")
     if format == "zarr":
         return zarr_saving.save(target, *gather(tensors))
-    if target.lower().endswith(b".zarr"):
-        warn(f"{path!s:.200} is being saved as safetensors; for Zarr, pass format='zarr'")
     arrays, states = gather(tensors)
     handles, split = _keyed(arrays)
     extras = {key: value for key, value in {"split": split, "streams": states}.items() if value}
@@ -66,6 +68,9 @@ def save(
     shares: dict[Device, dict[str, Handle]] = {writer(None): {}}
     for key, handle in handles.items():
         shares.setdefault(writer(handle), {})[key] = handle
+    for device in shares:
+        if extras and isinstance(device, RemoteDevice):  # Any of them may have to write the index, after the parts.
+            device._check_able([kernels.write_extras], ())
     lost: list[dict[Device, bytes]] = []
     with FileOps(writer(None)) as file_ops:
         for _ in range(_ATTEMPTS):

@@ -38,4 +38,5 @@ def parse_index(parts: Parts, file: OpenFile) -> Contents:
     if not files or not all(isinstance(name, str) for name in files.values()):
         raise corrupt("its weight_map does not name files")
     # The folder is the one that the path names: in a cache, the index itself is a link to a blob.
-    return Contents(names=list(files), parts=dict.fromkeys(files.values(), ""), folder="/".join(parts[:-1]) or ".")
+    folder, shards = "/".join(parts[:-1]) or ".", dict.fromkeys(files.values(), "")
+    return Contents(names=list(files), parts=shards, folder=folder, extras={"weight_map": files})
