@@ -23,7 +23,7 @@ demo: $(VENV)/.installed ## Compute on two local workers, fail an op and recover
 test: $(VENV)/.installed-test ## Run the tests in two processes; pass options with ARGS="-k name", or ARGS=-n0 for one
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not thorough" $(ARGS)
 
-test-integration: $(INTEGRATION_VENV)/.installed $(VENV)/.installed-test ## As root, test with real sshd, Slurm, Ray and more; see .ci/install-programs
+test-integration: $(INTEGRATION_VENV)/.installed $(VENV)/.installed-test .models/.fetched ## As root, test with real sshd, Slurm, Ray and more; see .ci/install-programs
 	$(if $(ARGS),,$(BIN)/python -m pytest -n 2 -m thorough)
 	tests/integration/sealed $(INTEGRATION_VENV)/bin/python -m pytest --timeout 180 --other-transports \
 		tests/integration tests/runtime/faults $(ARGS)
@@ -74,6 +74,12 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 $(INTEGRATION_VENV)/.installed: pyproject.toml | $(INTEGRATION_VENV)/bin/pip
 	$(INTEGRATION_VENV)/bin/python $(INSTALL) --editable '.[integration]'
 	@touch $@
+
+# The integration tests have no network, so their model is fetched first. Without it, one test is skipped.
+.models/.fetched: | $(INTEGRATION_VENV)/.installed
+	-$(INTEGRATION_VENV)/bin/python -c \
+		'import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:], cache_dir=".models")' \
+		HuggingFaceTB/SmolLM2-135M-Instruct config.json model.safetensors && touch $@
 
 $(PROTO_VENV)/.installed-$(GRPCIO_TOOLS): | $(PROTO_VENV)/bin/pip
 	$(PROTO_VENV)/bin/python $(INSTALL) grpcio-tools==$(GRPCIO_TOOLS)

@@ -36,13 +36,13 @@ def network(sealed, tmp_path, cleanup):
 def _fail_if_skipped(report):
     if report.skipped and not hasattr(report, "wasxfail"):
         report.outcome = "failed"
-        report.longrepr = f"{report.longrepr[2]}\nOnly an integration test marked `cuda` may be skipped."
+        report.longrepr = f"{report.longrepr[2]}\nOnly an integration test marked `cuda` or `model` may be skipped."
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if not item.get_closest_marker("cuda"):
+    if not any(map(item.get_closest_marker, ("cuda", "model"))):
         _fail_if_skipped(report)
     return report
 
