@@ -178,7 +178,7 @@ class Pool(concurrent.futures.Executor):
             except Exception as error:
                 outcomes = [(False, error.with_traceback(None))] * len(tasks)
             pace.note(tasks[0].function, len(outcomes), time.perf_counter() - began)
-            self._hand_back(batch, tasks[len(outcomes) :])
+            self._hand_back(batch, set(tasks[len(outcomes) :]))
             _settle(tasks, outcomes)
             del batch, tasks, outcomes  # so that an idle thread holds no tensor
 
@@ -218,10 +218,10 @@ class Pool(concurrent.futures.Executor):
             return []
         return [self._waiting[home] for home in (None, worker, *down) if self._waiting[home]]
 
-    def _hand_back(self, batch: list[tuple[int, Task]], unrun: Sequence[Task]) -> None:
+    def _hand_back(self, batch: list[tuple[int, Task]], unrun: set[Task]) -> None:
         if unrun:
             with self._lock:
-                for number, task in reversed([item for item in batch if item[1] in set(unrun)]):
+                for number, task in reversed([item for item in batch if item[1] in unrun]):
                     task.started = True
                     self._waiting[task.home].appendleft((number, task))
                 self._start_threads()

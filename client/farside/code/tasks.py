@@ -37,7 +37,7 @@ class NotIssued(Exception):
 
 
 class Runner:
-    """Gives each batch an executor of its own, so that no failure reaches another."""
+    """It has an executor of its own, and clears that after each failure, so that none reaches another task."""
 
     def __init__(self, device: RemoteDevice) -> None:
         self._device = device
