@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import operator
 import os
+import time
+from collections.abc import Iterator
 from typing import Any
 
+import dask
 import distributed
 
 from benchmarks.peers import STEP, ZERO, Array, Forms
 from benchmarks.peers.shelf import Shelf
+
+UNQUEUED = {"distributed.scheduler.worker-saturation": "inf"}  # a worker need not wait to be given its next task
 
 
 def _same(value: Any) -> Any:
@@ -90,3 +97,20 @@ def _ready(future: Any) -> Any:
 
 
 start = Dask
+
+
+@contextlib.contextmanager
+def tuned(settings: dict[str, Any]) -> Iterator[distributed.Client]:
+    """A client of two workers that keep freed memory and run no profiler."""
+    from benchmarks.programs import PEER_ENVIRONMENT  # the workload `start` would time this import
+
+    always = {"distributed.nanny.pre-spawn-environ": PEER_ENVIRONMENT, "distributed.worker.profile.enabled": False}
+    with dask.config.set(always | settings), contextlib.closing(Dask()):
+        yield distributed.get_client()
+
+
+def await_release(kept: set[Any]) -> None:
+    """Wait until only these keys are left. Dask would reuse an equal graph's results, if it still had them."""
+    gc.collect()
+    while not kept.issuperset(list(distributed.get_client().cluster.scheduler.tasks)):
+        time.sleep(0.01)

@@ -15,7 +15,7 @@ from benchmarks.peers.shelf import Shelf
 _IN_FLIGHT = 10  # the most that a compiled graph allows by default
 
 
-def _start_nodes(apart: bool) -> None:
+def start_nodes(apart: bool) -> None:
     """With `apart`, the actors get a node and an object store of their own, which the client reaches over TCP."""
     # Without this file Ray asks the clouds' metadata services where it is, even with usage statistics off.
     # A job's home is its scratch folder.
@@ -36,7 +36,7 @@ def _start_nodes(apart: bool) -> None:
 
 class Ray:
     def __init__(self) -> None:
-        _start_nodes(apart=False)
+        start_nodes(apart=False)
         actor = ray.remote(Shelf).options(enable_task_events=False)
         self._first, self._second = self._workers = [actor.remote(ZERO, STEP) for _ in range(2)]
 
@@ -92,7 +92,7 @@ class CompiledGraph:
     def __init__(self, apart: bool = False) -> None:
         from ray.dag import InputNode
 
-        _start_nodes(apart)
+        start_nodes(apart)
         actor = ray.remote(_GraphShelf).options(num_cpus=1, enable_task_events=False)
         self._workers = [actor.remote(ZERO, STEP) for _ in range(2)]
         self._pids = list(ray.get([worker.pid.remote() for worker in self._workers]))

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from benchmarks.job import Figure, Job
 from benchmarks.peers import Array
-from benchmarks.tools.timing import expect, timed
+from benchmarks.tools.timing import expect, quickest, timed
 
 # Ways to run one program on data that is in place, by name. Each returns once its result is computed.
 Forms = Mapping[str, Callable[[], Any]]
@@ -156,10 +157,7 @@ def measure(
     def run(form: str) -> float:
         seconds, result = clock(forms[form])
         expect(fetch(result), expected, f"the result of {form}", tolerance=1e-9)
-        return 1000 * seconds
+        return seconds
 
-    trials = {form: min(run(form) for _ in range(2 if len(forms) > 1 else 1)) for form in forms}
-    best = min(trials, key=trials.__getitem__)
-    tried = "; ".join(f"{form} {time:,.0f} ms" for form, time in trials.items() if form != best)
-    note = f"{best} (also tried: {tried})" if tried else best
-    return Figure(problem.program.__name__, "ms", [run(best) for _ in range(job.repeats)], note, lowest=True)
+    figure = quickest(job, problem.program.__name__, {form: partial(run, form) for form in forms})
+    return replace(figure, lowest=True)

@@ -2,41 +2,30 @@
 
 from __future__ import annotations
 
-import gc
 import operator
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import dask
 import dask.array as da
 import distributed
 import numpy as np
 
-from benchmarks import peers, programs
+from benchmarks import programs
 from benchmarks.job import Figure, Job
 from benchmarks.peers import Array
+from benchmarks.peers.dask_peer import await_release, tuned
 from benchmarks.programs import Forms, Problem, blocks
 from benchmarks.tools.timing import timed
 
 
 def measure(job: Job, problem: Problem) -> Figure:
-    settings = {
-        "distributed.nanny.pre-spawn-environ": programs.PEER_ENVIRONMENT,
-        "distributed.scheduler.work-stealing": False,  # blocks stay where they were put
-        "distributed.worker.profile.enabled": False,
-    }
-    with dask.config.set(settings), peers.start("dask"):
+    with tuned({"distributed.scheduler.work-stealing": False}) as client:  # blocks stay where they were put
         forms = globals()[problem.program.__name__](*problem.arrays, *problem.counts)
-        scheduler = distributed.get_client().cluster.scheduler
-        inputs = set(scheduler.tasks)
+        inputs = set(client.cluster.scheduler.tasks)
 
         def afresh(form: Callable[[], Any]) -> tuple[float, Any]:
-            """Dask would reuse an equal graph's results, if it had not yet forgotten them."""
-            gc.collect()
-            while not inputs.issuperset(list(scheduler.tasks)):
-                time.sleep(0.01)
+            await_release(inputs)
             return timed(form)
 
         return programs.measure(job, problem, forms, np.asarray, afresh)
@@ -56,10 +45,10 @@ def _spread(array: Array, rows: int | None = None) -> Any:
     """A persisted array with half of its rows on each worker, in one chunk or in chunks of so many rows."""
     halves = zip(_halves(array), np.array_split(array, 2), strict=True)
     parts = [da.from_delayed(future, half.shape, half.dtype) for future, half in halves]
-    return _computed(da.concatenate([part.rechunk({0: rows or -1}) for part in parts]))
+    return computed(da.concatenate([part.rechunk({0: rows or -1}) for part in parts]))
 
 
-def _computed(array: Any) -> Any:
+def computed(array: Any) -> Any:
     array = array.persist()
     distributed.wait(array)
     return array
@@ -96,10 +85,10 @@ def black_scholes(*arrays: Array) -> Forms:
     halves, chunks = [_spread(array) for array in arrays], [_spread(array, 250_000) for array in arrays]
 
     def in_strips(rows: int) -> Any:
-        return _computed(da.map_blocks(partial(blocks.black_scholes, np, rows), *halves, dtype=np.float64))
+        return computed(da.map_blocks(partial(blocks.black_scholes, np, rows), *halves, dtype=np.float64))
 
     return {
-        "fused array ops": lambda: _computed(programs.black_scholes(da, *chunks)),
+        "fused array ops": lambda: computed(programs.black_scholes(da, *chunks)),
         **{f"map_blocks, strips of {rows:,}": partial(in_strips, rows) for rows in (16_384, 65_536)},
     }
 
@@ -112,7 +101,7 @@ def jacobi(grid: Array, steps: int) -> Forms:
         u = halves
         for _ in range(steps // depth):
             u = u.map_overlap(partial(blocks.sweeps, np, rows, depth), {0: depth}, "none", meta=grid[:0, :0])
-        return _computed(u)
+        return computed(u)
 
     return {
         "map_overlap for each sweep": partial(overlapped, 1, 16),
@@ -168,12 +157,12 @@ def singular_values(x: Array) -> Forms:
 
 def small_ops(x: Array, step: Array, steps: int) -> Forms:
     """One chunk, persisted now and then, since an op costs more as the graph grows. Each add is an op."""
-    first, addend = (_computed(da.from_array(array)) for array in (x, step))
+    first, addend = (computed(da.from_array(array)) for array in (x, step))
 
     def in_batches(adds: int) -> Any:
         total = first
         for start in range(0, steps, adds):
             total = programs.small_ops(da, total, addend, min(adds, steps - start)).persist()
-        return _computed(total)
+        return computed(total)
 
     return {"persisted every 50 adds": partial(in_batches, 50)}

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 _NUMPY = "numpy==2.4.6"
 _TORCH = "torch==2.13.0"
 _HEAT = "heat==1.8.0"
+_SKLEARN = "scikit-learn==1.9.1"
 
 # What each environment holds. Farside and the plain socket run in the command's own.
 REQUIREMENTS = {
     "tensorflow": ("tensorflow==2.21.0", _NUMPY),
     "torch": (_TORCH, _NUMPY),
-    "ray": ("ray==2.61.0", _NUMPY),
+    "ray": ("ray==2.61.0", _SKLEARN, _NUMPY),
     "monarch": ("torchmonarch==0.7.0", _TORCH, _NUMPY),
-    "dask": ("distributed==2026.11.0", _NUMPY),
+    "dask": ("distributed==2026.11.0", "zarr==3.1.6", _SKLEARN, _NUMPY),
     "heat": (_HEAT, "mpich==5.0.2", "mpi4py==4.1.2", "scipy==1.17.1", _TORCH, _NUMPY),
 }
 # Heat asks for an older torch than the other peers have, and for torchvision, which no workload uses.
@@ -42,6 +43,7 @@ RIVALS = ("tensorflow", "torch", "ray", "dask")
 CHAIN_RIVALS = (*RIVALS, "torch-tcp", "ray-compiled", "monarch", "monarch-tcp")
 # Between two nodes, a compiled graph with several executions in flight times out.
 ROUND_TRIP_RIVALS = (*CHAIN_RIVALS, "ray-compiled-tcp")
+POOL_RIVALS = ("ray", "dask")
 
 
 def system_of(peer: str) -> str:
@@ -60,6 +62,7 @@ class Workload:
 _OURS = ("farside", "farside-tcp", "farside-tls", "farside-grpc")
 _SORTERS = ("farside", "numpy", "heat")
 _ARRAYS = (*_SORTERS, "dask")
+_POOLS = ("farside", *POOL_RIVALS)
 
 WORKLOADS = {
     "chain": Workload("table", "small_ops:chain", (*_OURS, *CHAIN_RIVALS)),
@@ -76,6 +79,10 @@ WORKLOADS = {
     "singular-values": Workload("mesh", "programs:singular_values", _ARRAYS),
     "sort": Workload("mesh", "programs:sort", _SORTERS),
     "small-ops": Workload("mesh", "programs:small_ops", _ARRAYS),
+    "zarr": Workload("own", "zarr_load:zarr_load", ("farside", "dask")),
+    "tasks": Workload("own", "tasks:tasks", _POOLS),
+    "no-copy": Workload("own", "no_copy:no_copy"),
+    "grid-search": Workload("own", "grid_search:grid_search", _POOLS),
     "one-worker": Workload("rest", "one_worker:one_worker", hung_seconds=600),
     "op-rates": Workload("rest", "op_rates:op_rates"),
     "delay": Workload("rest", "delay:delay", ("farside-tcp", "farside-grpc")),

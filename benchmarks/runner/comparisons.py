@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from benchmarks.runner.catalog import CHAIN_RIVALS, RIVALS, ROUND_TRIP_RIVALS
+from benchmarks.runner.catalog import CHAIN_RIVALS, POOL_RIVALS, RIVALS, ROUND_TRIP_RIVALS
 from benchmarks.runner.results import Results
 
 
@@ -82,7 +82,18 @@ ONE_HOST = (
     Row("Start to first result", "start", (Goal(RIVALS, 3),), lower_is_better=True),
     Row("Idle worker, resident", "idle worker", (Goal(RIVALS, 1),), lower_is_better=True),
 )
-ROWS = (*BETWEEN_MACHINES, *ONE_HOST)
+OWN = tuple(
+    Row(title, figure, (Goal(peers, times),), peers, lower_is_better=True)
+    for title, figure, peers, times in (
+        ("Loading 1 GiB of Zarr", "zarr", ("dask",), 1),
+        ("5,000 tasks, mapped", "mapped tasks", POOL_RIVALS, 1),
+        ("The same, with the peers' calls in two batches", "batched tasks", POOL_RIVALS, None),
+        ("5,000 tasks, each submitted", "submitted tasks", POOL_RIVALS, None),
+        ("One task and its result", "one task", POOL_RIVALS, None),
+        ("Grid search through joblib", "grid search", POOL_RIVALS, None),
+    )
+)
+ROWS = (*BETWEEN_MACHINES, *ONE_HOST, *OWN)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from benchmarks.runner.comparisons import (
     BETWEEN_MACHINES,
     MEAN_LEAD,
     ONE_HOST,
+    OWN,
     PROGRAMS,
     ROWS,
     Program,
@@ -50,6 +51,7 @@ def report(results: Results, markdown: bool) -> str:
     tables = [
         _peers("Between machines: every peer over TCP, on loopback", BETWEEN_MACHINES, results),
         _peers("On one host: every peer on its default path", ONE_HOST, results),
+        _peers("Your own data and code, on two single-threaded workers", OWN, results),
         _leads(results),
         _programs(results),
         _mean_lead(results),

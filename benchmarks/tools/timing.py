@@ -63,6 +63,16 @@ def fastest(job: Job, name: str, unit: str, forms: Mapping[str, Loop]) -> Figure
     return Figure(name, unit, [forms[best].rate(counts[best]) for _ in range(job.repeats)], note)
 
 
+def quickest(job: Job, name: str, forms: Mapping[str, Callable[[], float]], tries: int = 2) -> Figure:
+    """As `fastest`, for forms that do a fixed piece of work and give its seconds. The tries also warm up."""
+    tries = tries if len(forms) > 1 else 1
+    trials = {form: 1000 * min(run() for _ in range(tries)) for form, run in forms.items()}
+    best = min(trials, key=trials.__getitem__)
+    tried = "; ".join(f"{form} {time:,.0f} ms" for form, time in trials.items() if form != best)
+    note = f"{best} (also tried: {tried})" if tried else best
+    return Figure(name, "ms", [1000 * forms[best]() for _ in range(job.repeats)], note)
+
+
 def in_turns(repeats: int, *measures: Callable[[], float]) -> list[list[float]]:
     """The samples of each measure. They take turns in changing order, so that a drifting machine favours none."""
     samples: list[list[float]] = [[] for _ in measures]
