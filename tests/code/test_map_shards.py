@@ -45,10 +45,11 @@ def test_results_may_be_nested_and_change_their_rows_and_other_axes(mesh):
     a = np.arange(24.0).reshape(8, 3)
     x, labels, weights = fnp.asarray(far.shard(a, mesh, sizes=[5, 0, 3])), np.arange(8), far.ones((3, 2), device=W1)
 
-    def work(x, labels, weights, least):
+    def work(x, more, least):
+        labels, weights = more["labels"], more["weights"]
         return {"kept": (x @ weights)[labels >= least], "pids": [np.array([os.getpid()])]}
 
-    result = far.map_shards(work, x, labels, weights, 4)
+    result = far.map_shards(work, x, {"labels": labels, "weights": weights}, 4)
     assert type(result["kept"]) is fnp.ndarray and far.layout(result["kept"]).sizes == (1, 0, 3)
     np.testing.assert_array_equal(result["kept"].numpy(), a[4:] @ np.ones((3, 2)))
     assert len(set(result["pids"][0].tolist())) == 2
@@ -88,6 +89,7 @@ def test_under_a_tape_it_needs_a_gradient(mesh):
     ("attempt", "complaint"),
     [
         (lambda x: far.map_shards(np.sum, x), "no axis 0.*keepdims"),
+        (lambda x: far.map_shards(np.sum, far.shard(x, axis=None)), "no axis 0.*keepdims"),
         (lambda x: far.map_shards(lambda x: x[1:], x, halo=1), "with a halo it has to keep"),
         (lambda x: far.map_shards(np.diag, x), "may differ only along axis 0"),
         (lambda x: far.map_shards(list, x.reshape(7, 1)), "nested alike"),

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures as cf
 import itertools
 import os
+import signal
 import sys
 import threading
 
@@ -141,6 +142,7 @@ def test_what_many_tasks_share_moves_to_each_worker_at_most_once(context):
             (far.shard(array, mesh, None), [0, 0, 0]),
         ):
             assert np.minimum(found := moved(context, lambda x=x: share(x)), most).tolist() == found
+        assert next(pool.map(np.isfortran, [array.reshape(2, -1).T]))
         assert list(pool.map(lambda x: x.fill(7) or x[0], [array, array])) == [7, 7] and array[0] == 1
 
 
@@ -165,7 +167,7 @@ def test_a_lost_worker_fails_only_what_it_was_running(daemons, door):
         assert all(isinstance(pool.submit(int).exception(), errors.UnavailableError) for _ in range(3))
 
 
-def test_ctrl_c_cancels_what_waits_and_closing_the_context_fails_it(cluster, door):
+def test_ctrl_c_cancels_what_waits_and_closing_the_context_fails_it(cluster, door, monkeypatch):
     held = door()
     with far.connect(cluster):
         with pytest.raises(KeyboardInterrupt), far.Pool([W0]) as pool:
@@ -175,6 +177,12 @@ def test_ctrl_c_cancels_what_waits_and_closing_the_context_fails_it(cluster, doo
         assert waiting.cancelled() and running.running()
         held.open()
         assert running.result() == 1
+        second, join = door(), threading.Thread.join
+        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch, far.Pool([W0]) as pool:
+            _, waiting = pool.submit(second), pool.submit(int)
+            patch.setattr(threading.Thread, "join", lambda *args: signal.raise_signal(signal.SIGINT) or join(*args))
+        assert waiting.cancelled()
+        second.open()
         pool = far.Pool([W0])
     with pytest.raises(errors.FailedPreconditionError, match="closed"):
         pool.submit(int)
@@ -225,3 +233,27 @@ def test_scikit_learn_searches_on_the_workers(context, on_worker):
         assert moved(context, lambda: found.extend(search(data)))[1] == 0
     with joblib.parallel_config(backend="sequential"):
         assert found == search(X)
+
+
+def test_a_pool_outlives_a_callback_that_exits_and_a_worker_that_is_replaced(daemons, fleet, door):
+    (context, workers), held = daemons(2), door()
+    x = far.shard(np.ones(4), far.Mesh(), None)
+    with far.Pool([W1]) as pool:
+        pool.submit(held).add_done_callback(sys.exit)
+        held.open()
+        assert pool.submit(os.getpid).result() == workers[1].process.pid
+        new = fleet.worker("--allow-code", FARSIDE_TOKEN="secret")
+        context.update([workers[0].address, new.address])
+        assert pool.submit(lambda x: (os.getpid(), x.sum()), x).result() == (new.process.pid, 4)
+
+
+def test_under_a_memory_limit_copies_give_way_and_a_large_result_fails_alone(daemons):
+    daemons(2, "--memory-limit", "48MiB")
+    x = far.ones(16 * MIB, dtype=far.uint8, device=far.Mesh(gather="allow"))
+    with far.Pool([W0]) as pool:
+        assert pool.submit(len, x).result() == 16 * MIB
+        assert far.ones(30 * MIB, dtype=far.uint8, device=W0).wait().size == 30 * MIB
+        results = pool.map(lambda n: bytes(30 * MIB) if n == 150 else n, range(200))
+        assert list(itertools.islice(results, 150)) == list(range(150))
+        with pytest.raises(errors.ResourceExhaustedError, match="the task's result"):
+            next(results)

@@ -1,6 +1,8 @@
 """`remote`: a Python function as an op."""
 
 import collections
+import enum
+import functools
 import importlib
 import os
 import pickle
@@ -94,11 +96,12 @@ def test_nothing_is_copied_and_no_result_can_be_changed_behind_its_tensor(contex
     alias += 1
     assert float(x.max()) == 1 and float(alias.min()) == 2
 
-    def counting(x, buffer=np.zeros(2)):  # noqa: B008
-        buffer += 1
+    def reusing(x, value):
+        buffer = vars(sys).setdefault("buffer_of_a_test", np.zeros(2))
+        buffer[:] = value
         return buffer
 
-    assert [y.tolist() for y in [far.remote(counting)(x) for _ in range(2)]] == [[1, 1], [2, 2]]
+    assert [y.tolist() for y in [far.remote(reusing)(x, n) for n in (1, 2)]] == [[1, 1], [2, 2]]
 
 
 def test_a_function_is_sent_once_for_each_worker_and_again_after_a_restart(daemons):
@@ -154,7 +157,9 @@ def test_a_module_beside_the_script_travels_with_its_classes(context, tmp_path, 
         with pytest.raises(errors.FailedPreconditionError, match=r"'beside'.*install it there"):
             far.remote(lambda x: importlib.import_module("beside"))(x)
         far.clear_error()
-        monkeypatch.setattr("farside.ops.code.pickles._is_installed", lambda package, file: package != "test_remote")
+        monkeypatch.setattr(
+            "farside.ops.code.own_modules._is_installed", lambda package, file: package != "test_remote"
+        )
         with pytest.raises(errors.FailedPreconditionError, match=r"task:0.*lacks the module 'beside'; install"):
             grown(x)
         far.clear_error()
@@ -335,3 +340,64 @@ def test_the_flag_needs_a_token(monkeypatch):
     monkeypatch.delenv("FARSIDE_TOKEN", raising=False)
     with pytest.raises(errors.PermissionDeniedError, match="--allow-code needs a token"):
         Server(listen="127.0.0.1:0", allow_code=True, insecure=True)
+
+
+def test_each_call_gets_its_own_function_and_classes_as_they_were_sent(context):
+    class Settings:
+        rate = 0
+
+    Mode, seen = enum.Enum("Mode", "FAST SLOW"), []
+
+    def trial(mode):
+        seen.append(mode)
+        return Settings.rate, len(seen), mode is Mode.SLOW, mode
+
+    with far.Pool() as pool:
+        futures = [pool.submit(trial, Mode.SLOW) for Settings.rate in [1, 2] * 10]
+        assert [future.result() for future in futures] == [(rate, 1, True, Mode.SLOW) for rate in [1, 2] * 10]
+    with far.device(W0):
+        assert [int(far.remote(lambda: Settings.rate)()) for Settings.rate in (1, 2, 1)] == [1, 2, 1]
+
+
+@functools.cache
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+
+@functools.singledispatch
+def size_of(value):
+    return 1
+
+
+size_of.register(list, len)
+
+
+class Lazy:
+    @functools.cached_property
+    def value(self):
+        return size_of([1, 2]) + size_of(None)
+
+
+def test_what_functools_decorates_and_a_module_with_a_lock_travel(context, tmp_path, monkeypatch):
+    (tmp_path / "my-packages/space").mkdir(parents=True)
+    (tmp_path / "my-packages/space/pillow.py").write_text("import threading\nGUARD = threading.Lock()\nSIZE = 4\n")
+    monkeypatch.syspath_prepend(tmp_path / "my-packages")
+    space = __import__("space.pillow")
+    try:
+        with far.Pool([W0]) as pool:
+            assert pool.submit(lambda: (fibonacci(50), Lazy().value, space.pillow.SIZE)).result() == (12586269025, 3, 4)
+            assert "'GUARD', which could not be pickled" in str(pool.submit(lambda: space.pillow.GUARD).exception())
+    finally:
+        del sys.modules["space"], sys.modules["space.pillow"]
+
+
+def test_a_failure_keeps_no_input_alive(daemons):
+    context, _ = daemons(1)
+    x = far.ones(MIB, device=W0)
+    with far.Pool() as pool:
+        assert isinstance(pool.submit(lambda x: 1 / 0, x).exception(), ZeroDivisionError)
+    with pytest.raises(errors.UnknownError):
+        far.remote(lambda x: 1 / 0)(x)
+    far.clear_error()
+    del x
+    eventually(lambda: context.worker_status(W0).live_bytes < MIB, "the input to be freed")

@@ -23,6 +23,7 @@ from farside.runtime import (
     Call,
     Device,
     LocalHandle,
+    Role,
     VirtualDevice,
     context_of_inputs,
     copy_to,
@@ -63,7 +64,10 @@ def remote(fn: Callable[..., Any] | None = None, *, infer: Infer | None = None) 
     return functools.partial(remote, infer=infer) if fn is None else RemoteFunction(unwrapped(fn), infer)
 
 
-def _as_operand(tensors: Tensors, array: Any) -> Any:
+def _as_operand(arguments: set[int], tensors: Tensors, array: Any) -> Any:
+    """An array inside another object, such as a sparse matrix, is pickled with that."""
+    if id(array) not in arguments:
+        return NotImplemented
     keep = bool(SCOPE.get().interceptors)
     return tensors.add(LocalHandle(np.array(array) if keep else np.asarray(array), literal=True, shared=not keep))
 
@@ -79,13 +83,14 @@ def start(
     name, specs, layout = function.name, None, None
     if wrapper._infer is not None:
         specs, layout = _inferred(name, wrapper.__wrapped__, wrapper._infer, args, kwargs)
-    tensors = Tensors(_as_operand)
+    tensors = Tensors(functools.partial(_as_operand, set(map(id, nest.flatten((args, kwargs))[0]))))
     tensors.found, tensors.handles = function.captured.found.copy(), function.captured.handles.copy()
     arguments = bytes_input(tensors.of_arguments(name, args, kwargs, layout))
     code = function_input(function.bundle, context_of_inputs(tensors.handles) or current_context())
     call = Call(
         CALL, (code, arguments, *tensors.handles), {"name": name, "captured": len(function.captured.handles)}, device
     )
+    call.role = Role(name, True)
     if specs is None:
         return _start_unknown(call, tensors)
     call.attrs = {**call.attrs, "outputs": tuple([(spec.shape, spec.dtype) for spec in specs])}
@@ -105,7 +110,7 @@ def _start_unknown(call: Call, tensors: Tensors) -> Callable[[], Any]:
         )
     device, unseen = home._member_devices()[0], scope.bare()
     with within(unseen):
-        held, described = dispatch_call(Call(RUN, call.inputs, call.attrs, device))
+        held, described = dispatch_call(Call(RUN, call.inputs, call.attrs, device, role=call.role))
 
     def refuse(*gradients: Any) -> NoReturn:
         raise no_gradient(name)

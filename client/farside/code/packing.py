@@ -111,5 +111,11 @@ def function_input(bundle: bytes, context: ContextState | None) -> Handle:
     return handle
 
 
+def interned(function: Packed, context: ContextState) -> Packed:
+    """So that many tasks which wait with one function hold one pickle of it."""
+    handle: Any = function_input(function.bundle, context)
+    return function._replace(bundle=handle.array.base)
+
+
 def bytes_input(data: bytes) -> Handle:
     return LocalHandle(np.frombuffer(data + bytes(-len(data) % _GRAIN), np.uint8), literal=True)

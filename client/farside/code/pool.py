@@ -7,6 +7,7 @@ takes the next. Only those of one `map`, whose futures nobody sees, go several a
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import itertools
 import threading
 import time
@@ -14,9 +15,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from farside.code.packing import ForArrays, Packed, Tensors, packed, unwrapped
+from farside.code.packing import ForArrays, Packed, Tensors, interned, packed, unwrapped
 from farside.code.sharing import SharedArrays
 from farside.code.tasks import NotIssued, Runner, Task
+from farside.core.call_site import current_site
 from farside.core.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 from farside.core.progress import ProgressBar
 from farside.core.waiting import Deadline
@@ -27,7 +29,6 @@ from farside.runtime import (
     DeviceLike,
     Handle,
     RemoteDevice,
-    RemoteWorker,
     context_of,
     context_of_inputs,
     current_context,
@@ -65,9 +66,10 @@ class Pool(concurrent.futures.Executor):
         self._context = context_of(members[0])
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        # By the worker that they have to run on, or None, each with its place in line.
-        self._waiting: dict[RemoteWorker | None, deque[tuple[int, Task]]] = {None: deque()}
-        self._waiting |= {device.worker: deque() for device in members}
+        # By the name of the worker that they have to run on, or None, each with its place in line.
+        self._waiting: dict[str | None, deque[tuple[int, Task]]] = {None: deque()}
+        self._waiting |= {device.worker.task: deque() for device in members}
+        self._fetching = {device.worker.task: threading.Lock() for device in members}
         self._numbers = itertools.count()
         self._threads: dict[RemoteDevice, threading.Thread] = {}
         self._closed = False
@@ -95,14 +97,20 @@ class Pool(concurrent.futures.Executor):
         for task in waiting if cancel_futures else ():
             task.future.cancel()
         while wait and (
-            threads := [own for own in list(self._threads.values()) if own is not threading.current_thread()]
+            threads := [
+                own for own in list(self._threads.values()) if own.is_alive() and own is not threading.current_thread()
+            ]
         ):
             threads[0].join(_LOOK_SECONDS)
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         """Ctrl-C cancels what is waiting, and does not wait for the rest."""
         interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
-        self.shutdown(not interrupted, cancel_futures=interrupted)
+        try:
+            self.shutdown(not interrupted, cancel_futures=interrupted)
+        except KeyboardInterrupt:
+            self.shutdown(False, cancel_futures=True)
+            raise
 
     def _submit(
         self,
@@ -116,12 +124,12 @@ class Pool(concurrent.futures.Executor):
         for device in self._devices:
             if device.worker.status.reason is None:
                 device._check_able([TASKS], ())
-        tasks = []
+        tasks, function, site = [], interned(function, self._context), current_site()
         for args, kwargs in calls:
             bundle = (tensors := Tensors(for_arrays)).of_arguments(function.name, args, kwargs)
             home = self._home([*function.captured.handles, *tensors.handles], len(function.captured.handles))
             tasks.append(
-                Task(concurrent.futures.Future(), function, bundle, tensors.handles, None if anywhere else home)
+                Task(concurrent.futures.Future(), function, bundle, tensors.handles, None if anywhere else home, site)
             )
         with self._lock:
             if self._closed:
@@ -132,9 +140,9 @@ class Pool(concurrent.futures.Executor):
             self._changed.notify_all()
         return [task.future for task in tasks]
 
-    def _home(self, handles: Sequence[Handle], captured: int) -> RemoteWorker | None:
+    def _home(self, handles: Sequence[Handle], captured: int) -> str | None:
         """The worker with the most bytes of the arguments. What the function has captured has no say."""
-        held: dict[RemoteWorker, int] = {}
+        held: dict[str, int] = {}
         for n, handle in enumerate(handles):
             if handle.trace is not None or (handle.parts and handle.layout is None):
                 raise InvalidArgumentError(
@@ -147,7 +155,7 @@ class Pool(concurrent.futures.Executor):
                 mesh._allow_gather(
                     Call(TASKS, (handle,), {}), "a task is given whole tensors", "use map_shards instead"
                 )
-            if n >= captured and handle.epoch is not None and (worker := handle.epoch.worker) in self._waiting:
+            if n >= captured and handle.epoch is not None and (worker := handle.epoch.worker.task) in self._waiting:
                 held[worker] = held.get(worker, 0) + (handle.spec.nbytes or 0)
         return max(held, key=held.__getitem__, default=None)
 
@@ -155,14 +163,10 @@ class Pool(concurrent.futures.Executor):
 
     def _start_threads(self) -> None:
         for device in self._devices:
-            if device not in self._threads:
+            if device not in self._threads or not self._threads[device].is_alive():
                 thread = threading.Thread(target=self._serve, args=(device,), name="farside pool", daemon=True)
                 self._threads[device] = thread
-                try:
-                    thread.start()
-                except RuntimeError:
-                    del self._threads[device]
-                    raise
+                thread.start()
 
     def _serve(self, device: RemoteDevice) -> None:
         runner, pace = None, _Pace()
@@ -172,7 +176,7 @@ class Pool(concurrent.futures.Executor):
             began = time.perf_counter()
             try:
                 self._check_some_are_up()
-                outcomes = (runner := runner or Runner(device)).run(tasks)
+                outcomes = (runner := runner or Runner(device, self._fetching[device.worker.task])).run(tasks)
             except NotIssued:
                 outcomes = []
             except Exception as error:
@@ -191,11 +195,11 @@ class Pool(concurrent.futures.Executor):
         """Nothing once the thread should end."""
         idle_since = time.monotonic()
         with self._lock:
-            while not (lines := self._lines_for(device.worker)):
+            while not (lines := self._lines_for(device.worker.task)):
                 if not any(self._waiting.values()) and (
                     self._closed or time.monotonic() > idle_since + _LINGER_SECONDS
                 ):
-                    del self._threads[device]
+                    self._threads.pop(device, None)
                     return []
                 self._changed.wait(_LOOK_SECONDS)
             line = min(lines, key=lambda line: line[0][0])
@@ -211,9 +215,9 @@ class Pool(concurrent.futures.Executor):
                 self._changed.notify_all()
             return batch
 
-    def _lines_for(self, worker: RemoteWorker) -> list[deque[tuple[int, Task]]]:
+    def _lines_for(self, worker: str) -> list[deque[tuple[int, Task]]]:
         """A worker that is down takes nothing, unless all are, and then its thread fails what is left."""
-        down = [home for home in self._waiting if home is not None and home.status.reason is not None]
+        down = {device.worker.task for device in self._devices if device.worker.status.reason is not None}
         if worker in down and len(down) < len(self._waiting) - 1:
             return []
         return [self._waiting[home] for home in (None, worker, *down) if self._waiting[home]]
@@ -245,7 +249,8 @@ class _Pace:
 def _settle(tasks: Sequence[Task], outcomes: Sequence[tuple[bool, Any]]) -> None:
     for task, (returned, value) in zip(tasks, outcomes, strict=False):
         task.handles = ()
-        (task.future.set_result if returned else task.future.set_exception)(value)
+        with contextlib.suppress(BaseException):  # from a callback, whose other exceptions the future logs
+            (task.future.set_result if returned else task.future.set_exception)(value)
 
 
 def _in_order(futures: deque[concurrent.futures.Future[Any]], deadline: Deadline) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from farside.array_api.tensor import Tensor, call, kind_of, wrap
 from farside.code.functions import RemoteFunction, remote, start
-from farside.code.packing import is_numeric, packed
+from farside.code.packing import is_numeric, name_of, packed
 from farside.core import nest
 from farside.core.errors import DTypeError, FailedPreconditionError, InvalidArgumentError
 from farside.mesh.copies import extract
@@ -29,24 +29,28 @@ def map_shards(fn: Callable[..., Any], *tensors: Any, halo: int = 0) -> Any:
     wrapper = fn if isinstance(fn, RemoteFunction) else remote(fn)
     if (halo := integer(halo, "halo")) < 0:
         raise InvalidArgumentError(f"halo is a number of rows, and cannot be {halo}")
-    if not any(isinstance(x, Tensor) for x in tensors):
+    given, nesting = nest.flatten(tensors)
+    if not any(isinstance(x, Tensor) for x in given):
         raise DTypeError("map_shards takes a function and then at least one tensor")
     if SCOPE.get().last_interceptor()._stream_token is not None:
         raise FailedPreconditionError("a traced tensor has no shards yet; call map_shards outside the function")
-    handles = [x._handle() for x in tensors if isinstance(x, Tensor) and isinstance(x.device, Mesh)]
+    handles = [x._handle() for x in given if isinstance(x, Tensor) and isinstance(x.device, Mesh)]
     split: Any = [handle for handle in handles if handle.layout.axis is not None and handle.known_spec().nbytes]
-    if not split:  # there is one shard
-        return wrapper(*tensors)
+    if not split:  # There is one shard, whose results are held to the same rules.
+        results, first = wrapper(*tensors), next(x for x in given if isinstance(x, Tensor))
+        for x in nest.flatten(results)[0]:
+            _check(x, name_of(wrapper), 0, len(first) if halo and first.ndim else None)
+        return results
     leader = max(split, key=lambda handle: handle.spec.nbytes)
     mesh, axis, runs = leader.device, leader.layout.axis, runs_of(leader.layout.sizes)
     function, length = packed(wrapper.__wrapped__), runs[-1].stop
-    aligned = [_aligned(x, n, leader) for n, x in enumerate(tensors, 1)]
+    aligned = [_aligned(x, n, leader) for n, x in enumerate(given, 1)]
     pending = {}
     for n, (member, run) in enumerate(zip(mesh.devices, runs, strict=True)):
         if run:
             wide = range(max(0, run.start - halo), min(length, run.stop + halo))
             args = [_part(x, n, member, wide if halo else None) for x in aligned]
-            pending[n] = wide, start(function, wrapper, args, {}, member)
+            pending[n] = wide, start(function, wrapper, nest.unflatten(nesting, args), {}, member)
     columns, layouts = {}, []
     for n, (wide, finish) in pending.items():
         leaves, layout = nest.flatten(finish())
@@ -60,7 +64,7 @@ def map_shards(fn: Callable[..., Any], *tensors: Any, halo: int = 0) -> Any:
         _joined(mesh, dict(zip(columns, own, strict=True)), function.name, axis)
         for own in zip(*columns.values(), strict=True)
     ]
-    return nest.unflatten(layouts[0], [wrap(x._handle(), kind_of(tensors)) for x in joined])
+    return nest.unflatten(layouts[0], [wrap(x._handle(), kind_of(given)) for x in joined])
 
 
 def _aligned(x: Any, position: int, leader: MeshHandle) -> Any:
@@ -89,18 +93,22 @@ def _part(x: Any, n: int, member: Device, wide: range | None) -> Any:
         return wrap(extract(x._handle(), member, axis, wide))
 
 
-def _trimmed(x: Tensor, name: str, axis: int, wide: range | None, run: range, member: Device) -> Tensor:
+def _check(x: Tensor, name: str, axis: int, rows: int | None) -> None:
     if x.ndim <= axis:
         raise InvalidArgumentError(
             f"{name} returned shape {x.shape}, which has no axis {axis} to join the shards along; keep that axis, as "
             "keepdims=True does"
         )
+    if rows is not None and x.shape[axis] != rows:
+        raise InvalidArgumentError(
+            f"{name} was given {rows} rows and returned {x.shape[axis]}; with a halo it has to keep their number"
+        )
+
+
+def _trimmed(x: Tensor, name: str, axis: int, wide: range | None, run: range, member: Device) -> Tensor:
+    _check(x, name, axis, None if wide is None else len(wide))
     if wide is None:
         return x
-    if x.shape[axis] != len(wide):
-        raise InvalidArgumentError(
-            f"{name} was given {len(wide)} rows and returned {x.shape[axis]}; with a halo it has to keep their number"
-        )
     index = (*[(None, None, 1)] * axis, (run.start - wide.start, run.stop - wide.start, 1))
     return call("getitem", x, index=index, device=member)
 

@@ -36,6 +36,8 @@ class SharedArrays:
     def __call__(self, tensors: Tensors, array: Any) -> Any:
         if array.nbytes < _LARGE_BYTES:
             return NotImplemented
+        if array.flags.fnc:  # A tensor has no order, and a library may need this one.
+            return np.transpose, (Reduced(self(tensors, array.T)),)
         key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
         with self._lock:
             if (handle := self._handles.get(key)) is None:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from farside.code.packing import Packed, bytes_input, function_input
 from farside.core.errors import FailedPreconditionError, FarsideError
@@ -16,10 +16,20 @@ from farside.mesh.copies import extract
 from farside.mesh.handle import MeshHandle
 from farside.ops.code import pickles
 from farside.ops.code.kernels import TASKS
-from farside.ops.table import OPS
-from farside.runtime import Call, Executor, Handle, RemoteDevice, RemoteWorker, Scope, context_of, dispatch_call, within
-
-_PLACING = threading.Lock()
+from farside.runtime import (
+    Call,
+    Executor,
+    Handle,
+    RemoteDevice,
+    RemoteHandle,
+    Role,
+    Scope,
+    context_of,
+    copy_on,
+    dispatch_call,
+    keep_copy,
+    within,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +38,8 @@ class Task:
     function: Packed
     bundle: bytes
     handles: Sequence[Handle]
-    home: RemoteWorker | None  # where it has to run, as long as that is up
+    home: str | None  # the name of the worker that has to run it, as long as that is up
+    site: str  # the line that submitted it
     started: bool = False  # as far as its future knows
 
 
@@ -39,8 +50,9 @@ class NotIssued(Exception):
 class Runner:
     """It has an executor of its own, and clears that after each failure, so that none reaches another task."""
 
-    def __init__(self, device: RemoteDevice) -> None:
-        self._device = device
+    def __init__(self, device: RemoteDevice, fetching: threading.Lock) -> None:
+        """The devices of one worker share `fetching`."""
+        self._device, self._fetching = device, fetching
         self._executor = Executor._of(context_of(device), True)
         self._scope = Scope().replace(policy="silent", executors=(self._executor,))
 
@@ -54,7 +66,10 @@ class Runner:
                 answer = self._issue(tasks).read(math.inf)
         except FarsideError as error:
             report = self._executor.clear_error(math.inf)
-            raise (error if report is None else report.error) from None
+            root = error if report is None else report.error
+            if (root.call_site or "").startswith(threading.__file__):
+                root.call_site = tasks[0].site
+            raise root from None
         return [_unpickled(*outcome) for outcome in pickle.loads(answer.data)]
 
     def _issue(self, tasks: Sequence[Task]) -> Handle:
@@ -67,7 +82,11 @@ class Runner:
         try:
             code = self._near(function_input(function.bundle, context_of(device)))
             inputs = (code, bytes_input(listed), *map(self._near, handles))
-            return dispatch_call(Call(TASKS, inputs, {"captured": len(function.captured.handles)}, device))[0]
+            return dispatch_call(
+                Call(
+                    TASKS, inputs, {"captured": len(function.captured.handles)}, device, role=Role(function.name, True)
+                )
+            )[0]
         except ConnectionError:
             if device.worker.status.reason is None:
                 raise
@@ -75,31 +94,26 @@ class Runner:
             raise NotIssued from None
 
     def _near(self, handle: Handle) -> Handle:
-        """The value, or a copy of it on this worker that lasts as long. So it comes once, for any number of devices."""
-        device, worker = self._device, self._device.worker
+        """The value on this worker. It comes there once, whichever of the worker's devices asks first."""
+        worker = self._device.worker
         if isinstance(handle, MeshHandle) and handle.layout.axis is None:
-            handle = min(handle.replicas(), key=lambda part: part.epoch.worker is not worker)
-        if handle.epoch is not None and handle.epoch.worker is worker:
+            good = [part for part in handle.parts if part.debug_info().state != "lost"] or handle.parts
+            handle = min(good, key=lambda part: part.epoch.worker is not worker)
+        if handle.shared or (handle.epoch is not None and handle.epoch.worker is worker):
             return handle
-        with _PLACING:
-            copies = handle.copies = handle.copies or {}
-            place = copies.setdefault(worker.session, [threading.Lock(), None])
-        with place[0]:
-            if place[1] is None and isinstance(handle, MeshHandle):
-                (whole := extract(handle, device)).wait(math.inf)
-                place[1] = whole
-            elif place[1] is None:  # Any op makes an implicit copy, which is kept until memory is short.
-                dispatch_call(Call(OPS["reshape"], (handle,), {"shape": handle.known_spec().shape}, device))[0].wait(
-                    math.inf
-                )
-                place[1] = True
-        return handle if place[1] is True else place[1]
+        if (copy := copy_on(handle, worker)) is None:
+            with self._fetching:
+                if (copy := copy_on(handle, worker)) is None:
+                    copy = cast(RemoteHandle, extract(handle, self._device))
+                    copy.wait(math.inf)
+                    keep_copy(handle, copy)
+        return copy
 
 
 def _unpickled(returned: bool, data: bytes) -> tuple[bool, Any]:
     try:
         return returned, pickles.loads(data)
-    except Exception as cause:
+    except BaseException as cause:
         error = FailedPreconditionError(
             f"the client cannot unpickle the task's {'result' if returned else 'exception'} "
             f"({type(cause).__name__}: {cause}); give it the workers' libraries, in the same versions"

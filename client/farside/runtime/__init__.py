@@ -7,7 +7,7 @@ from farside.runtime.context.executor import Executor, clear_error, executor_for
 from farside.runtime.context.state import ContextState, context_of, current_context, open_contexts
 from farside.runtime.cuts import Cut, cut_of, within_cut
 from farside.runtime.devices import LOCAL, VIRTUAL, Device, DeviceLike, all_devices, as_spec, resolve_device
-from farside.runtime.dispatch.copies import copy_window
+from farside.runtime.dispatch.copies import copy_on, copy_window, keep_copy
 from farside.runtime.dispatch.entry import apply, copy_to, device_near, dispatch_call, from_array, peek, update
 from farside.runtime.dispatch.fastpath import fast_paths, issue
 from farside.runtime.dispatch.issue import check_able
@@ -83,6 +83,7 @@ __all__ = [
     "connect",
     "context_of",
     "context_of_inputs",
+    "copy_on",
     "copy_to",
     "copy_window",
     "current_context",
@@ -96,6 +97,7 @@ __all__ = [
     "from_array",
     "identity_of",
     "issue",
+    "keep_copy",
     "members_named",
     "mixed_contexts",
     "native",

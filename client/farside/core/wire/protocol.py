@@ -6,6 +6,7 @@ import struct
 import sys
 
 VERSION = 1
+PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"  # that pickled code needs
 
 MIB = 1 << 20
 MAX_MESSAGE_BYTES = 32 * MIB
@@ -19,7 +20,6 @@ MAX_INLINE_UPLOAD_BYTES = 4 * MIB
 # room may need one of those, so this is what breaks such a deadlock.
 ROOM_SECONDS = 10.0
 # The signature table of one queue. The client empties it when either bound is reached.
-PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 MAX_SIGNATURES = 2048
 MAX_SIGNATURE_BYTES = 128 * MIB
 

@@ -1,7 +1,7 @@
 """The ops that run a client's functions. Nothing is unpickled before `Environment.running_code` has allowed it.
 
 Their first two inputs are bytes: the function's bundle and that of its arguments. The function's is a tensor that the
-client keeps on the worker, as it does any implicit copy, and the function stays unpickled for as long as that lives.
+client keeps on the worker, as it does any implicit copy. Each op unpickles it afresh, so no call sees what another did.
 """
 
 from __future__ import annotations
@@ -13,15 +13,23 @@ import sys
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from farside.core import nest
 from farside.core.dtypes import Array, as_dtype
-from farside.core.errors import DTypeError, FailedPreconditionError, InvalidArgumentError, UnknownError, translate
+from farside.core.errors import (
+    DTypeError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnknownError,
+    translate,
+)
 from farside.core.tensor_spec import TensorSpec
+from farside.core.units import format_bytes
 from farside.ops.binding import is_exclusive
 from farside.ops.environment import Environment, Resource, buffer_of
 from farside.ops.table import VIEW, define
@@ -29,15 +37,15 @@ from farside.ops.table import VIEW, define
 _BYTES = TensorSpec((None,), np.uint8)
 _NO_BYTES = TensorSpec((0,), np.uint8)
 _BATCH_SECONDS = 0.05  # after which the tasks that have not begun are handed back
+_SMALL_RESULT_BYTES = 16 << 10  # A larger one is reserved for, and ends its batch.
 _IMPORT_CURE = "install it there. A module of your own travels with the function if that does not import it in its body"
 
-# By the id of each bundle that is a function's: its size, and the function unless that holds tensors.
-_FUNCTIONS: dict[int, tuple[int, Any]] = {}
+_FUNCTIONS: dict[int, int] = {}
 
 
 def bundles_held() -> dict[int, int]:
     """The size of each function's bundle, by its id. They are not counted among a worker's tensors."""
-    return {key: size for key, (size, _) in list(_FUNCTIONS.items())}
+    return _FUNCTIONS.copy()
 
 
 def _pickles() -> Any:
@@ -52,9 +60,16 @@ def _read_only(value: Any) -> Array:
     return view
 
 
-def _opened(env: Environment, data: Any, inputs: Sequence[Array]) -> Any:
+def _opening(env: Environment, function_bundle: Any) -> Any:
+    if id(function_bundle) not in _FUNCTIONS:
+        weakref.finalize(function_bundle, _FUNCTIONS.pop, id(function_bundle), None).atexit = False
+        _FUNCTIONS[id(function_bundle)] = function_bundle.nbytes
+    return _pickles().Opening(at_home=env.is_the_clients)
+
+
+def _opened(env: Environment, opening: Any, data: Any, inputs: Sequence[Array]) -> Any:
     try:
-        return _pickles().opened(np.asarray(data).data, inputs)
+        return opening.open(np.asarray(data), inputs)
     except ModuleNotFoundError as error:
         raise FailedPreconditionError(
             f"the worker of {env.device_name} lacks the module {error.name!r}; install it for {sys.executable} there"
@@ -66,24 +81,15 @@ def _opened(env: Environment, data: Any, inputs: Sequence[Array]) -> Any:
         ) from error
 
 
-def _function(env: Environment, bundle: Any, captured: Sequence[Array]) -> Any:
-    if id(bundle) not in _FUNCTIONS:
-        weakref.finalize(bundle, _FUNCTIONS.pop, id(bundle), None).atexit = False
-        _FUNCTIONS[id(bundle)] = bundle.nbytes, None
-    if (function := _FUNCTIONS[id(bundle)][1]) is None:
-        function = _opened(env, bundle, captured)
-        _FUNCTIONS[id(bundle)] = bundle.nbytes, None if captured else function
-    return function
-
-
 @contextlib.contextmanager
 def _running(env: Environment) -> Iterator[None]:
     with env.running_code(), np.errstate(divide="warn", over="warn", invalid="warn"):
         yield
 
 
-def _from_the_function(error: BaseException) -> BaseException:
+def _from_the_function(error: BaseException, opening: Any) -> BaseException:
     """Without the frames of this module, and with a cure for a module that is missing."""
+    opening.reveal_sources()
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
@@ -99,18 +105,18 @@ def _invoke(env: Environment, inputs: Sequence[Any], name: str, captured: int) -
     """The leaves of the result, their layout, and the one that `infer` gave."""
     arrays = list(map(_read_only, inputs[2:]))
     with _running(env):
-        function = _function(env, inputs[0], arrays[:captured])
-        args, kwargs, promised = _opened(env, inputs[1], arrays)
+        opening = _opening(env, inputs[0])
+        function = _opened(env, opening, inputs[0], arrays[:captured])
+        args, kwargs, promised = _opened(env, opening, inputs[1], arrays)
         try:
             return *nest.flatten(function(*args, **kwargs)), promised
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and env.is_the_clients:
                 raise
-            cause = _from_the_function(error)
+            _from_the_function(error, opening)
             if isinstance(error, ModuleNotFoundError):
-                raise FailedPreconditionError(f"{error}; {_IMPORT_CURE}", op=name) from cause
-            kind = type(translate(error))
-            raise kind(f"{name} raised {type(error).__name__}: {error}", op=name) from cause
+                raise FailedPreconditionError(f"{error}; {_IMPORT_CURE}", op=name) from error
+            raise type(translate(error))(f"{name} raised {type(error).__name__}: {error}", op=name) from error
 
 
 def _arrays(leaves: list[Any], inputs: Sequence[Any], name: str) -> tuple[list[Array], int]:
@@ -119,8 +125,9 @@ def _arrays(leaves: list[Any], inputs: Sequence[Any], name: str) -> tuple[list[A
     while leaves:
         kind = type(leaves[0])
         if not issubclass(kind, np.ndarray | np.generic | int | float | complex) or issubclass(kind, np.ma.MaskedArray):
+            called = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
             raise DTypeError(
-                f"{name} returned a {kind.__name__}, and has to return NumPy arrays or numbers, alone or in lists, "
+                f"{name} returned a {called}, and has to return NumPy arrays or numbers, alone or in lists, "
                 "tuples and dicts; for other results use a Pool",
                 op=name,
             )
@@ -192,32 +199,45 @@ def _tasks(env: Environment, *inputs: Any, captured: int) -> Array:
     """The second input lists each task's bundle and the positions of its tensors. Gives a list of their outcomes."""
     arrays, outcomes, until = list(map(_read_only, inputs[2:])), [], time.monotonic() + _BATCH_SECONDS
     with _running(env):
-        function = functools.cache(lambda: _function(env, inputs[0], arrays[:captured]))
+        opening = _opening(env, inputs[0])
+        function = functools.cache(lambda: _opened(env, opening, inputs[0], arrays[:captured]))
         for bundle, positions in pickle.loads(np.asarray(inputs[1]).data):
-            outcomes.append(_outcome(env, function, np.frombuffer(bundle, np.uint8), [arrays[n] for n in positions]))
-            if time.monotonic() > until:
+            arguments = functools.partial(
+                _opened, env, opening, np.frombuffer(bundle, np.uint8), [arrays[n] for n in positions]
+            )
+            outcomes.append(_outcome(env, opening, function, arguments))
+            if time.monotonic() > until or len(outcomes[-1][1]) > _SMALL_RESULT_BYTES:
                 break
-    env.reserve(2 * sum(len(data) for _, data in outcomes))
     return np.frombuffer(pickle.dumps(outcomes), np.uint8)
 
 
-def _outcome(env: Environment, function: Callable[[], Any], bundle: Array, inputs: list[Array]) -> tuple[bool, bytes]:
-    """Whether the task returned, and the pickle of its result or else of its exception."""
+def _outcome(env: Environment, opening: Any, function: Any, arguments: Any) -> tuple[bool, bytes]:
+    """Whether the task returned, and the bundle of its result or else of its exception."""
     try:
-        args, kwargs = _opened(env, bundle, inputs)
-        result = function()(*args, **kwargs)
-    except BaseException as raised:
-        error = _from_the_function(raised)
-        error.add_note(f"On {env.device_name}:\n{''.join(traceback.format_exception(error))}")
+        args, kwargs = arguments()
+        return True, _result_bytes(env, function()(*args, **kwargs))
+    except BaseException as error:
+        text = "".join(traceback.format_exception(_from_the_function(error, opening)))
         try:
+            error.add_note(f"On {env.device_name}:\n{text}")
             return False, _pickles().error_bytes(error)
         except Exception:
-            return False, pickle.dumps(UnknownError("".join(traceback.format_exception(error))))
+            return False, _pickles().result_bytes(UnknownError(text))
+
+
+def _result_bytes(env: Environment, result: Any) -> bytes:
     try:
-        return True, _pickles().result_bytes(result)
+        data: bytes = _pickles().result_bytes(result)
     except Exception as error:
         what = f"the task's result, a {type(result).__name__}, cannot be pickled ({error!s:.200})"
-        return False, pickle.dumps(DTypeError(f"{what}; return plain data instead", device=env.device_name))
+        raise DTypeError(f"{what}; return plain data instead", device=env.device_name) from None
+    if len(data) > _SMALL_RESULT_BYTES:
+        try:
+            env.reserve(2 * len(data))
+        except ResourceExhaustedError as error:
+            what = f"the task's result needs twice its {format_bytes(len(data))} to be sent"
+            raise ResourceExhaustedError(f"{what}: {error.message}", device=env.device_name) from None
+    return data
 
 
 CALL = define("code.call", _specs, _call, stateful=True, runs_code=True)

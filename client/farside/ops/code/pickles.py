@@ -1,43 +1,39 @@
-"""Pickling code and its arguments, through cloudpickle.
+"""Pickling code, its arguments and its results, through cloudpickle.
 
 A *bundle* is the length of a header, the header, and a pickle. The header has the source lines of the functions that
 travel by value, for tracebacks. The bundle's tensors stand in it as positions among the inputs of its op.
+
+cloudpickle keeps one copy of a class for each process, and overwrites it with each that arrives. Here each call gets
+copies of its own, so that it sees its class as it was sent, and one that comes home is the untouched original.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import importlib.metadata
 import io
 import linecache
-import os
 import pickle
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 
 import cloudpickle
 
 from farside.core.assigned import assigned
 from farside.core.errors import DTypeError, FarsideError
+from farside.ops.code.culprits import culprit
+from farside.ops.code.own_modules import reduce_decorated, reduce_module, travels
 
 Replace: TypeAlias = Callable[[Any], Any]  # gives what `__reduce__` would, or NotImplemented
 
-_INPUTS: ContextVar[Sequence[Any]] = ContextVar("farside.code.inputs", default=())
-_SENT: weakref.WeakSet[type] = weakref.WeakSet()  # this process's own classes that have left it by value
+_OPENING: ContextVar[Any] = ContextVar("farside.code.opening", default=None)
+_ORIGINALS: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()  # that have left by value, by token
+_COPIES: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()  # that have arrived, with their tokens
 _REGISTERING = threading.Lock()
-_STANDARD = os.path.dirname(os.__file__) + os.sep
-_MOST_DEPTH = 20
-_MOST_SEARCHED = 1000  # items of one container, for the one that cannot be pickled
-
-
-def input_at(position: int) -> Any:
-    return _INPUTS.get()[position]
 
 
 class Reduced:
@@ -50,23 +46,69 @@ class Reduced:
         return self._call
 
 
+# ---- Reading ----
+
+
+class Opening:
+    """Opens the bundles of one call, which share their classes. `at_home` is for the process that sent the code."""
+
+    def __init__(self, *, at_home: bool) -> None:
+        self.at_home = at_home
+        self.inputs: Sequence[Any] = ()
+        self.classes: dict[str, type] = {}
+        self._headers: list[bytes] = []
+
+    def open(self, data: Any, inputs: Sequence[Any] = ()) -> Any:
+        data = memoryview(data)
+        if (start := 4 + int.from_bytes(data[:4], "little")) > 4:
+            self._headers.append(bytes(data[4:start]))
+        try:
+            self.inputs = inputs
+            with assigned({_OPENING: self}):
+                return pickle.loads(data[start:])
+        finally:
+            self.inputs = ()
+
+    def reveal_sources(self) -> None:
+        """Let a traceback show the lines of what has been opened."""
+        for file, first, lines in (item for header in self._headers for item in pickle.loads(header)):
+            known = list(linecache.getlines(file))
+            if known[first : first + len(lines)] != lines:
+                known += ["\n"] * (first - len(known))
+                known[first : first + len(lines)] = lines
+                linecache.cache[file] = (0, None, known, file)
+
+
+def loads(data: Any) -> Any:
+    """A result, on the client."""
+    return Opening(at_home=True).open(data)
+
+
+def input_at(position: int) -> Any:
+    return _OPENING.get().inputs[position]
+
+
 def _from_file(code: CodeType, file: str) -> CodeType:
     return code.replace(co_filename=file)
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_installed(package: str, file: str) -> bool:
-    if package in ("farside", "farside_server", "farside_protos"):
-        return True
-    if file.startswith(_STANDARD) or f"-packages{os.sep}" in file or not file.endswith(".py"):
-        return True
-    return any(True for _ in importlib.metadata.distributions(name=package))
+def _class_for(token: str, make: Callable[..., type], *args: Any) -> type:
+    opening: Opening = _OPENING.get()
+    kind = _ORIGINALS.get(token) if opening.at_home else None
+    if kind is None and (kind := opening.classes.get(token)) is None:
+        kind = opening.classes[token] = make(*args)
+        _COPIES[kind] = token
+        if opening.at_home:  # It was made on a worker, or the original has gone. Other results are to share it.
+            _ORIGINALS[token] = kind
+    return kind
 
 
-def _travels(module: Any) -> bool:
-    """Whether it is one of the user's own modules, which a worker may lack or have an older form of."""
-    names = vars(module) if isinstance(module, ModuleType) else {}
-    return bool(names.get("__file__")) and not _is_installed(names["__name__"].partition(".")[0], names["__file__"])
+def _fill_class(kind: type, filling: tuple[Callable[..., object], Any]) -> None:
+    if kind in _OPENING.get().classes.values():
+        filling[0](kind, filling[1])
+
+
+# ---- Writing ----
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,43 +117,61 @@ def _last_line(code: CodeType) -> int:
     return max([code.co_firstlineno, *[line or 0 for _, _, line in code.co_lines()], *inner])
 
 
+def _is_own(value: Any) -> bool:
+    """Whether it is a function that the other end could not import."""
+    module = sys.modules.get(name := getattr(value, "__module__", ""))
+    return name == "__main__" or module is None or travels(module) or "<locals>" in value.__qualname__
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, replace: Replace) -> None:
+    def __init__(self, file: io.BytesIO, replace: Replace | None, keeps: Callable[[Any], bool]) -> None:
+        """With no `replace` it is for a worker, whose modules all go by name. `keeps` chooses from a module."""
         super().__init__(file)
         self.sources: list[tuple[str, int, list[str]]] = []
-        self._replace = replace
+        self._replace, self._keeps = replace, keeps
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:  # cloudpickle may leave out the name of its file
             return _from_file, (Reduced(self.dispatch_table[CodeType](value)), value.co_filename)
-        if not isinstance(value, FunctionType | type):
-            if not _travels(value):
-                return self._replace(value)
-            names = {name: own for name, own in vars(value).items() if name not in _OF_IMPORTING}
-            return ModuleType, (value.__name__,), names
+        if (reduced := reduce_decorated(value, _is_own)) is not NotImplemented:
+            return reduced
+        if isinstance(value, FunctionType | type):
+            reduced = self._by_value_if_own(value)
+            return reduced if reduced is NotImplemented else self._noted(value, reduced)
+        if self._replace is None:
+            return NotImplemented
+        return reduce_module(value, self._keeps) if travels(value) else self._replace(value)
+
+    def _by_value_if_own(self, value: Any) -> Any:
         module: Any = sys.modules.get(value.__module__)
         with _REGISTERING:  # cloudpickle's list is the whole process's, so a module is on it only for this moment
-            lent = _travels(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+            lent = (
+                self._replace and travels(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+            )
             try:
                 if lent:
                     cloudpickle.register_pickle_by_value(module)
-                reduced = super().reducer_override(value)
+                return super().reducer_override(value)
             finally:
                 if lent:
                     cloudpickle.unregister_pickle_by_value(module)
-        if reduced is not NotImplemented and isinstance(value, FunctionType):
+
+    def _noted(self, value: Any, reduced: Any) -> Any:
+        if isinstance(value, FunctionType):
             file, first = value.__code__.co_filename, value.__code__.co_firstlineno - 1
-            self.sources.append((file, first, linecache.getlines(file)[first : _last_line(value.__code__)]))
-        elif reduced is not NotImplemented and isinstance(value, type):
-            _SENT.add(value)
-        return reduced
+            if self._replace is not None:
+                self.sources.append((file, first, linecache.getlines(file)[first : _last_line(value.__code__)]))
+            return reduced
+        if len(reduced) < 6:  # one of the built-in types that have no name to import
+            return reduced
+        make, (*args, token, extra), state, _, _, fill = reduced
+        if value not in _COPIES:
+            _ORIGINALS[token] = value
+        return _class_for, (_COPIES.get(value, token), make, *args, None, extra), (fill, state), None, None, _fill_class
 
 
-_OF_IMPORTING = ("__builtins__", "__loader__", "__spec__")
-
-
-def _dumped(value: Any, replace: Replace) -> bytes:
-    pickler = _Pickler(stream := io.BytesIO(), replace)
+def _dumped(value: Any, replace: Replace | None, keeps: Callable[[Any], bool] = lambda value: True) -> bytes:
+    pickler = _Pickler(stream := io.BytesIO(), replace, keeps)
     pickler.dump(value)
     header = pickle.dumps(pickler.sources) if pickler.sources else b""
     return b"".join((len(header).to_bytes(4, "little"), header, stream.getbuffer()))
@@ -119,87 +179,35 @@ def _dumped(value: Any, replace: Replace) -> bytes:
 
 def bundle(value: Any, replace: Replace, named: Callable[[], Sequence[tuple[str, Any]]]) -> bytes:
     """`named` gives the parts of the value, each with what to call it if it cannot be pickled."""
-    try:
-        return _dumped(value, replace)
-    except (FarsideError, MemoryError):
-        raise
-    except Exception as error:
-        label, culprit = _culprit("a value", value, named(), replace, set())
-        raise DTypeError(
-            f"cannot send {label} to a worker, since a {type(culprit).__name__} cannot be pickled ({error!s:.200}); "
-            "make it inside the function instead"
-        ) from None
 
+    def can_pickle(part: Any) -> bool:
+        try:
+            return bool(_dumped(part, replace, lambda member: False))
+        except Exception:
+            return False
 
-def _culprit(label: str, value: Any, parts: Any, replace: Replace, seen: set[int]) -> tuple[str, Any]:
-    for name, part in list(parts)[:_MOST_SEARCHED]:
-        if id(part) not in seen and len(seen) < _MOST_DEPTH:
-            try:
-                _dumped(part, replace)
-            except Exception:
-                return _culprit(name, part, _parts(name, part), replace, seen | {id(part)})
-    return label, value
-
-
-def _parts(label: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, FunctionType):
-        codes, own = [value.__code__], f"(which {value.__name__} uses)"
-        for code in codes:
-            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-            yield from (
-                (f"{name} {own}", value.__globals__[name]) for name in code.co_names if name in value.__globals__
-            )
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                yield f"{name} {own}", cell.cell_contents
-        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        yield from ((f"a default argument of {value.__name__}", default) for default in defaults)
-        return
-    name, space, rest = label.partition(" (")
-    if isinstance(value, dict | list | tuple):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        yield from ((f"{name}[{key!r:.40}]{space}{rest}", item) for key, item in items)
-    else:
-        inner = {"func": value.func, "args": value.args, **value.keywords} if type(value) is functools.partial else {}
-        attributes = {**getattr(value, "__dict__", {}), **inner, "__self__": getattr(value, "__self__", None)}
-        yield from ((f"{name}.{key}{space}{rest}", own) for key, own in attributes.items() if key not in _OF_IMPORTING)
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        """When a class comes home, cloudpickle finds the original, but would replace its methods by their copies."""
-        found = super().find_class(module, name)
-        if name == "_class_setstate" and module.startswith("cloudpickle"):
-            return lambda kind, state: kind if kind in _SENT else found(kind, state)
-        return found
-
-
-def loads(data: Any) -> Any:
-    return _Unpickler(io.BytesIO(data)).load() if _SENT else pickle.loads(data)
-
-
-def opened(data: memoryview, inputs: Sequence[Any]) -> Any:
-    """The value in a bundle."""
-    start = 4 + int.from_bytes(data[:4], "little")
-    for file, first, lines in pickle.loads(data[4:start]) if start > 4 else ():
-        known = list(linecache.getlines(file))
-        if known[first : first + len(lines)] != lines:
-            known += ["\n"] * (first - len(known))
-            known[first : first + len(lines)] = lines
-            linecache.cache[file] = (0, None, known, file)
-    with assigned({_INPUTS: inputs}):
-        return loads(data[start:])
+    for keeps in (lambda member: True, can_pickle):
+        try:
+            return _dumped(value, replace, keeps)
+        except (FarsideError, MemoryError):
+            raise
+        except Exception as error:
+            reason = str(error)
+    label, part = culprit(named(), can_pickle) or ("a value", value)
+    raise DTypeError(
+        f"cannot send {label} to a worker, since a {type(part).__name__} cannot be pickled ({reason:.200}); "
+        "make it inside the function instead"
+    )
 
 
 def result_bytes(value: Any) -> bytes:
-    data: bytes = cloudpickle.dumps(value)
-    return data
+    return _dumped(value, None)
 
 
 def error_bytes(error: BaseException) -> bytes:
     """Many exceptions have a constructor that pickle cannot call, or an attribute that it cannot write."""
     try:
-        if type(copy := loads(data := result_bytes(error))) is type(error) and str(copy) == str(error):
+        if str(_copy_of(data := result_bytes(error))) == str(error):
             return data
     except Exception:
         pass
@@ -208,9 +216,13 @@ def error_bytes(error: BaseException) -> bytes:
     return result_bytes(Reduced((_rebuild, (kind, tuple(map(_or_text, error.args)), attributes))))
 
 
+def _copy_of(data: bytes) -> Any:
+    return Opening(at_home=False).open(data)
+
+
 def _or_text(value: Any) -> Any:
     try:
-        loads(result_bytes(value))
+        _copy_of(result_bytes(value))
     except Exception:
         return repr(value)
     return value

@@ -108,14 +108,27 @@ def _usable_in(handle: RemoteHandle, epoch: Epoch) -> bool:
 
 def _nearest(handle: Handle, epoch: Epoch) -> Handle:
     """The handle, or a good copy of it on the epoch's worker."""
-    copies = {place: kept.get() for place, kept in (handle.copies or {}).items() if isinstance(kept, Kept)}
-    own = copies.get(epoch.queue)
+    kept = (handle.copies or {}).get(epoch.queue)
+    own: RemoteHandle | None = None if kept is None else kept.get()
     if own is not None and _usable_in(own, epoch):
         return own
-    for copy in copies.values():
-        if copy is not None and copy.epoch.worker is epoch.worker and copy.epoch.state_of(copy.id) == "ready":
+    return copy_on(handle, epoch.worker) or handle
+
+
+def copy_on(handle: Handle, worker: RemoteWorker) -> RemoteHandle | None:
+    """A kept copy that is ready on a worker."""
+    for kept in list((handle.copies or {}).values()):
+        copy = kept.get() if isinstance(kept, Kept) else None
+        if copy is not None and copy.epoch.worker is worker and copy.epoch.state_of(copy.id) == "ready":
             return copy
-    return handle
+    return None
+
+
+def keep_copy(handle: Handle, copy: RemoteHandle) -> None:
+    """Keep a copy for the value's next use, until that dies or the worker needs the memory."""
+    copy.epoch.queue.session.keeps = True
+    kept = Kept(copy)  # first, so that no other thread runs within the next line
+    handle.copies = {**(handle.copies or {}), copy.epoch.queue: kept}
 
 
 def _copy(handle: Handle, executor: ExecutorState, epoch: Epoch, *, keep: bool) -> RemoteHandle:
@@ -130,8 +143,7 @@ def _copy(handle: Handle, executor: ExecutorState, epoch: Epoch, *, keep: bool) 
             return source
         copy = _transfer(source, executor, epoch)
     if keep and not handle.shared:
-        kept = Kept(copy)  # first, so that no other thread runs within the next line
-        handle.copies = {**(handle.copies or {}), epoch.queue: kept}
+        keep_copy(handle, copy)
     return copy
 
 
