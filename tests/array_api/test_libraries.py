@@ -95,10 +95,12 @@ def printed(cluster):
     return done.stdout.splitlines()
 
 
+@pytest.mark.thorough
 def test_estimators_give_numpys_numbers_under_both_executors_and_on_a_mesh(printed):
     assert len(printed[2:]) == 27
 
 
+@pytest.mark.thorough
 def test_the_example_moves_little_of_200_mb(printed):
     digits, pca = printed[:2]
     assert float(digits.split()[1].rstrip("%")) > 85

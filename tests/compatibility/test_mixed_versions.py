@@ -21,7 +21,9 @@ def sources(release):
     return {"released": release, "today": TODAY}
 
 
-@pytest.fixture(scope="module", params=["1", "0"], ids=["one_host", "network"])
+@pytest.fixture(
+    scope="module", params=[pytest.param("1", marks=pytest.mark.thorough), "0"], ids=["one_host", "network"]
+)
 def shared_memory(request):
     return request.param
 

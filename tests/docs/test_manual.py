@@ -44,6 +44,7 @@ def test_the_pages_that_are_left_out_have_a_test_of_their_own():
     assert [page for page, test in RUN_ELSEWHERE.items() if page not in (ROOT / "tests" / test).read_text()] == []
 
 
+@pytest.mark.thorough
 def test_scikit_learn_on_a_worker():
     program = (
         block("arrays.md", "# on_a_worker.py")

@@ -18,6 +18,7 @@ def run(name):
     return result.stdout
 
 
+@pytest.mark.thorough
 def test_training_matches_one_device_and_outlives_a_worker():
     output = run("data_parallel.py")
     assert "lost /job:worker/replica:0/task:0" in output
@@ -32,6 +33,7 @@ def test_pca_and_least_squares_on_more_than_a_worker_holds():
     assert float(re.search(r"to within ([\d.]+)", output)[1]) < 0.01
 
 
+@pytest.mark.thorough
 def test_the_heat_equation_moves_only_edges():
     assert int(re.search(r"each other (\d+) rows", run("heat_equation.py"))[1]) <= 12
 

@@ -47,6 +47,7 @@ def without(pattern, calls):
     return [call for call in calls if not re.search(pattern, call)]
 
 
+@pytest.mark.thorough
 def test_on_the_client():
     assert_none(failures(sample(1), putter(None)))
 

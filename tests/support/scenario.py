@@ -231,6 +231,8 @@ def launch(root, path):
     importlib.import_module("farside_protos")
     sys.path[:0] = path.split(os.pathsep)
     options = {"devices": 2, "threads": 1, "memory_limit": "256MiB", "backend": "numpy", "data_dir": "."}
+    if hasattr(far, "remote"):
+        options["allow_code"] = False  # as the other launchers have it, which alone can meet another version
     with far.LocalCluster(2, plugins=["support.source_plugin"], **options) as cluster, far.connect(cluster) as context:
         assert len(context.devices()) == 4
         assert context.worker_status(TASKS[0]).memory_limit == 256 << 20

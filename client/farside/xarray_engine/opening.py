@@ -95,5 +95,5 @@ def _attributes(attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _variable(notes: Mapping[str, Any], stored: _Stored) -> Variable:
-    encoding = {"dtype": str if stored.dtype.kind == "O" else stored.dtype}
+    encoding = {"dtype": str if stored.dtype.char == "O" else stored.dtype}
     return Variable(notes["dims"], indexing.LazilyIndexedArray(stored), _attributes(notes["attrs"]), encoding)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array
+from farside.core.dtypes import SUPPORTED, Array
 from farside.core.errors import NotFoundError
 from farside.ops.files.contents import Contents, decoding, library, unholdable, view
 from farside.ops.files.hdf5_format import datasets, root_of, shapes_of
@@ -67,10 +67,10 @@ def _attributes(node: Any) -> dict[str, Any]:
         if key in _HIDDEN:
             continue
         dtype = node.attrs.get_id(key).dtype
-        if (is_text := h5py.check_string_dtype(dtype)) or dtype.kind in "biufc":
+        if (is_text := h5py.check_string_dtype(dtype)) or dtype in SUPPORTED:
             value = node.attrs[key]
             values: Any = np.zeros(0, dtype) if isinstance(value, h5py.Empty) else np.ravel(value)
-            if is_text and not (key == "_FillValue" and getattr(node, "dtype", dtype).kind == "S"):
+            if is_text and not (key == "_FillValue" and getattr(node, "dtype", dtype).char == "S"):
                 values = [_text(own) for own in values.tolist()] or [""]
             found[key] = values[0] if len(values) == 1 else values
     return found
@@ -78,13 +78,13 @@ def _attributes(node: Any) -> dict[str, Any]:
 
 def _add(notes: Notes, name: str, key: str, dataset: Any, shape: Any, dims: list[str | None]) -> None:
     dtype = dataset.dtype
-    if dtype.kind == "O" and not h5py.check_string_dtype(dtype):
+    if dtype.hasobject and not h5py.check_string_dtype(dtype):
         raise unholdable(name, "object")
     fill = dataset.fillvalue
 
     def read() -> Array:
-        values = np.full(shape, _text(fill or "") if dtype.kind == "O" else fill, dtype)
-        source = dataset.asstr("utf-8", "replace") if dtype.kind == "O" else dataset
+        values = np.full(shape, _text(fill or "") if dtype.hasobject else fill, dtype)
+        source = dataset.asstr("utf-8", "replace") if dtype.hasobject else dataset
         view(values, map(slice, dataset.shape))[...] = source[...]
         return values
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array, DType
+from farside.core.dtypes import SUPPORTED, Array, DType
 from farside.core.errors import FarsideError, InvalidArgumentError, ResourceExhaustedError
 from farside.ops.environment import Environment
 from farside.ops.files.contents import decoding, label, unholdable
@@ -25,8 +25,8 @@ def packed(value: Any) -> dict[str, Any]:
     if not isinstance(value, np.ndarray | np.generic):
         return {"json": value}
     array = np.asarray(value)
-    if array.dtype.kind in "OT":
-        return {"dtype": array.dtype.kind, "shape": array.shape, "strings": array.ravel().tolist()}
+    if array.dtype.char in "OT":
+        return {"dtype": array.dtype.char, "shape": array.shape, "strings": array.ravel().tolist()}
     return {"dtype": array.dtype.str, "shape": array.shape, "bytes": base64.b64encode(array.tobytes()).decode()}
 
 
@@ -87,13 +87,13 @@ class Notes:
             raise InvalidArgumentError(f"{label(name)} has no dimension names, which xarray needs; use farside.load")
         variable: dict[str, Any] = {"dims": dims, "attrs": self.packed_attrs(attrs)}
         if name in self._dropped:
-            variable["values"] = packed(np.zeros([0] * len(shape), dtype if dtype.kind == "S" else bool))
-        elif dtype.kind in "biufc":
+            variable["values"] = packed(np.zeros([0] * len(shape), dtype if dtype.char == "S" else bool))
+        elif dtype in SUPPORTED:
             variable["key"] = key
-        elif dtype.kind in "SUMm":
+        elif dtype.char in "SUMm":
             self.count((math.prod(shape) + math.prod(chunks)) * dtype.itemsize)
             variable["values"] = packed(np.asarray(read(), dtype))
-        elif dtype.kind in "OT":  # How long they are shows only when they have been read.
+        elif dtype.char in "OT":  # How long they are shows only when they have been read.
             self.count((math.prod(shape) + math.prod(chunks)) * (_STRING_BYTES + len(fill or "")))
             variable["values"] = packed(np.asarray(read(), dtype))
             self.count(sum(len(json.dumps(text)) for text in variable["values"]["strings"]))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from farside.core.dtypes import FLOATING
 from farside.core.errors import InvalidArgumentError, NotFoundError
 from farside.ops.files.contents import Contents, decoding
 from farside.ops.files.notes import Notes
@@ -51,7 +52,7 @@ def _add(notes: Notes, store: Store, parts: Parts, metadata: dict[str, Any]) -> 
             attrs["_FillValue"] = array.fill_value
     else:  # Here the array's own fill value marks nothing as missing.
         dims = metadata.get("dimension_names") or ()
-        if array.dtype.kind in "fc" and isinstance(fill := attrs.get("_FillValue"), str | list):
+        if array.dtype in FLOATING and isinstance(fill := attrs.get("_FillValue"), str | list):
             halves = [struct.unpack("<d", base64.b64decode(text))[0] for text in np.ravel(fill)]
             attrs["_FillValue"] = halves[0] if isinstance(fill, str) else np.complex128(*halves)
     chunks = array.shards or array.chunks
