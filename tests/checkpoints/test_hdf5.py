@@ -213,3 +213,28 @@ def test_threads_decode_one_file_side_by_side(tmp_path, monkeypatch):
     monkeypatch.setattr("farside.ops.files.tiles._TILE_BYTES", 1)
     monkeypatch.setattr("farside.ops.files.tiles.threads_for", lambda *_: 4)
     assert_same(far.load("a"), {"ours": values, "theirs": values})
+
+
+def test_records_that_a_variable_with_no_fill_value_lacks_are_netcdfs(tmp_path, monkeypatch):
+    import netCDF4
+
+    monkeypatch.chdir(tmp_path)
+    with netCDF4.Dataset("d.nc", "w") as file:
+        file.createDimension("t", None)
+        file.createVariable("whole", "f4", ("t",))[:3] = 1
+        for code in ("f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"):
+            file.createVariable(code, code, ("t",), fill_value=False)[:1] = 2
+    with netCDF4.Dataset("d.nc") as file:
+        file.set_auto_mask(False)
+        assert {name: x.tolist() for name, x in far.load("d.nc").items()} == {
+            name: own[:].tolist() for name, own in file.variables.items()
+        }
+
+
+def test_a_link_whose_name_is_a_path_is_not_followed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with h5py.File("d.h5", "w") as file:
+        file["e"], file["eXsecret"], file["secret"] = h5py.ExternalLink("other.h5", "/"), [1], [2]
+    (tmp_path / "d.h5").write_bytes((tmp_path / "d.h5").read_bytes().replace(b"eXsecret", b"e/secret"))
+    with pytest.raises(errors.DataLossError, match="a link is named 'e/secret'"):
+        far.load("d.h5", names=["e/secret"])

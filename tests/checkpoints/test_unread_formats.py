@@ -106,3 +106,12 @@ def test_a_missing_library_is_named_with_the_worker_that_lacks_it(fleet, tmp_pat
             far.load(name, device=device)
         assert "task:1" in str(caught.value)
     assert_same(far.load("pyarrow", device=W0), {"x": x, "n": np.where(x > 50, np.nan, x)})
+
+
+@pytest.mark.parametrize(("entry", "kind"), [(".hoodie", "Hudi"), ("metadata/v2.metadata.json", "Iceberg")])
+def test_a_table_that_keeps_deleted_rows_is_refused(tmp_path, monkeypatch, entry, kind):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "table/metadata").mkdir(parents=True)
+    (tmp_path / "table" / entry).touch()
+    with pytest.raises(errors.UnimplementedError, match=kind):
+        far.load("table")

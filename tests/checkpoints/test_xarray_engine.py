@@ -19,6 +19,7 @@ from support.meshes import splitting
 import farside as far
 import farside.numpy as fnp
 from farside.array_api import downloads
+from farside.xarray_engine import opening
 
 thorough = pytest.mark.thorough
 pytestmark = [
@@ -321,3 +322,37 @@ with far.LocalCluster(1, data_dir={str(data)!r}) as cluster, far.connect(cluster
 """
     imported, sums = run_python(program, tmp_path).splitlines()
     assert (imported, sums) == ("['farside', 'farside._moved', 'farside.xarray_engine']", "[66, 66, 66]")
+
+
+def test_dates_on_the_client_are_chosen_by_values_on_the_device(on_worker):
+    write(climate().drop_vars(["lag", "code"]), on_worker / "d", "netcdf")
+    ours, theirs = opened("d"), xr.load_dataset(on_worker / "d", engine="netcdf4")
+    for analysis in (
+        lambda d: d.where(d.land),
+        lambda d: d.packed.idxmax("time"),
+        lambda d: d.time.where(d.packed[:, 0, 0] > 280),
+        lambda d: d.time.isel(time=d.packed[:, 0, 0].argmax("time")),
+    ):
+        xr.testing.assert_allclose(analysis(ours).as_numpy(), analysis(theirs))
+
+
+@pytest.mark.parametrize("kind", ["netcdf", pytest.param("zarr3", marks=thorough)])
+def test_a_file_that_is_replaced_meanwhile_is_decoded_by_its_own_attributes(on_worker, monkeypatch, kind):
+    for name, scale in (("d", 0.5), ("next", 0.25)):
+        write(xr.Dataset({"v": ("x", [100.0], {}, {"dtype": "i2", "scale_factor": scale})}), on_worker / name, kind)
+    load = opening.load_version
+
+    def replaced_first(*args):
+        if (on_worker / "next").exists():
+            (on_worker / "d").rename(on_worker / "old")
+            (on_worker / "next").rename(on_worker / "d")
+        return load(*args)
+
+    monkeypatch.setattr(opening, "load_version", replaced_first)
+    assert opened("d", consolidated=False).v.values.tolist() == [100]
+
+
+def test_a_traced_function_captures_what_it_opens(on_worker):
+    write(climate(), on_worker / "d", "netcdf")
+    shifted = far.function(lambda x: opened("d").missing.data + x)
+    np.testing.assert_array_equal(shifted(far.ones(())).numpy(), climate().missing.values + 1)

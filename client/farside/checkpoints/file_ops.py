@@ -89,7 +89,9 @@ class FileOps:
             with contextlib.suppress(FarsideError):
                 self._scope.executors[0].cancel(0.0 if isinstance(error, DeadlineExceededError) else 1.0)
         if isinstance(error, NotFoundError) and self.context is None and self._scope.executors:
-            error.add_note("This looked in the client's current folder. For a worker's files, pass device=.")
+            error.add_note(
+                "This looked in the client's current folder. For a worker's files, pass device= or use a scope."
+            )
 
     def run(self, calls: Sequence[Call], meanwhile: Callable[[Outputs], None] | None = None) -> Outputs:
         """Run ops side by side, and wait for them all. `meanwhile` is given their outputs a few times a second."""

@@ -86,6 +86,17 @@ def load(
     is a slice of the first axis, and `dtype` converts while reading. `device` may be a dict, which says which tensors
     to load and where each goes. On a mesh, each device reads its part.
     """
+    return load_version(None, path, names, rows, dtype, device)
+
+
+class Replaced(Exception):
+    """The file is not the version that was asked for."""
+
+
+def load_version(
+    stamp: str | None, path: PathLike, names: Any, rows: slice | None = None, dtype: Any = None, device: Any = None
+) -> Any:
+    """`load`, of the version that has this stamp if one is given."""
     encoded, wanted = encode_path(path), _names(names)
     dtype = None if dtype is None else as_dtype(dtype)
     if rows is not None:
@@ -107,12 +118,14 @@ def load(
     with FileOps(reader) as file_ops:
         for _ in range(_ATTEMPTS):
             catalogue = Catalogue(file_ops, encoded, reader)
+            if stamp not in (None, catalogue.root.found["stamp"]):
+                raise Replaced
             try:
                 catalogue.read_index()
                 places = {name: targets.get(name, home) for name in catalogue.wanted(wanted)}
                 arrays = [name for name in places if name in catalogue.arrays]
                 plans = {name: _plan(catalogue, name, places[name], rows, dtype) for name in arrays}
-                handles = _run(file_ops, plans.values(), pinned=bool(catalogue.streams))
+                handles = _run(file_ops, plans.values(), pinned=bool(stamp or catalogue.streams))
                 break
             except (NotFoundError, FailedPreconditionError):
                 if not catalogue.is_replaced():

@@ -10,7 +10,9 @@ import numpy as np
 
 from farside.array_api.import_hooks import when_imported
 from farside.array_api.tensor import Tensor
+from farside.core.dtypes import INTEGRAL, SUPPORTED
 from farside.numpy.array_type import ndarray
+from farside.numpy.conversion import downloaded
 
 # NumPy leaves these to the method of that name, if their first argument has one. So a series skips its NaNs.
 METHODS = """
@@ -37,6 +39,40 @@ def _index_as_numpy(indexing: Any) -> None:
     standard, like_numpy = (getattr(indexing, f"{name}IndexingAdapter", None) for name in ("ArrayApi", "NdArrayLike"))
     if standard and like_numpy:
         standard.__new__ = lambda cls, array=None: like_numpy(array) if type(array) is ndarray else object.__new__(cls)
+    # It takes only NumPy's scalars for single positions, so a coordinate could not be read at an `argmax`.
+    if expand := getattr(indexing, "expanded_indexer", None):
+        indexing.expanded_indexer = lambda key, ndim: tuple(map(_position, expand(key, ndim)))
+
+
+def _position(item: Any) -> Any:
+    data = getattr(item, "_data", item)
+    return int(data) if type(data) is ndarray and not data.ndim and data.dtype in INTEGRAL else item
+
+
+def _stays(x: Any) -> bool:
+    return isinstance(x, np.ndarray | np.generic) and x.dtype not in SUPPORTED
+
+
+def _leave_dates_on_the_client(computation: Any) -> None:
+    """`idxmax` would put the coordinate on the device of the values."""
+    if move := getattr(computation, "to_like_array", None):
+        computation.to_like_array = lambda x, like: x if _stays(x) and type(like) is ndarray else move(x, like)
+
+
+def _choose_dates_on_the_client(operations: Any) -> None:
+    """xarray would put dates and text on the device of the condition."""
+
+    theirs: Any = getattr(operations, "where", None)
+
+    def where(condition: Any, x: Any, y: Any) -> Any:
+        if _stays(x) or _stays(y):
+            condition, x, y = downloaded((condition, x, y), "choosing among dates or text")
+        return theirs(condition, x, y)
+
+    if theirs:
+        operations.where = where
 
 
 when_imported("xarray.core.indexing", _index_as_numpy)
+when_imported("xarray.computation.computation", _leave_dates_on_the_client)
+when_imported("xarray.core.duck_array_ops", _choose_dates_on_the_client)

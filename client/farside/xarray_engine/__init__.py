@@ -27,6 +27,7 @@ class Engine(BackendEntrypoint):
         decode_coords: Any = True,
         concat_characters: Any = True,
         use_cftime: Any = None,
+        consolidated: bool | None = None,  # as the engine "zarr" takes it; such metadata is never used
     ) -> Dataset:
         from farside.xarray_engine.opening import open_group
 

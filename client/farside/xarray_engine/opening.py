@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,14 +15,17 @@ from xarray.core import indexing
 from farside.array_api.downloads import read_implicitly
 from farside.array_api.tensor import wrap
 from farside.checkpoints.file_ops import FileOps, PathLike, encode_path, file_device, first_real
-from farside.checkpoints.loading import load
+from farside.checkpoints.loading import Replaced, load_version
 from farside.core.dtypes import SUPPORTED, Array
+from farside.core.errors import FailedPreconditionError
 from farside.numpy.array_type import ndarray
 from farside.numpy.conversion import Arr, boxed
 from farside.ops.files.annotating import annotate
 from farside.ops.files.notes import unpacked
+from farside.runtime import SCOPE, within
 from farside.xarray_engine.decoding import decoded
 
+_ATTEMPTS = 20
 _CURE = "select less of it first, or open the dataset with decode_times=False to keep its numbers on the device"
 
 
@@ -60,11 +64,20 @@ class _Group(AbstractDataStore):
 
 
 def open_group(path: PathLike, group: str, dropped: list[str], **decoders: Any) -> Dataset:
+    """In a traced function it is opened once, when that is traced."""
+    with within(SCOPE.get().replace(interceptors=())):
+        for _ in range(_ATTEMPTS):
+            with contextlib.suppress(Replaced):
+                return _opened(path, group, dropped, decoders)
+    raise FailedPreconditionError(f"cannot open {os.fsdecode(path)!r}: it keeps being replaced while it is read")
+
+
+def _opened(path: PathLike, group: str, dropped: list[str], decoders: Mapping[str, Any]) -> Dataset:
     reader = first_real(file_device(None, virtual=True))
     with FileOps(reader) as file_ops:
         names = [str(name).encode(errors="surrogateescape") for name in dropped]
         notes = file_ops.ask(annotate, reader, path=encode_path(path), group=encode_path(group), dropped=names)
-    stored = _loaded(os.path.join(os.fsdecode(path), notes["folder"]).rstrip("/"), notes["variables"])
+    stored = _loaded(os.path.join(os.fsdecode(path), notes["folder"]).rstrip("/"), notes["variables"], notes["stamp"])
     variables = {name: _variable(own, stored[name]) for name, own in notes["variables"].items()}
     store = _Group(variables, _attributes(notes["attrs"]))
     dataset = StoreBackendEntrypoint().open_dataset(store, drop_variables=dropped, **decoders)
@@ -80,9 +93,9 @@ def open_group(path: PathLike, group: str, dropped: list[str], **decoders: Any) 
     return dataset
 
 
-def _loaded(path: str, variables: Mapping[str, Any]) -> dict[str, _Stored]:
+def _loaded(path: str, variables: Mapping[str, Any], stamp: str) -> dict[str, _Stored]:
     keys = [own["key"] for own in variables.values() if "key" in own]
-    tensors = load(path, names=keys) if keys else {}
+    tensors = load_version(stamp, path, keys) if keys else {}
     return {
         name: _Stored(boxed(wrap(tensors[own["key"]]._handle(), ndarray)) if "key" in own else unpacked(own["values"]))
         for name, own in variables.items()

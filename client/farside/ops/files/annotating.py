@@ -15,7 +15,10 @@ from farside.ops.files.stores import Parts, Store, split
 
 @answering("file.annotations")
 def annotate(env: Environment, *, path: bytes, group: bytes, dropped: Any) -> dict[str, Any]:
-    """The group's `attrs` and `variables`. `load` gives a variable by its `key`, from `folder` below the path."""
+    """The group's `attrs` and `variables`. `load` gives a variable by its `key`, from `folder` below the path.
+
+    `stamp` is that of the version which they describe.
+    """
 
     def attempt(store: Store, parts: Parts) -> dict[str, Any]:
         below = split(group.decode(errors="surrogateescape").lstrip("/"))
@@ -26,12 +29,12 @@ def annotate(env: Environment, *, path: bytes, group: bytes, dropped: Any) -> di
                     from farside.ops.files import netcdf_notes
 
                     netcdf_notes.take(notes, file, "/".join(below))
-                    return {"folder": "", "attrs": notes.attrs, "variables": notes.variables}
+                    return {"folder": "", "stamp": file.stamp, "attrs": notes.attrs, "variables": notes.variables}
         elif any(store.exists((*parts, name)) for name in ZARR_METADATA):
             from farside.ops.files import zarr_notes
 
-            zarr_notes.take(notes, store, parts, below)
-            return {"folder": "/".join(below), "attrs": notes.attrs, "variables": notes.variables}
+            stamp = zarr_notes.take(notes, store, parts, below)
+            return {"folder": "/".join(below), "stamp": stamp, "attrs": notes.attrs, "variables": notes.variables}
         with formats.opened(store, parts, ()):  # which names a format that is not read at all
             raise UnimplementedError("it is neither Zarr nor netCDF-4, so it has no dimensions; use farside.load")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from farside.core.dtypes import Array, DType
+from farside.core.dtypes import FLOATING, Array, DType
 from farside.core.errors import InvalidArgumentError, PermissionDeniedError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.files.contents import (
@@ -75,6 +75,8 @@ def datasets(root: Any, contents: Contents) -> dict[str, Any]:
             if next(count) > MOST_ARRAYS:
                 raise InvalidArgumentError(f"it has more than {MOST_ARRAYS:,} arrays and groups")
             text = key if isinstance(key, str) else key.decode(errors="replace")
+            if "/" in text:  # h5py would take it for a path, and follow any link on the way
+                raise corrupt(f"a link is named {text!r:.200}")
             name, node = prefix + text.removeprefix(_NOT_A_COORDINATE), None
             with contents.refusing(name):
                 node = _member(name, group, key, _MOST_LINKS)
@@ -206,8 +208,18 @@ def _fill(name: str, dataset: Any, box: Box, into: Array) -> None:
     fields = list(into.dtype.names or ())
     with decoding(label(name)):
         if (values := np.asarray((dataset.fields(fields) if fields else dataset)[box])).shape != into.shape:
-            into[...] = dataset.fillvalue[fields] if fields else dataset.fillvalue
+            into[...] = dataset.fillvalue[fields] if fields else _unwritten(dataset)
         view(into, map(slice, values.shape))[...] = values
+
+
+def _unwritten(dataset: Any) -> Any:
+    """What netCDF gives for the records that a variable lacks, which for one with no fill value goes by its dtype."""
+    if dataset.id.get_create_plist().fill_value_defined() == _h5py().h5d.FILL_VALUE_USER_DEFINED:
+        return dataset.fillvalue
+    if dataset.dtype in FLOATING:
+        return 15 * 2.0**119
+    limits, wide = np.iinfo(dataset.dtype), dataset.dtype.itemsize == 8
+    return limits.min + 1 + wide if limits.min else limits.max - wide
 
 
 def _inflate(name: str, dataset: Any, stored: Any, chunks: Any, shuffled: bool, box: Box, into: Array) -> None:

@@ -75,8 +75,7 @@ def files_in(store: Store, root: Parts) -> list[Parts]:
     def walk(below: Parts, above: frozenset[Parts]) -> Iterator[Parts]:
         for name in store.listdir((*root, *below)):
             path = (*root, *below, name)
-            if name == "_delta_log":  # Its folder keeps the files of rows that have been deleted.
-                raise unread.delta_table()
+            unread.check_table_entry(name)
             if name.startswith(("_", ".")):
                 continue
             with reporting("read", "/".join((*below, name))):

@@ -63,8 +63,11 @@ def file(head: bytes) -> FarsideError:
     return DataLossError(f"it is in no format that is read, or its first bytes are damaged. The formats are {_READ}")
 
 
-def delta_table() -> FarsideError:
-    return _refusal("a Delta Lake table", "write deltalake.DeltaTable(path).to_pyarrow_table() as Parquet")
+def check_table_entry(name: str) -> None:
+    """These kinds of table keep the Parquet files of rows that have been deleted."""
+    for ending, kind in (("_delta_log", "a Delta Lake"), (".hoodie", "a Hudi"), (".metadata.json", "an Iceberg")):
+        if name.endswith(ending):
+            raise _refusal(f"{kind} table", "read it with its own library, and write that as plain Parquet")
 
 
 def archive(members: Sequence[str]) -> FarsideError:

@@ -17,7 +17,8 @@ from farside.ops.files.stores import Parts, Store
 from farside.ops.files.zarr_format import arrays_in, node_at, open_array
 
 
-def take(notes: Notes, store: Store, root: Parts, group: Parts) -> None:
+def take(notes: Notes, store: Store, root: Parts, group: Parts) -> str:
+    """Gives the group's stamp."""
     parts, contents = (*root, *group), Contents()
     if (node := node_at(store, parts)) is None:
         raise NotFoundError(f"it has no group {'/'.join(group)!r:.200}")
@@ -31,6 +32,7 @@ def take(notes: Notes, store: Store, root: Parts, group: Parts) -> None:
     for name, error in contents.refused.items():
         with notes.about(name):
             raise error
+    return node[1]
 
 
 def _attributes(notes: Notes, store: Store, parts: Parts, metadata: dict[str, Any]) -> dict[str, Any]:
