@@ -24,7 +24,7 @@ MIB = 1 << 20
 def pool(context):
     with far.Pool([W0, W1]) as pool:
         yield pool
-    assert not [thread for thread in threading.enumerate() if thread in pool._threads.values()]
+    eventually(lambda: "farside pool" not in {thread.name for thread in threading.enumerate()}, "its threads to end")
 
 
 def test_it_works_with_the_standard_librarys_functions(pool):
@@ -167,7 +167,7 @@ def test_a_lost_worker_fails_only_what_it_was_running(daemons, door):
         assert all(isinstance(pool.submit(int).exception(), errors.UnavailableError) for _ in range(3))
 
 
-def test_ctrl_c_cancels_what_waits_and_closing_the_context_fails_it(cluster, door, monkeypatch):
+def test_ctrl_c_cancels_what_waits_and_closing_the_context_fails_it(cluster, door):
     held = door()
     with far.connect(cluster):
         with pytest.raises(KeyboardInterrupt), far.Pool([W0]) as pool:
@@ -177,10 +177,11 @@ def test_ctrl_c_cancels_what_waits_and_closing_the_context_fails_it(cluster, doo
         assert waiting.cancelled() and running.running()
         held.open()
         assert running.result() == 1
-        second, join = door(), threading.Thread.join
-        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch, far.Pool([W0]) as pool:
+        second = door()
+        with pytest.raises(KeyboardInterrupt), far.Pool([W0]) as pool:
             _, waiting = pool.submit(second), pool.submit(int)
-            patch.setattr(threading.Thread, "join", lambda *args: signal.raise_signal(signal.SIGINT) or join(*args))
+            (thread,) = pool._threads.values()
+            thread.join = lambda timeout: signal.raise_signal(signal.SIGINT)
         assert waiting.cancelled()
         second.open()
         pool = far.Pool([W0])
