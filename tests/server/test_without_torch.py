@@ -36,7 +36,7 @@ def test_an_unknown_back_end_is_refused():
 class Cautious(NumpyBackend):
     small_ops_are_quick = False
 
-    def inplace(self, op):
+    def inplace(self, op, specs):
         return None
 
     def demand(self, op):

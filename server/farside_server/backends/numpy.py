@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from farside.core.tensor_spec import TensorSpec
 from farside.ops.binding import bind
 from farside.ops.environment import Resource
-from farside.ops.table import Op
+from farside.ops.table import Kernel, Op
 
 
 class NumpyBackend:
@@ -17,7 +18,7 @@ class NumpyBackend:
 
     bind = staticmethod(bind)
 
-    def inplace(self, op: Op) -> Callable[..., Any] | None:
+    def inplace(self, op: Op, specs: Sequence[TensorSpec]) -> Kernel | None:
         return op.inplace
 
     def demand(self, op: Op) -> Callable[..., int] | None:

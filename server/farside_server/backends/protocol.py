@@ -27,8 +27,8 @@ class Backend(Protocol):
     ) -> Kernel:
         """The function that runs `op` on values with these specs, under the contract of `farside.ops.binding.bind`."""
 
-    def inplace(self, op: Op) -> Callable[..., Any] | None:
-        """`Op.inplace` for this back end's values. With None, the op always makes a new value."""
+    def inplace(self, op: Op, specs: Sequence[TensorSpec]) -> Kernel | None:
+        """`Op.inplace` for values with these specs. If it raises, it has written nothing. None means a new value."""
 
     def demand(self, op: Op) -> Callable[..., int] | None:
         """`Op.demand` for this back end's values. With None, the op's outputs are counted only after it has run."""

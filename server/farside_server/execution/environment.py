@@ -44,7 +44,7 @@ class WorkerEnvironment:
         self.waited = 0.0  # seconds spent waiting for peers
         self.unsettled: Sized = ()  # the earlier ops of the queue that are held back
         self.settle_them: Callable[[], None] = lambda: None
-        self.bind = device.backend.bind
+        self.bind, self.inplace = device.backend.bind, device.backend.inplace
 
     def enter(self, plan: Plan) -> None:
         self._plan, self._joins = plan, 0

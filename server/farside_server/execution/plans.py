@@ -117,7 +117,7 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     plan.kernel = backend.bind(op, specs, plan.attrs, plan.outputs, plan.multiple)
     plan.counted = op is not RECEIVE
     if signature.reuse and specs and plan.outputs == (specs[0],):
-        plan.inplace, plan.ordered = backend.inplace(op), op.ordered
+        plan.inplace, plan.ordered = backend.inplace(op, specs), op.ordered
 
     output_bytes = sum(spec.nbytes or 0 for spec in plan.outputs)
     small = output_bytes <= SMALL_BYTES

@@ -58,7 +58,7 @@ class TorchBackend:
             kernel = self._on_host(bind(op, specs, attrs, outputs, multiple), multiple)
         return self._translating(op, specs, kernel)
 
-    def inplace(self, op: Op) -> None:
+    def inplace(self, op: Op, specs: Sequence[TensorSpec]) -> None:
         """A `Value` never changes."""
 
     def demand(self, op: Op) -> None:
