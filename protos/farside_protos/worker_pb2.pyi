@@ -35,14 +35,16 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., op: _Optional[str] = ..., device: _Optional[str] = ..., executor: _Optional[int] = ..., op_id: _Optional[int] = ..., traceback: _Optional[str] = ..., call_site: _Optional[str] = ...) -> None: ...
 
 class Value(_message.Message):
-    __slots__ = ("spec", "data", "failure")
+    __slots__ = ("spec", "data", "failure", "missed")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
     spec: Spec
     data: bytes
     failure: Failure
-    def __init__(self, spec: _Optional[_Union[Spec, _Mapping]] = ..., data: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    missed: int
+    def __init__(self, spec: _Optional[_Union[Spec, _Mapping]] = ..., data: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., missed: _Optional[int] = ...) -> None: ...
 
 class Attr(_message.Message):
     __slots__ = ("boolean", "integer", "real", "complex", "text", "blob", "dtype", "items", "big_integer")
@@ -79,16 +81,18 @@ class Attr(_message.Message):
     def __init__(self, boolean: bool = ..., integer: _Optional[int] = ..., real: _Optional[float] = ..., complex: _Optional[_Union[Attr.Complex, _Mapping]] = ..., text: _Optional[str] = ..., blob: _Optional[bytes] = ..., dtype: _Optional[str] = ..., items: _Optional[_Union[Attr.Items, _Mapping]] = ..., big_integer: _Optional[bytes] = ...) -> None: ...
 
 class Endpoint(_message.Message):
-    __slots__ = ("task", "address", "session", "queue")
+    __slots__ = ("task", "address", "session", "queue", "guest_key")
     TASK_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
+    GUEST_KEY_FIELD_NUMBER: _ClassVar[int]
     task: str
     address: str
     session: bytes
     queue: int
-    def __init__(self, task: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[bytes] = ..., queue: _Optional[int] = ...) -> None: ...
+    guest_key: bytes
+    def __init__(self, task: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[bytes] = ..., queue: _Optional[int] = ..., guest_key: _Optional[bytes] = ...) -> None: ...
 
 class Signature(_message.Message):
     __slots__ = ("op", "inputs", "attrs", "reuse", "peers", "step_of", "open")
@@ -141,28 +145,32 @@ class Segment(_message.Message):
     def __init__(self, queue: _Optional[int] = ..., code: _Optional[bytes] = ..., more: bool = ..., issued: _Optional[int] = ..., awaited: bool = ...) -> None: ...
 
 class Fetch(_message.Message):
-    __slots__ = ("request", "queue", "tensor", "spec_only")
+    __slots__ = ("request", "queue", "tensor", "spec_only", "leftover")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     SPEC_ONLY_FIELD_NUMBER: _ClassVar[int]
+    LEFTOVER_FIELD_NUMBER: _ClassVar[int]
     request: int
     queue: int
     tensor: int
     spec_only: bool
-    def __init__(self, request: _Optional[int] = ..., queue: _Optional[int] = ..., tensor: _Optional[int] = ..., spec_only: bool = ...) -> None: ...
+    leftover: bool
+    def __init__(self, request: _Optional[int] = ..., queue: _Optional[int] = ..., tensor: _Optional[int] = ..., spec_only: bool = ..., leftover: bool = ...) -> None: ...
 
 class Send(_message.Message):
-    __slots__ = ("queue", "tensor", "to", "op_id")
+    __slots__ = ("queue", "tensor", "to", "op_id", "leftover")
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     TO_FIELD_NUMBER: _ClassVar[int]
     OP_ID_FIELD_NUMBER: _ClassVar[int]
+    LEFTOVER_FIELD_NUMBER: _ClassVar[int]
     queue: int
     tensor: int
     to: Endpoint
     op_id: int
-    def __init__(self, queue: _Optional[int] = ..., tensor: _Optional[int] = ..., to: _Optional[_Union[Endpoint, _Mapping]] = ..., op_id: _Optional[int] = ...) -> None: ...
+    leftover: bool
+    def __init__(self, queue: _Optional[int] = ..., tensor: _Optional[int] = ..., to: _Optional[_Union[Endpoint, _Mapping]] = ..., op_id: _Optional[int] = ..., leftover: bool = ...) -> None: ...
 
 class Delivery(_message.Message):
     __slots__ = ("queue", "op_id", "slot", "value")
@@ -248,9 +256,13 @@ class Query(_message.Message):
         PING: _ClassVar[Query.Kind]
         STATUS: _ClassVar[Query.Kind]
         INSIGHT: _ClassVar[Query.Kind]
+        CENSUS: _ClassVar[Query.Kind]
+        PUBLISHED: _ClassVar[Query.Kind]
     PING: Query.Kind
     STATUS: Query.Kind
     INSIGHT: Query.Kind
+    CENSUS: Query.Kind
+    PUBLISHED: Query.Kind
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
@@ -284,21 +296,23 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., session: _Optional[bytes] = ..., create: bool = ..., job: _Optional[str] = ..., task: _Optional[int] = ..., keep_alive: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., received: _Optional[int] = ..., halts: _Optional[_Iterable[_Union[Halt, _Mapping]]] = ..., locality: _Optional[bytes] = ...) -> None: ...
 
 class Abilities(_message.Message):
-    __slots__ = ("ops", "dtypes", "transports", "runs_code", "python")
+    __slots__ = ("ops", "dtypes", "transports", "runs_code", "python", "keeps_data")
     OPS_FIELD_NUMBER: _ClassVar[int]
     DTYPES_FIELD_NUMBER: _ClassVar[int]
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     RUNS_CODE_FIELD_NUMBER: _ClassVar[int]
     PYTHON_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_DATA_FIELD_NUMBER: _ClassVar[int]
     ops: _containers.RepeatedScalarFieldContainer[str]
     dtypes: _containers.RepeatedScalarFieldContainer[str]
     transports: _containers.RepeatedScalarFieldContainer[str]
     runs_code: bool
     python: str
-    def __init__(self, ops: _Optional[_Iterable[str]] = ..., dtypes: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., runs_code: bool = ..., python: _Optional[str] = ...) -> None: ...
+    keeps_data: bool
+    def __init__(self, ops: _Optional[_Iterable[str]] = ..., dtypes: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., runs_code: bool = ..., python: _Optional[str] = ..., keeps_data: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit", "shortcut", "abilities", "stream_key")
+    __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit", "shortcut", "abilities", "stream_key", "guest_key")
     class Device(_message.Message):
         __slots__ = ("kind", "index", "opens")
         KIND_FIELD_NUMBER: _ClassVar[int]
@@ -330,6 +344,7 @@ class Welcome(_message.Message):
     SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     ABILITIES_FIELD_NUMBER: _ClassVar[int]
     STREAM_KEY_FIELD_NUMBER: _ClassVar[int]
+    GUEST_KEY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     incarnation: bytes
@@ -345,7 +360,8 @@ class Welcome(_message.Message):
     shortcut: bytes
     abilities: Abilities
     stream_key: bytes
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ..., memory_limit: _Optional[int] = ..., shortcut: _Optional[bytes] = ..., abilities: _Optional[_Union[Abilities, _Mapping]] = ..., stream_key: _Optional[bytes] = ...) -> None: ...
+    guest_key: bytes
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., session_gone: bool = ..., received: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[Welcome.Device, _Mapping]]] = ..., replica: _Optional[int] = ..., plugin_ops: _Optional[_Mapping[str, str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., allow_soft_placement: bool = ..., operation_timeout: _Optional[float] = ..., memory_limit: _Optional[int] = ..., shortcut: _Optional[bytes] = ..., abilities: _Optional[_Union[Abilities, _Mapping]] = ..., stream_key: _Optional[bytes] = ..., guest_key: _Optional[bytes] = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("obstacle",)
@@ -378,7 +394,7 @@ class ClientMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ..., controls: _Optional[_Iterable[_Union[Control, _Mapping]]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., close: bool = ..., shortcut: bool = ..., keeps: bool = ..., move: _Optional[_Union[Move, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("queue", "epoch", "done", "halted", "good", "failed", "failure")
+    __slots__ = ("queue", "epoch", "done", "halted", "good", "failed", "failure", "census")
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
@@ -386,6 +402,7 @@ class Progress(_message.Message):
     GOOD_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    CENSUS_FIELD_NUMBER: _ClassVar[int]
     queue: int
     epoch: int
     done: int
@@ -393,7 +410,8 @@ class Progress(_message.Message):
     good: int
     failed: int
     failure: Failure
-    def __init__(self, queue: _Optional[int] = ..., epoch: _Optional[int] = ..., done: _Optional[int] = ..., halted: bool = ..., good: _Optional[int] = ..., failed: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    census: bytes
+    def __init__(self, queue: _Optional[int] = ..., epoch: _Optional[int] = ..., done: _Optional[int] = ..., halted: bool = ..., good: _Optional[int] = ..., failed: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., census: _Optional[bytes] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("live_tensors", "live_bytes", "ops_executed", "memory_limit", "clients", "peer_bytes_sent")

@@ -24,6 +24,7 @@ from farside.ops.binding import is_exclusive
 from farside.ops.folds import LARGE_BYTES
 from farside.ops.mesh.moves import MOVE
 from farside_server.execution.environment import WorkerEnvironment
+from farside_server.execution.leftovers import left_by
 from farside_server.execution.plans import Plan
 from farside_server.execution.queue import Queue, Stopped
 from farside_server.execution.services import Services
@@ -63,6 +64,7 @@ class Fuser:
         self.held: list[_Entry] = []  # always the same list
         self._queue, self._env, self._steps, self._services = queue, env, steps, services
         self._leaves: dict[int, Node] = {}  # by id. They are the group's only references to its inputs.
+        self._heirs: dict[int, int] = {}  # for each result that replaces a tensor, that tensor's id
 
     @property
     def awaited(self) -> bool:
@@ -107,6 +109,14 @@ class Fuser:
             self._queue.retire(op_id)
         return True
 
+    def inherit(self, new: int, old: int) -> None:
+        """Hold on to a tensor that a result of the group replaces, in case that is not computed."""
+        if (value := self._queue.store.get(old)) is not None:
+            self._heirs[new] = old
+            if not isinstance(value, Node) and old not in self._leaves:
+                self._leaves[old] = leaf(value)
+                self._env.hold(value)
+
     def lets_pass(self, plan: Plan, words: memoryview, position: int, has_room: bool) -> bool:
         """Whether an op with an open signature may run without ending the group."""
         if plan.inplace or not has_room or self._is_closed_to(words[position + 1]):
@@ -142,6 +152,7 @@ class Fuser:
         if not self.held:
             return
         entries, leaves, self._leaves = self.held.copy(), self._leaves, {}
+        heirs, self._heirs = self._heirs, {}
         self.held.clear()
         try:
             if not isinstance(entries[0].node, _Alone):
@@ -153,7 +164,7 @@ class Fuser:
         finally:
             self._env.leave()
         if entries:  # out here, where no traceback holds an array
-            self._one_by_one(entries, leaves)
+            self._one_by_one(entries, leaves, heirs)
         self._queue.serve_watchers()
         self._steps.report()
 
@@ -183,6 +194,8 @@ class Fuser:
                 finish()
             except Exception as error:  # The base may be half written, so nothing can be run again.
                 failure = error
+                if write.overwrites:
+                    queue.store.pop(_id(entries[-1].inputs[0]), None)
         env.leave([node.value for node in wanted.values()])
         for plan, op_id, _, made in entries:
             if failure is not None and made is write:
@@ -198,11 +211,12 @@ class Fuser:
                 self._steps.record(plan, op_id, began, began := began + seconds, group=group)
             queue.retire(op_id)
 
-    def _one_by_one(self, entries: list[_Entry], leaves: dict[int, Node]) -> None:
+    def _one_by_one(self, entries: list[_Entry], leaves: dict[int, Node], heirs: dict[int, int]) -> None:
         queue, store = self._queue, self._queue.store
         released = {tensor: x.value for tensor, x in leaves.items() if tensor not in store}
         ops = [(plan, op_id, inputs, node is not None, op_id in store) for plan, op_id, inputs, node in entries]
         last_use = {_id(x): op_id for _, op_id, inputs, *_ in ops for x in inputs}
+        last_use.update({old: max(new, last_use.get(old, 0)) for new, old in heirs.items()})
         store.update({op_id: Node((), None) for _, op_id, _, waiting, wanted in ops if waiting and wanted})  # no inputs
         entries.clear()
         leaves.clear()
@@ -222,7 +236,9 @@ class Fuser:
                 queue.retire(op_id)
             except BaseException as error:
                 for tensor in range(op_id - len(plan.outputs) + 1, op_id + 1):
-                    store.pop(tensor, None)
+                    home = released if store.pop(tensor, None) is None else store
+                    if (old := heirs.get(tensor)) in released or old in store:
+                        home[tensor] = left_by(released[old] if old in released else store[old])
                 self._steps.fail(plan, op_id, error)
             released = {tensor: value for tensor, value in released.items() if last_use.get(tensor, 0) > op_id}
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,6 +23,7 @@ from farside.core.wire.codec import detached, encode_failure
 from farside.core.wire.protocol import NEVER
 from farside_protos import worker_pb2 as pb
 from farside_server.execution.inbox import Arrival, Inbox
+from farside_server.execution.leftovers import Leftover, Remains
 
 # Called with a tensor, or with None and the reason that there is none.
 Watcher: TypeAlias = Callable[[Any, pb.Failure | None], None]
@@ -58,11 +60,14 @@ class Queue:
         self.limit = NEVER  # ops with higher ids are discarded
         self.next_watch = NEVER
         self.closed = False
+        self.census = b""  # of the moment when an op was refused memory, until the client is told
+        self.take_census: Callable[[], bytes] = bytes
         self._awaited = (0, 0)  # the op and the slot of the latest receive
 
         self._changed = threading.Condition(threading.Lock())
         self._inbox = Inbox()
-        self._watchers: list[tuple[int, int, Watcher]] = []
+        self._watchers: list[tuple[int, int, Watcher, bool]] = []
+        self._late: weakref.WeakValueDictionary[int, Remains] = weakref.WeakValueDictionary()  # by discarded receive
         self._order = itertools.count()
         self._halts: dict[int, pb.Halt] = {}  # by epoch
         self._lost_peers: dict[str, pb.PeerLost] = {}
@@ -86,6 +91,7 @@ class Queue:
         done, state = self.done, self.state
         if state.failure is None:
             return pb.Progress(queue=self.id, epoch=state.epoch, done=done)
+        census, self.census = self.census, b""
         return pb.Progress(
             queue=self.id,
             epoch=state.epoch,
@@ -94,16 +100,28 @@ class Queue:
             good=state.good,
             failed=state.failed,
             failure=state.failure if state.failed else None,
+            census=census,
         )
 
     # ---- For the session ----
 
-    def watch(self, tensor: int, watcher: Watcher) -> None:
+    def computed(self, tensor: int) -> Any:
+        """The value of a tensor whose op has run, or None."""
+        value = self.store.get(tensor) if tensor <= self.done else None
+        if type(value) is Leftover:
+            return None
+        return np.array(value) if isinstance(value, np.generic) else value  # An open op may have left such a scalar.
+
+    def _leftover(self, tensor: int) -> Leftover | None:
+        value = self.store.get(tensor)
+        return value if type(value) is Leftover and value.remains.value is not None else None
+
+    def watch(self, tensor: int, watcher: Watcher, leftover: bool = False) -> None:
         """Call `watcher` once the tensor's op has settled, and before any later instruction can touch the tensor."""
         with self._changed:
             if len(self._watchers) >= _MAX_WATCHERS:
                 raise ResourceExhaustedError(f"more than {_MAX_WATCHERS} fetches and sends are waiting on one queue")
-            heapq.heappush(self._watchers, (tensor, next(self._order), watcher))
+            heapq.heappush(self._watchers, (tensor, next(self._order), watcher, leftover))
             self.next_watch = self._watchers[0][0]
         if tensor <= self.done:
             self.serve_watchers()
@@ -132,6 +150,8 @@ class Queue:
             if op_id > self.done and not self.closed:
                 self._inbox.put(op_id, slot, arrival)
                 self._changed.notify_all()
+            if self._late and (remains := self._late.pop(op_id, None)):
+                remains.value = arrival.value
 
     def expect(self, op_id: int, slot: int) -> Arrival | None:
         """The arrival for a large tensor to fill, or None if its op is over. Call `wake` as it fills."""
@@ -160,9 +180,8 @@ class Queue:
         due = []
         with self._changed:
             while self._watchers and self._watchers[0][0] <= self.done:
-                tensor, _, watcher = heapq.heappop(self._watchers)
-                value = self.store.get(tensor)  # An open op may have left one of NumPy's scalars.
-                due.append((watcher, tensor, np.array(value) if isinstance(value, np.generic) else value))
+                tensor, _, watcher, leftover = heapq.heappop(self._watchers)
+                due.append((watcher, tensor, self._leftover(tensor) if leftover else self.computed(tensor)))
             self.next_watch = self._watchers[0][0] if self._watchers else NEVER
         for watcher, tensor, value in due:
             watcher(value, self._why_missing(tensor) if value is None else None)
@@ -222,6 +241,13 @@ class Queue:
                 self.state = State(self.state.epoch, self.done, 0, self._last_failure)
                 self.limit = -1
         self.retire(op_id)
+
+    def receive_anyway(self, op_id: int) -> None:
+        """Before a receive is discarded: keep what it is sent, which may be the last value of a tensor."""
+        with self._changed:
+            arrival = self._inbox.find(op_id, 0)
+            remains = Remains(arrival and arrival.value)
+            self.store[op_id], self._late[op_id] = Leftover(remains, 0), remains
 
     def resume(self, epoch: int) -> None:
         with self._changed:

@@ -16,6 +16,8 @@ def directive_width(words: memoryview, position: int) -> int:
         return 1
     if word == protocol.RESUME:
         return 2
+    if word == protocol.INHERIT:
+        return 3
     if word != protocol.DEFINE:
         raise InvalidArgumentError(f"there is no instruction {word}")
     size = words[position + 2] if position + 2 < len(words) else 0

@@ -17,6 +17,7 @@ from farside.core.wire import protocol
 from farside.core.wire.codec import encode_failure
 from farside.core.wire.protocol import FIRST_OPCODE, MAX_OPEN_ELEMENTS, WORD
 from farside.ops.binding import is_exclusive
+from farside.ops.state import RECEIVE
 from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import Device
 from farside_server.execution.accounts import Event, Totals
@@ -24,6 +25,7 @@ from farside_server.execution.background import Background
 from farside_server.execution.environment import WorkerEnvironment
 from farside_server.execution.fuser import Fuser
 from farside_server.execution.heap import return_free_memory
+from farside_server.execution.leftovers import left_by
 from farside_server.execution.memory import TENSOR_OVERHEAD
 from farside_server.execution.open_ops import QUICK_ELEMENTS, Unusual
 from farside_server.execution.plans import SMALL_BYTES, Plan, compile_plan
@@ -139,7 +141,7 @@ class Runner:
                 continue
             if word < FIRST_OPCODE:
                 width = directive_width(words, position)
-                if position + width > end or quick_only:
+                if position + width > end or (quick_only and word != protocol.INHERIT):
                     return position, width
                 self._directive(code, words, position)
                 position += width
@@ -152,9 +154,8 @@ class Runner:
                 raise InvalidArgumentError(f"op {op_id} is out of order")
             try:
                 if op_id > queue.limit:
-                    fuser.flush()
-                    self._discard(op_id)
-                elif (small := plan.open) is not None:
+                    raise Stopped
+                if (small := plan.open) is not None:
                     if held and not fuser.lets_pass(plan, words, position, self._credit >= plan.charge):
                         fuser.flush()
                         if op_id > queue.limit:
@@ -168,9 +169,10 @@ class Runner:
                             return position, plan.width
                         self._environment.op_id = op_id
                         first = small.run_with_care(store, words, position, code, self._environment)
-                    self._credit -= (charge := TENSOR_OVERHEAD if small.in_place else TENSOR_OVERHEAD + first.nbytes)
-                    if self._credit < 0:
-                        self._refill(op_id, charge)
+                    if not small.in_place:  # A write is made by now, so it may not be refused.
+                        self._credit -= (charge := TENSOR_OVERHEAD + first.nbytes)
+                        if self._credit < 0:
+                            self._refill(op_id, charge)
                     store[op_id] = first
                     plan.runs += 1
                     if held:
@@ -201,6 +203,8 @@ class Runner:
                         self.report()
             except BaseException as error:
                 fuser.flush()
+                if plan.open is not None and plan.open.in_place:
+                    self._inherit(op_id, words[position + 2])
                 self.fail(plan, op_id, error)
             first = second = None
             position += plan.width
@@ -237,6 +241,13 @@ class Runner:
         return False
 
     def _directive(self, code: bytes, words: memoryview, position: int) -> None:
+        if words[position] == protocol.INHERIT:
+            new, old = words[position + 1], words[position + 2]
+            if self._fuser.held and new > self.queue.done:
+                self._fuser.inherit(new, old)
+            elif new <= self.queue.done and new not in self.queue.store:
+                self._inherit(new, old)
+            return
         if words[position] != protocol.DEFINE:
             self._fuser.flush()
         if words[position] == protocol.FORGET:
@@ -254,6 +265,11 @@ class Runner:
             if opcode in self._plans:
                 self._forget([opcode])
             self._plans[opcode] = compile_plan(code[start : start + size], self.backend)
+
+    def _inherit(self, new: int, old: int) -> None:
+        if (value := self.queue.store.get(old)) is not None:
+            self._budget.hold(leftover := left_by(value))
+            self.queue.store[new] = leftover
 
     def _refill(self, op_id: int, charge: int) -> None:
         self._credit, self._environment.op_id = 0, op_id
@@ -348,14 +364,17 @@ class Runner:
                 self.queue.store.pop(tensor, None)
             raise
 
-    def _discard(self, op_id: int) -> None:
+    def _discard(self, plan: Plan, op_id: int) -> None:
         self._totals.discards += 1
+        source = plan.peers[0] if plan.op is RECEIVE and plan.peers else None
+        if source and source.session == self._services.session_id and source.queue != self.queue.id:
+            self.queue.receive_anyway(op_id)
         self.queue.discard(op_id)
 
     def fail(self, plan: Plan, op_id: int, error: BaseException) -> None:
         queue = self.queue
         if isinstance(error, Stopped) or queue.state.failure is not None:  # An op that was held back has failed first.
-            self._discard(op_id)
+            self._discard(plan, op_id)
             return
         failure = pb.Failure()
         if isinstance(error, Inherited):
@@ -366,6 +385,8 @@ class Runner:
             lines = traceback.format_exception(origin) if foreign else ()
             failure.CopyFrom(encode_failure(translate(error), traceback="".join(lines)))
             _log.info("%s failed on %s: %s: %s", plan.name, queue.device_name, failure.kind, failure.message[:300])
+            if failure.kind == ResourceExhaustedError.__name__:
+                queue.census = queue.take_census()
         if not failure.op_id:
             failure.op = plan.step_of or failure.op or plan.name
             failure.device = queue.device_name

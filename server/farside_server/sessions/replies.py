@@ -15,7 +15,7 @@ from farside_server.execution.queue import Queue
 from farside_server.sessions.recall import Recall
 from farside_server.sessions.runners import Runners
 
-# A status should reflect the releases that were sent before it was asked for, unless they are stuck behind real work.
+# An account of memory should reflect the releases sent before it was asked for, unless they are stuck behind real work.
 _STATUS_PATIENCE = 0.1
 _MOST_UNCONFIRMED_PRINT = 64 << 20
 
@@ -26,7 +26,6 @@ class Replies:
         runners: Runners,
         recall: Recall,
         printed: Printed,
-        status: Callable[[], pb.Status],
         draining: threading.Event,
     ) -> None:
         self.outbox = Outbox()
@@ -36,15 +35,14 @@ class Replies:
         self._runners = runners
         self._recall = recall
         self._printed = printed
-        self._status = status
         self._draining = draining
-        self._statuses: deque[tuple[float, int]] = deque()
+        self._accounts: deque[tuple[float, int, Callable[[], pb.Reply]]] = deque()
         self._reported: dict[int, tuple[int, object]] = {}
         self._acknowledged = 0
         self._turn = threading.Lock()  # an old stream and a new one can overlap
 
-    def ask_status(self, request: int) -> None:
-        self._statuses.append((time.monotonic() + _STATUS_PATIENCE, request))
+    def ask_later(self, request: int, account: Callable[[], pb.Reply]) -> None:
+        self._accounts.append((time.monotonic() + _STATUS_PATIENCE, request, account))
 
     def owes_news_of(self, queue: Queue) -> bool:
         return self._reported.get(queue.id) != (queue.done, queue.state)
@@ -52,8 +50,11 @@ class Replies:
     def collect(self) -> None:
         """Move what there is to say into the outbox. Progress is read last and sent first, to cover each reply."""
         with self._turn:
-            while self._statuses and (not self._runners.busy or self._statuses[0][0] < time.monotonic()):
-                self.ready.append(pb.Reply(request=self._statuses.popleft()[1], status=self._status()))
+            while self._accounts and (not self._runners.busy or self._accounts[0][0] < time.monotonic()):
+                _, request, account = self._accounts.popleft()
+                reply = account()
+                reply.request = request
+                self.ready.append(reply)
             items = [self.ready.popleft() for _ in range(len(self.ready))]
             message, wanted = pb.WorkerMessage(), self._recall.take()
             for runner in self._runners.active:

@@ -17,13 +17,16 @@ _FEW = 2  # cheaper to go on looking at than to drop and add again
 
 
 class Runners:
-    def __init__(self, task: str, devices: Sequence[Device], services: Services) -> None:
+    def __init__(
+        self, task: str, devices: Sequence[Device], services: Services, take_census: Callable[[], bytes]
+    ) -> None:
         # Those that have work or news, so that idle ones cost nothing. Replaced, never changed, by the reader.
         self.active: tuple[Runner, ...] = ()
         self.closed = False
         self._task = task
         self._devices = devices
         self._services = services
+        self._take_census = take_census
         self._by_queue: dict[int, Runner] = {}
         self._lock = threading.Lock()  # for adding one, and for closing
 
@@ -52,6 +55,7 @@ class Runners:
                     raise ResourceExhaustedError(f"a client may have {protocol.MAX_QUEUES} queues on a worker")
                 device = self._devices[index]
                 queue = Queue(queue_id, f"{self._task}/device:{device.kind}:{device.index}")
+                queue.take_census = self._take_census
                 self._by_queue[queue_id] = Runner(self._services, queue, device)
             return self._by_queue[queue_id]
 

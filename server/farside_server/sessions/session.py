@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import secrets
 import threading
 import time
 from collections import deque
@@ -15,16 +16,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from farside.core.errors import InvalidArgumentError, ResourceExhaustedError, translate
+from farside.core.errors import FarsideError, InvalidArgumentError, ResourceExhaustedError, translate
 from farside.core.traffic import TrafficMeter
 from farside.core.wire import protocol
-from farside.core.wire.codec import detached, encode_value
+from farside.core.wire.codec import detached, encode_failure, encode_value
 from farside.ops.environment import Resource
 from farside.transport.grpc.channels import Dialer
+from farside_protos import keeping_pb2 as kp
 from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import Device
 from farside_server.config import Config
 from farside_server.execution.accounts import Event
+from farside_server.execution.leftovers import Leftover
 from farside_server.execution.memory import MemoryBudget
 from farside_server.execution.outflow import Item
 from farside_server.execution.printing import Printed
@@ -32,6 +35,7 @@ from farside_server.execution.services import Services
 from farside_server.sessions.arrivals import Arrivals
 from farside_server.sessions.departures import IMMOVABLE, Departures
 from farside_server.sessions.peers import PeerSender
+from farside_server.sessions.published import Published
 from farside_server.sessions.recall import Recall
 from farside_server.sessions.replies import Replies
 from farside_server.sessions.runners import Runners
@@ -39,6 +43,8 @@ from farside_server.sessions.runners import Runners
 _log = logging.getLogger("farside.worker")
 
 _MAX_UNCONFIRMED_BYTES = 512 * protocol.MIB
+_CENSUS_ENTRIES = 1 << 20
+_FAILURE_CENSUS_ENTRIES = 1 << 14
 _GET_SECONDS = 0.5  # how long a worker that is stopping waits for a client to start a download that it has asked for
 
 
@@ -55,11 +61,15 @@ class Host:
     status: Callable[[], pb.Status]
     insight: Callable[[Session, bytes], bytes]  # answers a query for metrics or a profile
     end: Callable[[Session, str], None]  # forgets a session and ends it, for a reason
+    published: Published
+    census: Callable[[Session, int], bytes]  # which lists at most so many of the session's values
+    find: Callable[[bytes], Session | None]
 
 
 class Session:
     def __init__(self, host: Host, hello: pb.Hello, task: str, number: int) -> None:
         self.id = hello.session
+        self.guest_key = secrets.token_hex(16).encode()
         self.task = task
         self.label = f"client {number}"  # for logs; the id is a capability, and stays out of them
         self.keep_alive = hello.keep_alive
@@ -70,11 +80,11 @@ class Session:
         self.services = Services(
             self.id, host.config, host.budget, self.notify, self.reject, self._send, Printed(self.notify)
         )
-        self.runners = Runners(task, host.devices, self.services)
+        self.runners = Runners(task, host.devices, self.services, lambda: host.census(self, _FAILURE_CENSUS_ENTRIES))
         self.arrivals = Arrivals(self.id, self.runners, host.budget)
         self.departures = Departures(self.id, self.runners, host.budget, self._new_sender)
         self.recall = Recall(self.notify)
-        self.replies = Replies(self.runners, self.recall, self.services.printed, host.status, host.draining)
+        self.replies = Replies(self.runners, self.recall, self.services.printed, host.draining)
 
         self._host = host
         self._dialer = host.dialer.with_heartbeat(hello.heartbeat_timeout)
@@ -128,24 +138,43 @@ class Session:
         self.runners.submit(message.segments, replies.owes_news_of)
         for query in message.queries:
             if query.kind == pb.Query.STATUS:
-                replies.ask_status(query.request)
+                replies.ask_later(query.request, lambda: pb.Reply(status=self._host.status()))
             elif query.kind == pb.Query.INSIGHT:
                 replies.ready.append(pb.Reply(request=query.request, payload=self._host.insight(self, query.payload)))
+            elif query.kind == pb.Query.CENSUS:
+                replies.ask_later(query.request, self._census)
+            elif query.kind == pb.Query.PUBLISHED:
+                replies.ready.append(self._run_errand(query))
             else:
                 replies.ready.append(pb.Reply(request=query.request))
             self.notify()
         if message.close:
             self._host.end(self, "closed the session")
 
+    def _census(self) -> pb.Reply:
+        return pb.Reply(payload=self._host.census(self, _CENSUS_ENTRIES))
+
+    def _run_errand(self, query: pb.Query) -> pb.Reply:
+        try:
+            parts = self._host.published.run(kp.Errand.FromString(query.payload), self.runners.queue, self._lend)
+        except FarsideError as error:
+            return pb.Reply(request=query.request, value=pb.Value(failure=encode_failure(error)))
+        return pb.Reply(request=query.request, payload=kp.Parts(parts=parts).SerializeToString())
+
+    def _lend(self, ticket: int, value: Any) -> None:
+        if ticket and (arrival := self.arrivals.expect(pb.PutHeader(ticket=ticket))):
+            arrival.value, arrival.complete = value, True
+
     def _control(self, control: pb.Control) -> None:
         queue = self.runners.queue
         match control.WhichOneof("kind"):
             case "fetch":
                 fetch = control.fetch
-                queue(fetch.queue).watch(fetch.tensor, functools.partial(self._answer, fetch.request, fetch.spec_only))
+                answer = functools.partial(self._answer, fetch.request, fetch.spec_only)
+                queue(fetch.queue).watch(fetch.tensor, answer, fetch.leftover)
             case "send":
                 send = detached(control.send)
-                queue(send.queue).watch(send.tensor, functools.partial(self._send_stored, send))
+                queue(send.queue).watch(send.tensor, functools.partial(self._send_stored, send), send.leftover)
             case "delivery":
                 self.arrivals.deliver(control.delivery)
             case "adopt":
@@ -162,9 +191,11 @@ class Session:
                 raise InvalidArgumentError("a control is of a kind that this worker does not know")
 
     def _answer(self, request: int, spec_only: bool, value: Any, failure: pb.Failure | None) -> None:
-        if isinstance(value, Resource):
-            failure = IMMOVABLE
-        if failure is None:
+        if type(value) is Leftover:
+            answer = pb.Value(missed=value.missed)
+        elif isinstance(value, Resource):
+            answer = pb.Value(failure=IMMOVABLE)
+        elif failure is None:
             answer = encode_value(value, with_data=not spec_only and value.nbytes <= protocol.MAX_INLINE_VALUE_BYTES)
             if not (spec_only or answer.HasField("data")):
                 self.announced.append(time.monotonic() + _GET_SECONDS)
@@ -188,13 +219,17 @@ class Session:
         return self.departures.send(source, to, item)
 
     def _send_stored(self, send: pb.Send, value: Any, failure: pb.Failure | None) -> None:
+        if type(value) is Leftover:
+            value = value.array
         if value is not None:
             self._host.budget.hold(value)
-        self._send(send.queue, send.to, Item(send.to.queue, send.op_id, 0, value, failure))
+        # Within a worker only a reference passes, even to another session.
+        sender = None if isinstance(value, Resource) else self._host.find(send.to.session)
+        (sender or self)._send(send.queue, send.to, Item(send.to.queue, send.op_id, 0, value, failure))
 
     def _new_sender(self, to: pb.Endpoint) -> PeerSender:
-        host = self._host
-        return PeerSender(self.task, to, self._dialer, host.peer_traffic, host.budget.outflow, self._say, self._record)
+        host, dialer = self._host, self._dialer.with_token(to.guest_key) if to.guest_key else self._dialer
+        return PeerSender(self.task, to, dialer, host.peer_traffic, host.budget.outflow, self._say, self._record)
 
     def _record(self, kind: str, name: str, queue: int, op_id: int, began: float, value: Any) -> None:
         """Note a transfer that has just ended, if the client is profiling."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hmac
 import itertools
 import logging
 import secrets
@@ -33,6 +34,8 @@ from farside_server.execution.accounts import Totals
 from farside_server.execution.heap import return_free_memory
 from farside_server.execution.memory import Check, MemoryBudget
 from farside_server.execution.queue import Queue
+from farside_server.sessions.census import take_census
+from farside_server.sessions.published import Published
 from farside_server.sessions.session import Host, Session
 from farside_server.sessions.stream import Stream
 
@@ -58,6 +61,7 @@ class Worker:
             on_host=all(device.kind == "CPU" for device in self.devices),
         )
         self.draining = threading.Event()
+        self.published = Published(self.budget)
         self._host = Host(
             config,
             self.devices,
@@ -68,6 +72,9 @@ class Worker:
             self.status,
             functools.partial(insight, self),
             self.end_session,
+            self.published,
+            self._census,
+            lambda session_id: self._sessions.get(session_id),
         )
         self._incarnation = secrets.token_bytes(16)
         self._lock = threading.Lock()  # guards the tables below, which are by session id, and `_ended`
@@ -101,6 +108,9 @@ class Worker:
             + ". Workers dial the addresses in the client's cluster, so each must mean the same on every machine, "
             "which a loopback address or a tunnel does not"
         )
+
+    def is_guest_key(self, offered: bytes) -> bool:
+        return any(hmac.compare_digest(offered, session.guest_key) for session in self.sessions())
 
     # ---- Coming and going ----
 
@@ -174,7 +184,9 @@ class Worker:
                 dtypes=ALL_NAMES,
                 runs_code=config.allow_code,
                 python=protocol.PYTHON,
+                keeps_data=True,
             ),
+            guest_key=session.guest_key if session else None,
         )
 
     def detach(self, stream: Stream) -> None:
@@ -266,8 +278,14 @@ class Worker:
             paths |= session.departures.paths()
         return paths
 
+    def _census(self, session: Session, most: int) -> bytes:
+        own = [runner.queue for runner in session.runners]
+        others = [runner.queue for other in self.sessions() if other is not session for runner in other.runners]
+        return take_census(own, others, self.published.values(), self.budget.live_bytes(), most).SerializeToString()
+
     def status(self) -> pb.Status:
         values, functions = {id(value) for session in self.sessions() for value in session.values()}, bundles_held()
+        values.update(id(value) for _, value in self.published.values())
         return pb.Status(
             live_tensors=len(values - functions.keys()),
             live_bytes=max(0, self.budget.live_bytes() - sum(functions[key] for key in values & functions.keys())),
@@ -294,5 +312,6 @@ class Worker:
             stream.finished.wait(max(0.0, until - time.monotonic()))
         for thread in self._winding_down:
             thread.join(max(0.0, until - time.monotonic()))
+        self.published.clear()
         self.budget.drop_idle_buffers()
         self.budget.tidy(stopping=True)

@@ -28,8 +28,9 @@ CUT_WORDS = {"i": 1, "s": 2, "t": 3, ":": 0, "n": 0}
 MAX_OPEN_ELEMENTS = 1 << 20  # of each input and of the result of an op whose signature is open
 
 MAX_QUEUES = 4096  # of one session
+MAX_NAME_BYTES = 1024  # of a published tensor
 
-DEFINE, FORGET, RESUME = 0, 1, 2
+DEFINE, FORGET, RESUME, INHERIT = 0, 1, 2, 3
 FIRST_OPCODE = 8
 WORD = 8
 NEVER = 1 << 62  # above every op id
@@ -39,6 +40,7 @@ _DEVICE_IDS = 1 << _DEVICE_BITS
 
 pack_word = struct.Struct("<q").pack
 pack_pair = struct.Struct("<qq").pack
+pack_triple = struct.Struct("<qqq").pack
 
 
 def padded(nbytes: int) -> int:

@@ -75,6 +75,11 @@ class Dialer:
         dialer.heartbeat_timeout = heartbeat_timeout
         return dialer
 
+    def with_token(self, token: bytes) -> Dialer:
+        dialer = copy.copy(self)
+        dialer.metadata = ((TOKEN_KEY, token),)
+        return dialer
+
     def channel(self, address: str) -> grpc.Channel:
         target = f"dns:///{address}"  # so that a host named "unix" is a host
         options = channel_options(self.heartbeat_timeout) + self._options
