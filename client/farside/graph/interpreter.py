@@ -257,7 +257,7 @@ def _step(env: Environment, node: Node, specs: list[TensorSpec], dying: list[int
     else:
         outputs, multiple = infer_outputs(op, specs, node.attrs)
         kernel = env.bind(op, specs, node.attrs, outputs, multiple)
-        if not general and (direct := _direct(node, kernel, specs, outputs, multiple, dying)):
+        if not general and (direct := _direct(env, node, kernel, specs, outputs, multiple, dying)):
             return direct
         apply = _uniform(kernel, op.stateful, multiple)
 
@@ -270,12 +270,19 @@ def _step(env: Environment, node: Node, specs: list[TensorSpec], dying: list[int
 
 
 def _direct(
-    node: Node, kernel: Kernel, specs: list[TensorSpec], outputs: Sequence[TensorSpec], multiple: bool, dying: list[int]
+    env: Environment,
+    node: Node,
+    kernel: Kernel,
+    specs: list[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    multiple: bool,
+    dying: list[int],
 ) -> _Step | None:
     """The step of a node that has one of the common forms."""
     op, inputs, places = node.op, node.inputs, node.outputs
-    if op.inplace and inputs[0] in dying and outputs == (specs[0],) and (specs[0].nbytes or 0) > _NOTABLE_BYTES:
-        return _GENERAL, _reusing(node, kernel), 0, 0, 0, dying, node
+    reusable = op.inplace and inputs[0] in dying and outputs == (specs[0],) and (specs[0].nbytes or 0) > _NOTABLE_BYTES
+    if reusable and (inplace := env.inplace(op, specs)):
+        return _GENERAL, _reusing(node, kernel, inplace), 0, 0, 0, dying, node
     if len(inputs) in (1, 2) and not op.stateful and not multiple:
         return _UNARY if len(inputs) == 1 else _BINARY, kernel, inputs[0], inputs[-1], places[0], dying, node
     if op.stateful and len(inputs) == 1 and not multiple:
@@ -291,10 +298,9 @@ def _uniform(kernel: Kernel, stateful: bool, multiple: bool) -> _Apply:
     return (lambda env, xs: kernel(*xs)) if multiple else (lambda env, xs: (kernel(*xs),))
 
 
-def _reusing(node: Node, kernel: Kernel) -> Kernel:
+def _reusing(node: Node, kernel: Kernel, inplace: Kernel) -> Kernel:
     """A step that writes into its first input, which dies with it, if nothing else can see that."""
-    inputs, (output,), inplace, attrs = node.inputs, node.outputs, node.op.inplace, node.attrs
-    assert inplace is not None
+    inputs, (output,), attrs = node.inputs, node.outputs, node.attrs
 
     def step(env: Environment, values: list[Any]) -> None:
         arrays = [values[value] for value in inputs]

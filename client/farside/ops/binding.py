@@ -11,7 +11,7 @@ import numpy as np
 
 from farside.core.errors import InternalError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.environment import Borrowed, Resource
+from farside.ops.environment import Borrowed, DeviceValue, Resource
 from farside.ops.table import Attrs, Kernel, Op
 
 
@@ -82,7 +82,9 @@ def is_exclusive(arrays: list[Any], owners: int = 1, *, ordered: bool = False) -
     if sys.getrefcount(arrays[0]) != _ONLY_THE_LIST + owners:
         return False
     array = arrays[0]
-    if type(array) is not np.ndarray or not array.flags.writeable or (ordered and not array.flags.c_contiguous):
+    if type(array) is not np.ndarray:
+        return isinstance(array, DeviceValue) and array.is_writable(ordered)
+    if not array.flags.writeable or (ordered and not array.flags.c_contiguous):
         return False
     if _owns(array):
         return True

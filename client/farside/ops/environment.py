@@ -30,6 +30,24 @@ class Resource:
         return self.array.dtype  # type: ignore[no-any-return]
 
 
+class DeviceValue:
+    """A tensor in the form of a back end other than NumPy's. `__array__` brings it to the host."""
+
+    __slots__ = ()
+
+    shape: tuple[int, ...]
+    dtype: DType
+    nbytes: int
+
+    def buffer(self) -> Any:
+        """One object for all that share its memory. It has that memory's `nbytes`, and lives as long as that does."""
+        raise NotImplementedError
+
+    def is_writable(self, ordered: bool) -> bool:
+        """Whether it may be written to, as no other object can see its memory. If `ordered`, it must be in C order."""
+        raise NotImplementedError
+
+
 class Borrowed:
     """The base of an array whose memory goes back to its owner when that array and all its views have gone."""
 
@@ -47,7 +65,7 @@ def buffer_of(value: Any) -> Any:
     array = value.array if isinstance(value, Resource) else value
     while isinstance(getattr(array, "base", None), np.ndarray):
         array = array.base
-    return array
+    return array.buffer() if isinstance(array, DeviceValue) else array
 
 
 class Environment(Protocol):
@@ -73,6 +91,9 @@ class Environment(Protocol):
         self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs, outputs: Sequence[TensorSpec], multiple: bool
     ) -> Kernel:
         """Another op's kernel on this device, as `farside.ops.binding.bind` gives it for NumPy."""
+
+    def inplace(self, op: Op, specs: Sequence[TensorSpec]) -> Kernel | None:
+        """Another op's `inplace` on this device, if it has one there for inputs with these specs."""
 
     def join(self) -> tuple[int, int, int]:
         """This op's own index among its peers, their number, and how many times it has called this before."""

@@ -136,13 +136,15 @@ def _updater(*specs: TensorSpec, op: str, **attrs: Any) -> Kernel:
     (result,), _ = infer_outputs(inner, specs, attrs)
     compute = _bound(inner, specs, attrs)
     narrow = None if result.dtype == target.dtype else _bound(OPS["astype"], (result,), {"dtype": target.dtype})
-    inplace = inner.inplace if narrow is None else None
+    in_place = inner.inplace is not None and narrow is None
+    write: Kernel | None = None  # as with `_bound`, the device is known only at the first call
     nbytes = (result.nbytes or 0) + (0 if narrow is None else target.nbytes or 0)
 
     def kernel(env: Environment, variable: Any, /, *operands: Array) -> tuple[()]:
+        nonlocal write
         with _cell(variable).lock:
-            if inplace is not None and is_exclusive([variable.array], 1):
-                inplace(variable.array, *operands, **attrs)
+            if in_place and is_exclusive([variable.array], 1) and (write := write or env.inplace(inner, specs)):
+                write(variable.array, *operands, **attrs)
             else:
                 if nbytes > _UNCOUNTED_BYTES:
                     env.reserve(nbytes)
@@ -154,13 +156,13 @@ def _updater(*specs: TensorSpec, op: str, **attrs: Any) -> Kernel:
     def binary(env: Environment, variable: Any, operand: Array, /) -> tuple[()]:
         """The same for the usual update of a weight, with less in the way."""
         with _cell(variable).lock:
-            if is_exclusive([variable.array], 1):
+            if type(variable.array) is np.ndarray and is_exclusive([variable.array], 1):
                 into(variable.array, operand, out=variable.array)
                 return ()
         return kernel(env, variable, operand)
 
     into: Any = inner.into
-    return binary if into and inplace else kernel
+    return binary if into and in_place else kernel
 
 
 def _check_dtype(variable: TensorSpec, value: TensorSpec) -> None:

@@ -17,7 +17,7 @@ from farside.core.tensor_spec import TensorSpec
 from farside.core.wire.attrs import attrs_key
 from farside.ops.binding import bind, is_exclusive
 from farside.ops.environment import Resource
-from farside.ops.table import Kernel, infer_outputs
+from farside.ops.table import Kernel, Op, infer_outputs
 from farside.runtime.call import Call
 from farside.runtime.devices import LOCAL
 from farside.runtime.handles import Handle, LocalHandle
@@ -40,6 +40,9 @@ class LocalEnvironment:
     @property
     def data_dir(self) -> str | None:
         return os.getcwd()
+
+    def inplace(self, op: Op, specs: Sequence[TensorSpec]) -> Kernel | None:
+        return op.inplace
 
     def join(self) -> tuple[int, int, int]:
         raise UnimplementedError("the client listens on no port, so its device cannot exchange tensors inside an op")
