@@ -194,7 +194,8 @@ def test_a_long_profile_is_paged_and_says_what_it_dropped(monkeypatch, trace):
 
         assert context.check_alive(W0)  # and afterwards nothing is recorded, on either side
         assert [session.services.events for session in server._worker.sessions()] == [None]
-        assert context._state.executors.services.archive is context._state.executors.services.on_transfer is None
+        services = context._state.executors.services
+        assert services.archive is None and not services.on_transfer
         assert not far.core.waiting.WAIT_OBSERVERS
 
 

@@ -35,6 +35,8 @@ _SLICE = 0.2
 
 # Each is told, on the thread that waited, what for and since when (on `time.perf_counter`). For profiles.
 WAIT_OBSERVERS: list[Callable[[str, float], None]] = []
+# What each thread that is blocked waits for and since when, by its ident. For dashboards.
+WAITING: dict[int, tuple[str, float]] = {}
 
 
 def _report(what: str, began: float) -> None:
@@ -103,7 +105,7 @@ class Signal:
 
     def wait_until(self, ready: Callable[[], object], deadline: Deadline, what: str) -> None:
         waiter: SimpleQueue[None] = SimpleQueue()
-        began = time.perf_counter()
+        began, thread = time.perf_counter(), threading.get_ident()
 
         def wait() -> None:
             while not ready():
@@ -111,10 +113,12 @@ class Signal:
                     waiter.get(timeout=deadline.next_sleep(what))
 
         try:
+            WAITING[thread] = what, began
             self._waiters.add(waiter)
             wait()
         finally:
             self._waiters.discard(waiter)
+            WAITING.pop(thread, None)
             _report(what, began)
 
 
@@ -122,7 +126,14 @@ class Promise(SimpleQueue[T | Exception], Generic[T]):
     """One result or exception, put by any thread and taken by one."""
 
     def result(self, deadline: Deadline, what: str, meanwhile: Callable[[], None] | None = None) -> T:
-        began = time.perf_counter()
+        began, thread = time.perf_counter(), threading.get_ident()
+        try:
+            WAITING[thread] = what, began
+            return self._result(deadline, what, meanwhile, began)
+        finally:
+            WAITING.pop(thread, None)
+
+    def _result(self, deadline: Deadline, what: str, meanwhile: Callable[[], None] | None, began: float) -> T:
         while True:
             try:
                 outcome = self.get(timeout=deadline.next_sleep(what)) if self.empty() else self.get()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
@@ -37,7 +38,9 @@ class Recording:
     def start(self, patience: float | None) -> None:
         """Have every task record. Calling this again takes in those that have joined since."""
         context, services = self.context, self.context.executors.services
-        services.archive, services.on_transfer = self._archive, self._on_transfer
+        services.archive = self._archive
+        if self._on_transfer not in services.on_transfer:
+            services.on_transfer.append(self._on_transfer)
         for executor in self.context.executors.all:
             executor.close_fast_paths()  # since an open signature does not say what shapes an op has
         joined = [WorkerLog(worker) for worker in context.roster.workers if worker not in self._logs]
@@ -65,7 +68,9 @@ class Recording:
     def abandon(self) -> None:
         services = self.context.executors.services
         if services.archive is self._archive:
-            services.archive = services.on_transfer = None
+            services.archive = None
+        if self._on_transfer in services.on_transfer:
+            services.on_transfer.remove(self._on_transfer)
         for log in self._logs.values():
             log.stop()
 
@@ -96,14 +101,21 @@ class Recording:
 
 def _together(jobs: Iterable[Callable[[], None]]) -> None:
     def run(job: Callable[[], None]) -> None:
-        _own_thread.running = True
-        try:
+        with unprofiled():
             job()
-        finally:
-            _own_thread.running = False
 
     for promise in [in_background(functools.partial(run, job)) for job in jobs]:
         promise.result(Deadline(None), _OWN_WAIT)
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """The waits of this thread are an observer's, and not the program's."""
+    _own_thread.running = True
+    try:
+        yield
+    finally:
+        _own_thread.running = False
 
 
 def is_own_wait(what: str) -> bool:

@@ -25,6 +25,7 @@ from farside.runtime.dispatch.placement import (
 from farside.runtime.dispatch.repeats import Repeats
 from farside.runtime.dispatch.templates import Bound
 from farside.runtime.dispatch.together import run_together
+from farside.runtime.execution.epoch import Epoch
 from farside.runtime.execution.queue import Definition
 from farside.runtime.execution.remote_handle import RemoteHandle
 from farside.runtime.execution.row import Row, wait_for
@@ -54,6 +55,7 @@ __all__ = [
     "Definition",
     "Device",
     "DeviceLike",
+    "Epoch",
     "Executor",
     "Handle",
     "Interceptor",

@@ -75,6 +75,7 @@ class Session:
         self.keep_alive = hello.keep_alive
         self.on_news: Callable[[], None] | None = None  # wakes the stream, while there is one
         self.announced: deque[float] = deque(maxlen=64)  # by when each `Get` that a reply has invited should start
+        self.sends: deque[tuple[int, int, int]] | None = None  # for a dashboard: the receiving queue and op, and bytes
         self.farewell: pb.Failure | None = None  # set once the session has ended
 
         self.services = Services(
@@ -232,7 +233,10 @@ class Session:
         return PeerSender(self.task, to, dialer, host.peer_traffic, host.budget.outflow, self._say, self._record)
 
     def _record(self, kind: str, name: str, queue: int, op_id: int, began: float, value: Any) -> None:
-        """Note a transfer that has just ended, if the client is profiling."""
+        """Note a transfer that has just ended."""
+        self._host.peer_traffic.delivered(name, value.nbytes)
+        if (sends := self.sends) is not None:
+            sends.append((queue, op_id, value.nbytes))
         if (events := self.services.events) is not None:
             events.append(Event(kind, name, queue, op_id, began, time.perf_counter(), (value.shape,), value.nbytes))
 

@@ -40,6 +40,8 @@ class ContextState(DeviceSet):
         self.asynchronous = asynchronous
         self.per_thread = threading.local()  # has each thread's default `executor`
         self.functions: dict[bytes, Handle] = {}  # the latest that were sent, by their pickles
+        self.dialer = dialer
+        self.on_close: list[Callable[[], None]] = []  # each closes something that must not outlive the context
         self.roster = Roster()
         self.executors = ExecutorPool(self.lifetime, self.roster)
         self.membership = Membership(self, self.roster, self.executors, dialer, keep_alive)
@@ -62,7 +64,11 @@ class ContextState(DeviceSet):
     def close(self) -> None:
         self.lifetime.closed = _CLOSED
         self.functions.clear()
-        self.membership.close()
+        try:
+            for close in self.on_close[:]:
+                close()
+        finally:
+            self.membership.close()
 
     def disown(self) -> None:
         """In the child of a fork, where the threads are gone and any lock may be held for good."""

@@ -84,7 +84,7 @@ def _upload(handle: LocalHandle, executor: ExecutorState, epoch: Epoch) -> Remot
     except BaseException:
         queue.session.controls.append(adopt(0))  # does nothing if the upload was adopted after all
         raise
-    if (on_transfer := epoch.services.on_transfer) is not None:
+    for on_transfer in epoch.services.on_transfer:
         on_transfer("upload", copy, began)
     return copy
 

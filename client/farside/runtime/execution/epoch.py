@@ -168,6 +168,9 @@ class Epoch:
         """Drop the log up to an index."""
         if (archive := self.services.archive) is not None:
             archive.add(self.worker, self.queue.id, self.log[:end])
+        if self.queue.moves:
+            for on_settled in self.services.on_settled:
+                on_settled(self.worker, self.queue.id, self.log[:end])
         del self.log[:end]
         self.queue.forgotten += end // _ENTRY
 

@@ -21,6 +21,7 @@ from farside.runtime.workers.device import RemoteDevice
 from farside_protos import worker_pb2 as pb
 
 _LIGHT_SIGNATURE = 1024  # smaller ones are held in check by the bound on ops alone
+_SCALARS = 64  # bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,8 @@ class Definition:
     counted: bool  # False for a receive, which is not an op, and for the steps of an op before its last
     step: bool = False  # of an op that fails as one, on however many devices
     small: bool = False  # its signature is open
+    carried: int = 0  # bytes of the client's arrays that ride in each instruction, if they are more than scalars
+    moves: bool = False  # it carries some, or has peers
 
 
 class Queue:
@@ -79,6 +82,7 @@ class Queue:
         self.forgotten = 0  # ops that have left the logs of its epochs
         self.definitions: dict[Hashable, Definition] = {}
         self.kept: dict[int, Any] = {}  # the handles of the implicit copies that it holds, by id
+        self.moves = False  # whether any of its definitions ever has
         self.unbilled = 0  # bytes of signatures that no op has yet counted as in flight
         self._lifetime = lifetime
         self._signature_bytes = 0
@@ -127,7 +131,11 @@ class Queue:
         opcode = protocol.FIRST_OPCODE + len(self.definitions)
         name, counted = signature.role or (op.name, op is not RECEIVE)
         pack = struct.Struct(f"<qq{layout}").pack
-        definition = Definition(opcode, name, outputs, pack, counted, signature.role is not None, bool(signature.cuts))
+        sizes = [spec.nbytes or 0 for spec in itertools.compress(signature.specs, signature.inline)]
+        carried = sum(size for size in sizes if size > _SCALARS)
+        step, small, moves = signature.role is not None, bool(signature.cuts), bool(carried or signature.peers)
+        definition = Definition(opcode, name, outputs, pack, counted, step, small, carried, moves)
+        self.moves |= moves
         self._signature_bytes += len(encoded)
         self.unbilled += len(encoded) if len(encoded) > _LIGHT_SIGNATURE else 0
         self.code += protocol.define_instruction(opcode, encoded)

@@ -87,7 +87,7 @@ class RemoteHandle(Handle):
             queue.session.reads.discard(mark)
         if not array.ndim:
             self.epoch.sequencer.waiting_until = self.epoch.sequencer.last_id + _SOON
-        if (on_transfer := services.on_transfer) is not None:
+        for on_transfer in services.on_transfer:
             on_transfer("download", self, began)
         return array
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from farside.runtime.execution.errors import Causes
@@ -43,7 +43,8 @@ class Services:
     lifetime: Lifetime
     roster: Roster
     causes: Causes
-    # A profile sets these two. The function is told of an "upload" or a "download" that has just ended, its tensor,
-    # and when it began.
-    archive: LogArchive | None = None
-    on_transfer: Callable[[str, Handle, float], None] | None = None
+    archive: LogArchive | None = None  # set by a profile
+    # Each is told of an "upload" or a "download" that has just ended, its tensor, and when it began.
+    on_transfer: list[Callable[[str, Handle, float], None]] = field(default_factory=list)
+    # Each is given what an epoch drops from its log, under the executor's lock, if its queue has ever moved data.
+    on_settled: list[Callable[[RemoteWorker, int, list[Any]], None]] = field(default_factory=list)
