@@ -125,7 +125,7 @@ class TorchBackend:
             for tensor, (spec, dtype) in zip(result if multiple else (result,), promised, strict=True):
                 if tensor.shape != spec.shape and not spec.accepts(tuple(tensor.shape), spec.dtype):
                     raise InternalError(f"torch gave shape {tuple(tensor.shape)} for {op.name}, not {spec.shape}")
-                results.append(Value(tensor.to(dtype)))
+                results.append(Value(tensor.to(dtype).detach()))  # or a view would keep its base, and never be alone
             return results if multiple else results[0]
 
         return run
