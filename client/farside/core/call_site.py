@@ -5,41 +5,53 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from types import CodeType, FrameType
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH_LAYER = os.path.join(_LIBRARY, "torch") + os.sep
+_STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen")
 
 
-class _InLibrary(dict[str, bool]):
-    """By file name. A lookup costs a third of what `startswith` does, and this runs for several frames of each op."""
+class _ByFile(dict[str, bool]):
+    """A lookup costs a third of what `startswith` does, and this runs for several frames of each op."""
+
+    def __init__(self, test: Callable[[str], bool]) -> None:
+        self._test = test
 
     def __missing__(self, filename: str) -> bool:
         if len(self) > 4096:
             self.clear()
-        return self.setdefault(filename, filename.startswith(_LIBRARY))
+        return self.setdefault(filename, self._test(filename))
 
 
-_IN_LIBRARY = _InLibrary()
+# The torch layer is left out, since it is called by torch and what is built on that, and seldom by the user.
+_IN_LIBRARY = _ByFile(lambda file: file.startswith(_LIBRARY) and not file.startswith(_TORCH_LAYER))
+_IN_TORCH_LAYER = _ByFile(lambda file: file.startswith(_TORCH_LAYER))
+_INSTALLED = _ByFile(lambda file: file.startswith((_LIBRARY, *_STANDARD)) or f"-packages{os.sep}" in file)
 
 
 def user_frame(frame: FrameType | None = None) -> FrameType:
     """The innermost frame outside this library, starting from `frame` or the caller."""
     frame = frame or sys._getframe(1)
-    while _IN_LIBRARY[frame.f_code.co_filename] and (caller := frame.f_back) is not None:
+    while _IN_LIBRARY[file := frame.f_code.co_filename] and (caller := frame.f_back) is not None:
         frame = caller
-    return frame
+    return program_frame_from(frame) if _IN_TORCH_LAYER[file] else frame
 
 
 def program_frame() -> FrameType:
     """The innermost frame outside the standard library and every installed package too, if there is one."""
-    first = user_frame()
+    return program_frame_from(sys._getframe(1))
+
+
+def program_frame_from(first: FrameType) -> FrameType:
     frame: FrameType | None = first
-    standard = os.path.dirname(os.__file__) + os.sep
     while frame is not None:
-        file = frame.f_code.co_filename
-        if not (_IN_LIBRARY[file] or file.startswith((standard, "<frozen")) or f"-packages{os.sep}" in file):
+        if not _INSTALLED[frame.f_code.co_filename]:
             return frame
         frame = frame.f_back
+    while first.f_code.co_filename.startswith(_LIBRARY) and first.f_back is not None:
+        first = first.f_back
     return first
 
 
