@@ -40,7 +40,8 @@ _EXPORTS = {
     "core.config.server_def": "ServerDef",
     "core.tensor_spec": "TensorSpec",
     "ops.plugins": "load_library register_op",
-    "runtime": "Context Executor clear_error connect device placement_policy wait",
+    "runtime": "Context Executor cancel clear_error connect device placement_policy wait",
+    "keeping.restoring": "restore",
     "checkpoints.loading": "load",
     "checkpoints.saving": "save",
     "transport.credentials": "TLS",
@@ -128,6 +129,7 @@ if _typing.TYPE_CHECKING:
     from farside.core.device_spec import DeviceSpec as DeviceSpec
     from farside.core.tensor_spec import TensorSpec as TensorSpec
     from farside.insight.profile import profile as profile
+    from farside.keeping.restoring import *
     from farside.launch.local import LocalCluster as LocalCluster
     from farside.launch.ray import RayCluster as RayCluster
     from farside.launch.slurm import SlurmCluster as SlurmCluster
@@ -140,6 +142,7 @@ if _typing.TYPE_CHECKING:
     from farside.parallel.device import ParallelDevice as ParallelDevice
     from farside.runtime import Context as Context
     from farside.runtime import Executor as Executor
+    from farside.runtime import cancel as cancel
     from farside.runtime import clear_error as clear_error
     from farside.runtime import connect as connect
     from farside.runtime import device as device

@@ -195,7 +195,7 @@ def test_a_tensor_shows_its_layout(mesh):
     assert "replicated" in repr(x.sum()) and "replicated" in far.Variable(x.sum())._repr_html_()
     assert all(text in x._repr_html_() for text in ("split along axis 0", "334:667", W1))
     assert W1 in mesh._repr_html_() and W1 in repr(mesh)
-    assert far.ones(2, device=W0)._repr_html_() is None
+    assert "<table>" not in far.ones(2, device=W0)._repr_html_()
 
 
 @pytest.mark.parametrize("name", ["c.npy", "fortran.npy", "packed.npz", "saved.safetensors"])

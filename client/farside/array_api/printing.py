@@ -12,8 +12,13 @@ import numpy as np
 
 from farside.array_api.storage import Storage
 from farside.core.dtypes import BFLOAT16, NAMES, Array
+from farside.core.errors import DeadlineExceededError
+from farside.core.units import format_bytes
+from farside.core.waiting import bounded
 from farside.ops.table import OPS
 from farside.runtime import Handle, VirtualDevice, peek
+
+_GLANCE_SECONDS = 0.5  # for which a notebook waits for the elements
 
 
 def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
@@ -33,6 +38,8 @@ def elements(tensor: Storage, separator: str, prefix: str = "") -> str:
             return np.array2string(handle.read(), separator=separator, prefix=prefix)
         edges = peek(handle, [(OPS["edges"], {"count": options["edgeitems"]})])
         return np.array2string(_printable(edges), separator=separator, prefix=prefix, threshold=0)
+    except DeadlineExceededError:
+        return "<not computed yet>"
     except Exception as error:
         return f"<{type(error).__name__}: {error}>"
 
@@ -69,10 +76,17 @@ def describe(tensor: Storage) -> str:
     return f"{prefix}{text}, shape={shape}, dtype={spec.dtype}, device='{tensor._device()}'{layout})"
 
 
-def as_html(tensor: Storage) -> str | None:
-    """The text, and under it the layout. None for a tensor that has no layout."""
-    text = f"<pre>{html.escape(describe(tensor))}</pre>" if tensor._device()._lays_out else None
+def for_notebook(tensor: Storage) -> dict[str, str]:
+    """By MIME type. The HTML has the text, the size, and any layout."""
+    return _glance(tensor, timeout=_GLANCE_SECONDS)
+
+
+@bounded
+def _glance(tensor: Storage, *, timeout: float) -> dict[str, str]:
+    text, nbytes = repr(tensor), tensor._spec().nbytes
+    device: Any = tensor._device()
+    place = f"on {device}" if nbytes is None else f"{format_bytes(nbytes)} on {device}"
+    markup = f"<pre>{html.escape(text)}</pre><small>{html.escape(place)}</small>"
     with contextlib.suppress(Exception):
-        device: Any = tensor._device()
-        return text and text + device._layout_table(tensor._handle())
-    return text
+        markup += device._layout_table(tensor._handle()) if device._lays_out else ""
+    return {"text/plain": text, "text/html": markup}

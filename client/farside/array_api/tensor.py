@@ -239,8 +239,12 @@ class Tensor(Storage):
     def __repr__(self) -> str:
         return printing.describe(self)
 
-    def _repr_html_(self) -> str | None:
-        return printing.as_html(self)
+    def _repr_html_(self) -> str:
+        return printing.for_notebook(self)["text/html"]
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        """With the plain text too, or IPython would call `repr`, which waits."""
+        return printing.for_notebook(self)
 
     def __str__(self) -> str:
         return printing.elements(self, " ")

@@ -12,7 +12,7 @@ _WIDTH = 24
 _CLEAR_LINE = "\r\x1b[K"
 
 
-def _in_notebook() -> bool:
+def in_notebook() -> bool:
     return "IPython.display" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
@@ -24,7 +24,7 @@ class ProgressBar:
     """
 
     def __init__(self, label: str, nbytes: int, unit: str = "") -> None:
-        self._label = label
+        self.label = label
         self._nbytes = nbytes
         self._unit = unit  # of what is counted in place of bytes
         self._began = time.monotonic()
@@ -32,19 +32,19 @@ class ProgressBar:
         self._display: Any = None  # in a notebook
 
     def is_due(self) -> bool:
-        visible = _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+        visible = in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
         return visible and time.monotonic() - self._began >= _QUIET_SECONDS
 
-    def show(self, moved: int) -> None:
+    def show(self, moved: int, *, timed: bool = False) -> None:
         if not self.is_due():
             return
         elapsed = time.monotonic() - self._began
         sizes = f"{moved >> 20:,}/{self._nbytes >> 20:,} MiB, {moved / elapsed / 2**20:,.0f} MiB/s"
         if self._unit:
-            sizes = f"{moved:,}/{self._nbytes:,} {self._unit}"
-        if _in_notebook():
+            sizes = f"{moved:,}/{self._nbytes:,} {self._unit}" + (f", {elapsed:,.0f} s" if timed else "")
+        if in_notebook():
             bar = f'<progress value="{moved}" max="{self._nbytes}"></progress>'
-            self._publish(f"{self._label} {sizes}", f"{html.escape(self._label)} {bar} {sizes}")
+            self._publish(f"{self.label} {sizes}", f"{html.escape(self.label)} {bar} {sizes}")
             return
         line = self._line(moved, sizes)
         self._drawn = True
@@ -71,7 +71,7 @@ class ProgressBar:
 
         text = table.Column(no_wrap=True, overflow="crop")
         row = table.Table.grid(text, table.Column(), text.copy(), padding=(0, 1))
-        row.add_row(self._label, progress_bar.ProgressBar(self._nbytes, moved, width=_WIDTH), sizes)
+        row.add_row(self.label, progress_bar.ProgressBar(self._nbytes, moved, width=_WIDTH), sizes)
         terminal = console.Console(stderr=True, markup=False, force_jupyter=False)
         with terminal.capture() as captured:
             terminal.print(row)

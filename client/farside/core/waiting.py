@@ -103,14 +103,20 @@ class Signal:
         for waiter in tuple(self._waiters):
             waiter.put(None)
 
-    def wait_until(self, ready: Callable[[], object], deadline: Deadline, what: str) -> None:
+    def wait_until(
+        self, ready: Callable[[], object], deadline: Deadline, what: str, meanwhile: Callable[[], None] | None = None
+    ) -> None:
         waiter: SimpleQueue[None] = SimpleQueue()
         began, thread = time.perf_counter(), threading.get_ident()
 
         def wait() -> None:
+            due = began + _SLICE
             while not ready():
                 with contextlib.suppress(Empty):
                     waiter.get(timeout=deadline.next_sleep(what))
+                if meanwhile is not None and time.perf_counter() > due:
+                    meanwhile()
+                    due = time.perf_counter() + _SLICE
 
         try:
             WAITING[thread] = what, began

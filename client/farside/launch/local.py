@@ -12,6 +12,7 @@ from farside.core.cores import default_threads, usable_cores
 from farside.core.system import check_can_serve
 from farside.launch.base import LaunchedCluster, Task, task_name, tasks_of
 from farside.launch.command_line import worker_arguments
+from farside.launch.forgotten import warn_of_forgotten
 from farside.launch.forking import Forker, can_fork
 from farside.launch.process import Command, WorkerProcess
 from farside.transport.terms import DATA_PORT_VARIABLE, data_port_setting
@@ -42,6 +43,7 @@ class LocalCluster(LaunchedCluster):
         if options.get("threads") is None:
             options["threads"] = _fair_share(len(tasks))
         arguments = worker_arguments(options, flags, listen="127.0.0.1:0")
+        warn_of_forgotten(LocalCluster)
         super().__init__(dict.fromkeys(tasks, child_command(arguments)), timeout=timeout)
 
     def _make_workers(self, commands: Mapping[Task, Command]) -> dict[Task, WorkerProcess]:

@@ -83,8 +83,8 @@ class Dispatcher(VirtualDevice):
         for x in call.inputs:
             if type(x) is MeshHandle and x.device is self:
                 key.append(x.key)
-            elif (x.literal or not isinstance(x.device, VirtualDevice)) and self._policy.is_small(x.spec):
-                key.append((x.literal or x.device, x.spec._key))  # each member fetches it as it would any input
+            elif self._is_at_hand(x, call):
+                key.append((x.literal or x.device, x.spec._key))
             else:
                 return self._arrive(call)
         known = self._plans.get(signature := tuple(key))
@@ -124,6 +124,13 @@ class Dispatcher(VirtualDevice):
     def _is_own(self, x: Handle) -> bool:
         return isinstance(x, MeshHandle) and x.device is self
 
+    def _is_at_hand(self, x: Handle, call: Call) -> bool:
+        """Whether each member can fetch an input as any op would."""
+        if not x.literal and isinstance(x.device, VirtualDevice):
+            return False
+        crosses = call.op is TO_DEVICE and _context_of(x) not in (None, self._members[0].context)
+        return self._policy.is_small(x.spec) and not crosses
+
     def _arrive(self, call: Call) -> tuple[Handle, ...]:
         """Run an op some of whose inputs have to be laid out first."""
         infer_outputs(call.op, [x.spec for x in call.inputs], call.attrs)
@@ -137,7 +144,9 @@ class Dispatcher(VirtualDevice):
             return (distribute(first, self, rules.elementwise.as_told(self._policy, first.spec.shape, **call.attrs)),)
         inputs = list(call.inputs)
         for n, x in enumerate(inputs):
-            if not self._is_own(x) and (isinstance(x.device, VirtualDevice) or not self._policy.is_small(x.spec)):
+            if not (self._is_own(x) or self._is_at_hand(x, call)):
+                if call.op is not TO_DEVICE and (theirs := _context_of(x)) not in (None, context):
+                    raise mixed_contexts(theirs, context)
                 check_copy(call, x, self, SCOPE.get(), context)
                 inputs[n] = distribute(x, self, self._policy.default(x.spec))
         return (inputs[0],) if call.op is TO_DEVICE else self._run(dataclasses.replace(call, inputs=tuple(inputs)))
@@ -146,6 +155,8 @@ class Dispatcher(VirtualDevice):
         """Run an op on another device, which is given the whole of each input that is on this one."""
         if call.op is TO_DEVICE:
             return (extract(call.inputs[0], home),)
+        if isinstance(home, RemoteDevice) and home.context is not self._members[0].context:
+            raise mixed_contexts(home.context, self._members[0].context)
         for x in filter(self._is_own, call.inputs):
             check_copy(call, x, home, SCOPE.get(), self._members[0].context)
         self._allow_gather(call, f"{call.op.name} runs on {home}", "move the tensor there with to_device() to say so")
@@ -187,6 +198,10 @@ class Dispatcher(VirtualDevice):
         if tuple(inputs) == call.inputs:
             return None
         return self._run(dataclasses.replace(call, inputs=tuple(inputs), reuse=False))
+
+
+def _context_of(x: Handle) -> Any:
+    return context_of_inputs(x.parts or (x,))
 
 
 def _with_values(signature: Hashable, call: Call, reads: tuple[int, ...]) -> Hashable:

@@ -45,9 +45,9 @@ class Plan:
             self._steps.insert(0, (joint, step, dying, spare and step.inputs[0] in made, overwrites))
         shapes = [(step.inputs, step.outputs) for _, step, *_ in self._steps]
         # Most plans are one op on the call's own inputs.
-        self.only: Joint | None = (
-            self._steps[0][0] if shapes == [(list(range(len(call.inputs))), self._outputs)] else None
-        )
+        simple = shapes == [(list(range(len(call.inputs))), self._outputs)]
+        self._spared = _spared(self._steps[-1][1]) if final and call.target is not None and self._steps else 0
+        self.only: Joint | None = self._steps[0][0] if simple and not self._spared else None
 
     def issue(self, call: Call, values: dict[int, Handle]) -> tuple[Handle, ...]:
         """`values` has the constants, or what earlier plans for this call have left. Those that die are taken out."""
@@ -55,6 +55,8 @@ class Plan:
         values.update(enumerate(call.inputs))
         for joint, step, dying, reuse, overwrites in self._steps:
             rows = [MeshHandle(self._mesh, form) for form in step.forms]
+            if self._spared and step.outputs == self._outputs:
+                rows[0].spared = (self._spared,)
             target = call.target if overwrites and call.reuse and first[0].alone() else None
             writes = () if rows else [call.writes] * len(joint.devices)
             joint.issue([values[n] for n in step.inputs], rows, scope, writes, reuse or target is not None, target)
@@ -63,3 +65,10 @@ class Plan:
             for number in dying:
                 del values[number]
         return tuple([values[number] for number in self._outputs])
+
+
+def _spared(step: Step) -> int:
+    """A bit for each member to which an assignment gives nothing, since the slice lies on the others."""
+    if step.op.name != "setitem" or step.inputs[0] != 0:
+        return 0
+    return sum(((0, 0, None) in attrs["index"]) << n for n, attrs in enumerate(step.attrs))

@@ -18,7 +18,7 @@ from farside.core.errors import InvalidArgumentError
 from farside.core.tensor_spec import TensorSpec
 from farside.core.waiting import holding
 from farside.graph.program import Program
-from farside.runtime import Device, Handle
+from farside.runtime import Device, Handle, bequeath
 from farside.tracing import aliases
 from farside.tracing.equality import same
 from farside.tracing.observer import Observer
@@ -107,26 +107,28 @@ class Traced:
     def call(self, run: Callable[..., Sequence[Handle]], inputs: list[Handle], given: Sequence[Any], *rest: Any) -> Any:
         """The results of `run(inputs, *rest)` for these tensor arguments. Its writes are one step to threads."""
         if not self.changed:
-            return self._deliver(run(inputs, *rest), given)
+            return self._deliver(run(inputs, *rest), given, inputs)
 
         def step() -> Any:
             for position in self.changed:
                 if isinstance(given[position], Tensor):
                     inputs[position] = given[position]._handle()  # afresh, since it was read without the lock
-            return self._deliver(run(inputs, *rest), given)
+            return self._deliver(run(inputs, *rest), given, inputs)
 
         locks = [x._lock() for x in given if isinstance(x, Tensor)]
         on_host = any(not isinstance(x := given[n], Tensor) or x._root()._h.shared for n in self.changed)
         return holding(locks + [_HOST_MEMORY] * on_host, step)
 
-    def _deliver(self, outputs: Sequence[Handle], given: Sequence[Any]) -> Any:
+    def _deliver(self, outputs: Sequence[Handle], given: Sequence[Any], inputs: list[Handle]) -> Any:
         remaining, wrappers = iter(outputs), iter(self.wrappers)
         leaves = [next(wrappers, wrap)(next(remaining)) if leaf is TENSOR else leaf for leaf in self.results.leaves]
         for position in self.changed:
             argument, value = given[position], next(remaining)
             plain = type(argument) in KINDS and argument._origin is None and not (argument._views or argument._h.shared)
             if plain and current_trace() is None:
-                argument._h = value
+                old, argument._h = argument._h, value
+                if value not in inputs:
+                    bequeath(old, value)
             elif isinstance(argument, Tensor | np.ndarray):
                 argument[...] = wrap(value)
         if self.views:

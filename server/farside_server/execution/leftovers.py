@@ -26,7 +26,7 @@ class Leftover(Resource):
         self.missed = missed  # how many writes
 
     @property
-    def array(self) -> Any:  # type: ignore[override]
+    def array(self) -> Any:
         return _NOTHING if self.remains.value is None else self.remains.value
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
 import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -18,6 +19,7 @@ from farside.runtime import scopes
 from farside.runtime.context import display
 from farside.runtime.context.executor import executor_for
 from farside.runtime.context.membership import Member
+from farside.runtime.context.memory import MemoryReport
 from farside.runtime.context.state import ContextState, check_not_forked
 from farside.runtime.devices import LOCAL, OPEN, Device, DeviceLike, as_spec, resolve_device
 from farside.runtime.workers.insight import Metrics, own_metrics, worker_metrics
@@ -53,6 +55,11 @@ class WorkerStatus:
     memory_limit: int
     clients: int
     peer_bytes_sent: int
+
+
+def _publishing() -> Any:
+    """It is built on tensors and the mesh, which are built on this."""
+    return importlib.import_module("farside.keeping.publishing")
 
 
 def _members(cluster: Any, server_def: ServerDef) -> list[Member]:
@@ -125,6 +132,26 @@ class Context:
     def traffic(self) -> Traffic:
         """What this client has sent and received since it connected."""
         return self._state.membership.traffic.read()
+
+    def memory(self, timeout: float | None = None) -> MemoryReport:
+        """What holds memory on each worker, by the line that made it. It waits for no op, and prints as a table."""
+        return MemoryReport(self._state, timeout)
+
+    def publish(self, name: str, t: Any, timeout: float | None = None) -> None:
+        """Have the workers keep a tensor's present value for any client, in place of what had that name."""
+        _publishing().publish(self._state, name, t, timeout=timeout)
+
+    def lookup(self, name: str, timeout: float | None = None) -> Any:
+        """A tensor with a published value, where that lies. Nothing is copied, and a write changes only this tensor."""
+        return _publishing().lookup(self._state, name, timeout=timeout)
+
+    def published(self, timeout: float | None = None) -> list[str]:
+        """The names that the workers have, in order."""
+        return list(_publishing().published(self._state, timeout=timeout))
+
+    def unpublish(self, name: str, timeout: float | None = None) -> None:
+        """Forget a name. Its memory is freed once no client has a tensor that shares it."""
+        _publishing().unpublish(self._state, name, timeout=timeout)
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait for every executor. Raises the current one's error, or else one that nobody has seen."""

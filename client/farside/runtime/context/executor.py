@@ -8,9 +8,10 @@ from typing import Self
 from farside.core.errors import DeadlineExceededError, FarsideError, UnavailableError
 from farside.core.waiting import Deadline
 from farside.runtime import scopes
-from farside.runtime.context.state import ContextState, current_context
+from farside.runtime.context.state import ContextState, current_context, open_contexts
 from farside.runtime.execution.errors import ErrorReport
 from farside.runtime.execution.executor_state import ExecutorState
+from farside.runtime.execution.leftovers import restorable
 from farside_protos import worker_pb2 as pb
 
 
@@ -62,20 +63,15 @@ class Executor:
 
     def clear_error(self, timeout: float | None = None) -> ErrorReport | None:
         """Let issued work settle and leave the error state. Gives a report, or None if nothing failed."""
-        return None if self._state is None else self._state.clear(self._state.deadline(timeout))
+        return None if self._state is None else _clear(self._state, timeout)
 
     def cancel(self, timeout: float | None = 1.0) -> None:
         """Discard work that has not started, and leave a CancelledError to clear.
 
         Waits up to `timeout` for the workers to receive the cancellation, but not for running ops to end.
         """
-        if self._context is None or self._state is None:
-            return
-        self._context.lifetime.check_open()
-        deadline = Deadline(timeout)
-        for worker in self._state.cancel():
-            with contextlib.suppress(DeadlineExceededError, UnavailableError):
-                worker.query(pb.Query.PING, deadline)
+        if self._state is not None:
+            _cancel(self._state, timeout)
 
     def __repr__(self) -> str:
         return f"Executor(asynchronous={self._asynchronous})"
@@ -91,6 +87,8 @@ def executor_for(context: ContextState, scope: scopes.Scope) -> ExecutorState:
         executor = context.per_thread.executor
     except AttributeError:
         executor = context.per_thread.executor = Executor._of(context, context.asynchronous)
+        assert executor._state is not None
+        executor._state.is_default = True
     assert executor._state is not None
     return executor._state
 
@@ -110,6 +108,37 @@ def wait(timeout: float | None = None) -> None:
 
 
 def clear_error(timeout: float | None = None) -> ErrorReport | None:
-    """Let the current executor's work settle and leave its error state. Gives a report, or None if nothing failed."""
-    state = current_executor(scopes.SCOPE.get())
-    return None if state is None else state.clear(state.deadline(timeout))
+    """Let the current executor's work settle and leave its error state. Gives a report, or None if nothing failed.
+
+    It also clears this thread's default executors in other open contexts, if their errors have been raised.
+    """
+    current, report = current_executor(scopes.SCOPE.get()), None
+    others = [own._state for context in open_contexts()[::-1] if (own := vars(context.per_thread).get("executor"))]
+    if current is not None and not current.is_default:
+        others = [state for state in others if state.services is not current.services]
+    for state in filter(None, [current, *[x for x in others if x is not current and x.errors and not x.unseen()]]):
+        if found := _clear(state, timeout):
+            report = report.joined(found) if report else found
+    return report
+
+
+def cancel(timeout: float | None = 1.0) -> None:
+    """Discard the current executor's work that has not started, and leave a CancelledError to clear."""
+    if state := current_executor(scopes.SCOPE.get()):
+        _cancel(state, timeout)
+
+
+def _cancel(state: ExecutorState, timeout: float | None) -> None:
+    state.services.lifetime.check_open()
+    deadline = Deadline(timeout)
+    for worker in state.cancel():
+        with contextlib.suppress(DeadlineExceededError, UnavailableError):
+            worker.query(pb.Query.PING, deadline)
+
+
+def _clear(state: ExecutorState, timeout: float | None) -> ErrorReport | None:
+    deadline = state.deadline(timeout)
+    report = state.clear(deadline)
+    if report is not None and state.lost_writes:
+        report._restorable.extend(restorable(state.sequencer, deadline))
+    return report

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import threading
 import time
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
@@ -29,6 +30,7 @@ if TYPE_CHECKING:  # these import gRPC, which a program that never connects shou
 Name: TypeAlias = tuple[str, int]  # a job and a task
 
 _FAREWELL_SECONDS = 1.0  # how long workers get to confirm that a session is closed
+_ROSTERS: weakref.WeakSet[Roster] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Membership:
         self._devices = devices
         self._lifetime = devices.lifetime
         self._roster = roster
+        _ROSTERS.add(roster)
         self._executors = executors
         self._dialer = dialer
         self._keep_alive = keep_alive
@@ -78,7 +81,8 @@ class Membership:
             executor.on_worker_lost(worker, reason)
 
     def on_undelivered(self, undelivered: pb.Undelivered) -> None:
-        self._roster.forward(undelivered)
+        for roster in list(_ROSTERS):  # The receiver may be of another context.
+            roster.forward(undelivered)
 
     # ---- Updating ----
 

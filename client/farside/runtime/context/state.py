@@ -11,14 +11,16 @@ from farside.core.errors import FailedPreconditionError, InvalidArgumentError
 from farside.core.waiting import Deadline
 from farside.runtime.context.membership import Membership
 from farside.runtime.devices import OPEN, Device, DeviceLike, DeviceSet, current_devices
+from farside.runtime.execution.holdings import Holding, holdings, known_sites
 from farside.runtime.execution.pool import ExecutorPool
 from farside.runtime.handles import Handle
 from farside.runtime.workers.device import RemoteDevice
 from farside.runtime.workers.roster import Roster
-from farside.runtime.workers.worker import RemoteWorker
+from farside.runtime.workers.worker import RemoteWorker, ask_all
+from farside_protos import worker_pb2 as pb
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
     from farside.transport.grpc.channels import Dialer
 
@@ -60,6 +62,15 @@ class ContextState(DeviceSet):
         """Wait for the ops that every executor has issued so far."""
         for executor in self.executors.all:
             executor.settle(deadline)
+
+    def holdings(self, workers: Sequence[RemoteWorker], deadline: Deadline) -> list[list[Holding]]:
+        """What holds the memory of each of some workers."""
+        for worker in workers:
+            worker.require_keeping("say what holds its memory")
+        epochs = self.executors.epochs()
+        sites = known_sites(epochs)
+        replies = ask_all(workers, pb.Query.CENSUS, deadline)
+        return [holdings(worker, x.payload, epochs, sites) for worker, x in zip(workers, replies, strict=True)]
 
     def close(self) -> None:
         self.lifetime.closed = _CLOSED

@@ -6,18 +6,21 @@ between queues of one worker pass only a reference. So each tensor is used and r
 
 from __future__ import annotations
 
+import contextlib
 import time
 
-from farside.core.errors import ResourceExhaustedError
+from farside.core.errors import FarsideError, ResourceExhaustedError
 from farside.core.tensor_spec import TensorSpec
 from farside.core.waiting import Deadline
 from farside.core.wire import protocol
 from farside.ops.state import RECEIVE, TO_DEVICE
 from farside.runtime.call import Call
+from farside.runtime.context.state import context_of
 from farside.runtime.dispatch.instructions import Retry, append
 from farside.runtime.dispatch.placement import check_copy, check_visible
 from farside.runtime.execution.epoch import Epoch
 from farside.runtime.execution.executor_state import MAX_BYTES_IN_FLIGHT, ExecutorState
+from farside.runtime.execution.holdings import largest
 from farside.runtime.execution.kept import Kept, is_spare
 from farside.runtime.execution.remote_handle import RemoteHandle
 from farside.runtime.handles import Handle, LocalHandle
@@ -43,7 +46,7 @@ def share_of_load(nbytes: int | None, window: int) -> int:
     return MAX_BYTES_IN_FLIGHT if nbytes is None else min(nbytes, window) * MAX_BYTES_IN_FLIGHT // window
 
 
-def _receive(spec: TensorSpec) -> Call:
+def receiving(spec: TensorSpec) -> Call:
     return Call(RECEIVE, (), {"shape": spec.shape, "dtype": spec.dtype})
 
 
@@ -55,7 +58,7 @@ def _transfer(handle: RemoteHandle, executor: ExecutorState, epoch: Epoch) -> Re
         return pb.Control(send=pb.Send(queue=source.id, tensor=handle.id, to=epoch.queue.endpoint, op_id=op_id))
 
     load = share_of_load(spec.nbytes, copy_window(source.worker, epoch.worker))
-    return append(executor, epoch, _receive(spec), (), load, source, send)[0]
+    return append(executor, epoch, receiving(spec), (), load, source, send)[0]
 
 
 def _upload(handle: LocalHandle, executor: ExecutorState, epoch: Epoch) -> RemoteHandle:
@@ -80,9 +83,13 @@ def _upload(handle: LocalHandle, executor: ExecutorState, epoch: Epoch) -> Remot
                 raise
             _catch_up(epoch, deadline)
             worker.upload(queue.session, upload, handle.array, deadline)
-        (copy,) = append(executor, epoch, _receive(handle.spec), (), load, queue, adopt)
-    except BaseException:
+        (copy,) = append(executor, epoch, receiving(handle.spec), (), load, queue, adopt)
+    except BaseException as error:
         queue.session.controls.append(adopt(0))  # does nothing if the upload was adopted after all
+        if isinstance(error, ResourceExhaustedError):
+            with contextlib.suppress(FarsideError):
+                error.message += largest(context_of(epoch.device).holdings([worker], deadline)[0])
+                error.args = (error.message,)
         raise
     for on_transfer in epoch.services.on_transfer:
         on_transfer("upload", copy, began)

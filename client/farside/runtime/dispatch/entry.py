@@ -17,9 +17,11 @@ from farside.runtime.context.executor import Executor, current_executor, executo
 from farside.runtime.context.state import context_of
 from farside.runtime.devices import LOCAL, Device, DeviceLike, resolve_device
 from farside.runtime.dispatch.fastpath import express
+from farside.runtime.dispatch.handing import hand_over
 from farside.runtime.dispatch.issue import run_remotely
 from farside.runtime.dispatch.local import run_locally
 from farside.runtime.dispatch.placement import check_copy, context_of_inputs, default_device, place
+from farside.runtime.execution.leftovers import bequeath
 from farside.runtime.execution.remote_handle import RemoteHandle
 from farside.runtime.handles import Handle, LocalHandle, Operand
 from farside.runtime.interceptors import VirtualDevice
@@ -42,6 +44,8 @@ def dispatch_call(call: Call) -> tuple[Handle, ...]:
     for handle in call.inputs:
         if handle.spec.nbytes is None:
             handle.known_spec()
+    if call.op is TO_DEVICE and isinstance(call.device, RemoteDevice):
+        call = _from_another_context(call, call.device)
     device = place(call, scope)
     if isinstance(device, RemoteDevice):
         return run_remotely(call, device, scope)
@@ -54,6 +58,14 @@ def dispatch_call(call: Call) -> tuple[Handle, ...]:
         finally:
             SCOPE.set(scope)
     return _run_on_client(call, scope)
+
+
+def _from_another_context(call: Call, device: RemoteDevice) -> Call:
+    (handle,) = call.inputs
+    if not isinstance(handle, RemoteHandle) or handle.device.context is device.context:
+        return call
+    handle.wait()
+    return Call(TO_DEVICE, (hand_over(handle, device),), {}, device)
 
 
 def _run_on_client(call: Call, scope: Scope) -> tuple[Handle, ...]:
@@ -104,7 +116,10 @@ def update(op: Op, target: Operand, operands: Sequence[Any], attrs: Attrs) -> No
     inputs = to_handles(op, (target, *operands), keep=intercepted)
     if reuse:
         inputs[0].copies = None
-    (target._h,) = dispatch_call(Call(op, inputs, attrs, target=target, reuse=reuse))
+    try:
+        (target._h,) = dispatch_call(Call(op, inputs, attrs, target=target, reuse=reuse))
+    finally:  # An interrupt may come after the op has been issued.
+        bequeath(inputs[0], target._h)
 
 
 def from_array(array: Array, device: DeviceLike | None = None, *, share: bool = False) -> Handle:

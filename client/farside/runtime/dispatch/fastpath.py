@@ -92,6 +92,8 @@ def express(call: Call, scope: Scope) -> tuple[Handle, ...] | None:
             handle.id = tensor
             handle.epoch = epoch
             handle.__del__ = MethodType(epoch.append, pack_word(-tensor))
+            handle.code = frame.f_code
+            handle.at = frame.f_lasti
             outputs += (handle,)
         instruction = definition.pack(definition.opcode, op_id, *words)
         epoch.log += (op_id, definition, frame.f_code, frame.f_lasti)
@@ -155,10 +157,18 @@ def issue(op: Op, x: Any, first: Any, words: Any, b: Any, depth: int, target: Op
         handle.id = op_id
         handle.epoch = epoch
         handle.__del__ = MethodType(epoch.append, pack_word(-op_id))
+        if target is None:
+            handle.code = frame.f_code
+            handle.at = frame.f_lasti
+        else:
+            handle.code = x.code
+            handle.at = x.at
+            handle.since = getattr(x, "since", x.id)
         epoch.log += (op_id, definition, frame.f_code, frame.f_lasti)
         epoch.code += instruction
         if target is not None:
             target._h = handle
+            epoch.last_write = op_id
     if epoch.worker.idle:
         epoch.worker.wake()
     return handle
@@ -270,6 +280,8 @@ def fast_paths(
                         row.epochs = epochs
                         row.id = op_id
                         row.ids = ids
+                        row.code = frame.f_code
+                        row.at = frame.f_lasti
                         exhaust(map(invoke, extends, items))  # one C call, which no signal handler can split
                         exhaust(map(_WAKE, filter(_IDLE, workers)))
                         return result
@@ -290,9 +302,9 @@ def fast_paths(
             return slow(op, (a,))
         key = (op, x.spec._key, type)
         frame = get_frame(depth)
-        if frame.f_code is not epoch.caller:
+        if (code := frame.f_code) is not epoch.caller:
             frame = user_frame(frame)
-            epoch.caller = frame.f_code
+            epoch.caller = code = frame.f_code
         sequencer = epoch.sequencer
         with sequencer.lock:
             op_id = sequencer.last_id + 1
@@ -307,7 +319,9 @@ def fast_paths(
                 handle.id = op_id
                 handle.epoch = epoch
                 handle.__del__ = MethodType(epoch.append, pack_word(-op_id))
-                epoch.log += (op_id, definition, frame.f_code, frame.f_lasti)
+                handle.code = code
+                handle.at = at = frame.f_lasti
+                epoch.log += (op_id, definition, code, at)
                 epoch.code += instruction
                 if epoch.worker.idle:
                     epoch.worker.wake()
@@ -338,9 +352,9 @@ def fast_paths(
         if epoch.scope is not get_scope().token or epoch.thread is not THREAD.token:
             return slow(op, (a, b))
         frame = get_frame(2)
-        if frame.f_code is not epoch.caller:
+        if (code := frame.f_code) is not epoch.caller:
             frame = user_frame(frame)
-            epoch.caller = frame.f_code
+            epoch.caller = code = frame.f_code
         sequencer = epoch.sequencer
         with sequencer.lock:
             op_id = sequencer.last_id + 1
@@ -359,7 +373,9 @@ def fast_paths(
                     handle.id = op_id
                     handle.epoch = epoch
                     handle.__del__ = MethodType(epoch.append, pack_word(-op_id))
-                    epoch.log += (op_id, definition, frame.f_code, frame.f_lasti)
+                    handle.code = code
+                    handle.at = at = frame.f_lasti
+                    epoch.log += (op_id, definition, code, at)
                     epoch.code += instruction
                     if epoch.worker.idle:
                         epoch.worker.wake()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 from farside.core.call_site import current_site, user_frame
@@ -60,10 +61,10 @@ def note_uses(inputs: Sequence[Any], op_id: int) -> None:
             handle.last_use = op_id
 
 
-def new_outputs(epoch: Epoch, op_id: int, specs: Sequence[TensorSpec]) -> tuple[RemoteHandle, ...]:
+def new_outputs(epoch: Epoch, op_id: int, specs: Sequence[TensorSpec], frame: FrameType) -> tuple[RemoteHandle, ...]:
     if len(specs) == 1:
-        return (RemoteHandle.make(epoch, op_id, specs[0]),)
-    return tuple([RemoteHandle.make(epoch, op_id - len(specs) + 1 + n, spec) for n, spec in enumerate(specs)])
+        return (RemoteHandle.make(epoch, op_id, specs[0], frame),)
+    return tuple([RemoteHandle.make(epoch, op_id - len(specs) + 1 + n, spec, frame) for n, spec in enumerate(specs)])
 
 
 def append(
@@ -92,7 +93,7 @@ def append(
             check_in_place(call, definition.outputs)
         load, epoch.queue.unbilled = load + epoch.queue.unbilled, 0
         op_id = sequencer.last_id = sequencer.last_id + (len(definition.outputs) or 1)
-        outputs = new_outputs(epoch, op_id, definition.outputs)
+        outputs = new_outputs(epoch, op_id, definition.outputs, frame)
         instruction = definition.pack(definition.opcode, op_id, *words)
         if epoch.queue.kept:
             note_uses(inputs, op_id)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from operator import call as invoke
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
 from farside.core.call_site import user_frame
@@ -156,7 +156,7 @@ class Joint:
             if load and sequencer.load + load > MAX_BYTES_IN_FLIGHT:
                 return False
             sequencer.last_id = op_id
-            _fill(outputs, op_id, epochs, specs, appends)
+            _fill(outputs, op_id, epochs, specs, appends, frame)
             entries = zip(repeat(op_id), definitions, repeat(frame.f_code), repeat(frame.f_lasti))
             instructions = map(invoke, packs, opcodes, repeat(op_id), *words)
             everything: Any = map(invoke, extends, chain(entries, instructions))
@@ -170,12 +170,15 @@ class Joint:
         return True
 
 
-def _fill(rows: Sequence[Row], op_id: int, epochs: tuple[Epoch, ...], specs: list[Any], appends: list[Any]) -> None:
+def _fill(
+    rows: Sequence[Row], op_id: int, epochs: tuple[Epoch, ...], specs: list[Any], appends: list[Any], frame: FrameType
+) -> None:
     n = -len(rows)
     for row in rows:
         row.specs = specs[n]
         n += 1
         row.id, row.epochs, row.ids = op_id + n, epochs, repeat(op_id + n)
+        row.code, row.at = frame.f_code, frame.f_lasti
         row.__del__ = MethodType(exhaust, map(invoke, appends, repeat(pack_word(-op_id - n))))
 
 

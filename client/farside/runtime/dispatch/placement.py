@@ -46,7 +46,8 @@ def mixed_contexts(first: DeviceSet, second: DeviceSet) -> InvalidArgumentError:
     first.lifetime.check_open()
     second.lifetime.check_open()
     return InvalidArgumentError(
-        "an op cannot mix the tensors or devices of two contexts; move a value across with farside.asarray(x.numpy())"
+        "an op cannot mix the tensors or devices of two contexts; move a tensor across with "
+        "x.to_device(device), where the device is one of the other context's devices() or a Mesh of them"
     )
 
 

@@ -56,7 +56,8 @@ def _issue_together(
             1, *[len(definition.outputs) for definition in definitions]
         )
         outputs = [
-            new_outputs(epoch, op_id, definition.outputs) for epoch, definition in zip(epochs, definitions, strict=True)
+            new_outputs(epoch, op_id, definition.outputs, frame)
+            for epoch, definition in zip(epochs, definitions, strict=True)
         ]
         steps = also(epochs, definitions, outputs) if also else []
         shares = [total] + [0] * (len(epochs) - 1)

@@ -12,6 +12,8 @@ import bisect
 import enum
 from collections import deque
 from collections.abc import Hashable
+from itertools import compress
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 
@@ -24,6 +26,7 @@ from farside.runtime.execution.sequencer import Sequencer
 from farside.runtime.execution.services import Services
 
 _ENTRY = 4  # items of the log for each op: its id, its definition, and the code object and offset that issued it
+_IS_NOTABLE = attrgetter("notable")
 
 
 class Phase(enum.Enum):
@@ -73,6 +76,8 @@ class Epoch:
         # Op id, and its share of the bound on bytes in flight. Each of an op's epochs pops one number off the list when
         # it is done, and only the last gets more than 0.
         self.loads: deque[tuple[int, list[int]]] = deque()
+
+        self.last_write = 0  # the id of the last result that has replaced a tensor's value
 
         self.phase = Phase.RUNNING
         # These are set once, when the epoch stops running.
@@ -171,8 +176,21 @@ class Epoch:
         if self.queue.moves:
             for on_settled in self.services.on_settled:
                 on_settled(self.worker, self.queue.id, self.log[:end])
+        if (notable := self.queue.notable) is not None:
+            starts = compress(range(0, end, _ENTRY), map(_IS_NOTABLE, self.log[1:end:_ENTRY]))
+            notable.extend([tuple(self.log[start : start + _ENTRY]) for start in starts])
         del self.log[:end]
         self.queue.forgotten += end // _ENTRY
+
+    def notable_ops(self) -> list[tuple[Any, ...]]:
+        """The log's entries for what is pending, and for the latest large ops before that. Needs no lock."""
+        log = self.log[:]
+        return [*(self.queue.notable or ()), *zip(*[log[item::_ENTRY] for item in range(_ENTRY)], strict=True)]
+
+    def count_between(self, after: int, last: int) -> int:
+        """Needs no lock."""
+        log = self.log[:]
+        return max(0, _index_after(log, last) - _index_after(log, after)) // _ENTRY
 
     def count_after(self, op_id: int) -> int:
         return sum(definition.counted for definition in self.log[_index_after(self.log, op_id) + 1 :: _ENTRY])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from farside.core.errors import FarsideError, UnavailableError
@@ -11,6 +13,7 @@ from farside.core.wire.codec import decode_failure, detached
 from farside_protos import worker_pb2 as pb
 
 _MAX_CAUSES = 1024
+_MAX_LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,28 @@ class ErrorReport:
     discarded: dict[str, int]  # ops that never ran, by device name
     missed_updates: list[Any]  # variables with an update that failed, was discarded or has an unknown fate
     unknown_ops: list[IssuedOp]  # ops that may or may not have run, because their worker was lost
+    _restorable: list[tuple[weakref.ref[Any], str]] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def restorable(self) -> list[Any]:
+        """The tensors that `restore` can take back to their last value. The report does not keep them alive."""
+        return [tensor for reference, _ in self._restorable if (tensor := reference()) is not None]
+
+    def joined(self, other: ErrorReport) -> ErrorReport:
+        return ErrorReport(
+            self.error,
+            [*self.other_errors, other.error, *other.other_errors],
+            dict(Counter(self.discarded) + Counter(other.discarded)),
+            self.missed_updates + other.missed_updates,
+            self.unknown_ops + other.unknown_ops,
+            self._restorable + other._restorable,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_restorable": []}
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def __str__(self) -> str:
         lines = [f"{type(self.error).__name__}: {self.error}"]
@@ -40,6 +65,9 @@ class ErrorReport:
         lines += [f"missed updates: {getattr(variable, 'name', variable)}" for variable in self.missed_updates]
         if self.unknown_ops:
             lines.append(f"ops of unknown fate: {len(self.unknown_ops)}, from {self.unknown_ops[0]}")
+        lines += [f"farside.restore() can bring back {what}" for _, what in self._restorable[:_MAX_LISTED]]
+        if len(self._restorable) > _MAX_LISTED:
+            lines.append(f"and {len(self._restorable) - _MAX_LISTED} more, in the report's .restorable")
         return "\n".join(lines)
 
 

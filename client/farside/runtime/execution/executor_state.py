@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from farside.core.call_site import current_site
@@ -25,6 +26,7 @@ from farside.runtime.execution.kept import give_up
 from farside.runtime.execution.queue import Queue
 from farside.runtime.execution.sequencer import Sequencer
 from farside.runtime.execution.services import Services
+from farside.runtime.execution.wait_bar import WaitBar
 from farside.runtime.workers.device import RemoteDevice
 from farside.runtime.workers.session import QueueEnd
 from farside.runtime.workers.worker import RemoteWorker
@@ -43,16 +45,18 @@ class ExecutorState:
         self.sequencer = Sequencer()
         self.turn = threading.RLock()  # held for the whole of a synchronous op, so that its error goes to its caller
         self.asynchronous = True
+        self.is_default = False  # of a thread
+        self.lost_writes = False  # in the last error that was cleared
         self.epochs: dict[RemoteDevice, Epoch] = {}  # the present ones; replaced, not changed, when it gains a key
         self.errors: ErrorState | None = None
-        self._services = services
+        self.services = services
         self._lock = self.sequencer.lock
         self._owner: weakref.ref[object] | None = None
         self._stopped: list[Epoch] = []  # in the present error state
         self._cleared = 0  # a failure up to this id is history, should another executor bring it back
 
     def deadline(self, timeout: float | None) -> Deadline:
-        return self._services.lifetime.deadline(timeout)
+        return self.services.lifetime.deadline(timeout)
 
     # ---- Issuing ----
 
@@ -63,7 +67,8 @@ class ExecutorState:
                 self.finish()
                 return
             error = errors.error()
-            error.add_note("This executor runs nothing until farside.clear_error() is called.")
+            call = "farside.clear_error()" if self.is_default else "its clear_error()"
+            error.add_note(f"This executor runs nothing until {call} is called.")
             raise error
 
     def epoch_for(self, device: RemoteDevice) -> Epoch:
@@ -71,7 +76,7 @@ class ExecutorState:
         epoch = self.epochs.get(device)
         if epoch is not None and self.accepts(epoch):
             return epoch
-        self._services.lifetime.check_open()
+        self.services.lifetime.check_open()
         self.check_healthy()
         with self._lock:
             if reason := device.worker.status.reason:
@@ -87,8 +92,8 @@ class ExecutorState:
                 f"a client may have {protocol.MAX_QUEUES} queues on a worker, one for each device and each "
                 "executor in use at a time; let threads share an Executor"
             )
-        queue = Queue(self.index, device, self._services.lifetime)
-        epoch = Epoch(queue, self.sequencer, self._services)
+        queue = Queue(self.index, device, self.services.lifetime)
+        epoch = Epoch(queue, self.sequencer, self.services)
         queue.session.attach(
             QueueEnd(
                 queue.id,
@@ -122,8 +127,7 @@ class ExecutorState:
             return MAX_OPS_IN_FLIGHT - sum(epoch.in_flight for epoch in self.epochs.values())
 
         if room() <= 0:
-            self._services.roster.flush()
-            sequencer.signal.wait_until(lambda: self.errors or room() > 0, self.deadline(None), "room to issue")
+            self.wait_until(lambda: self.errors or room() > 0, self.deadline(None), "room to issue")
         with self._lock:
             if self.errors is None:
                 sequencer.admitted = sequencer.last_id + 1 + room()
@@ -136,6 +140,8 @@ class ExecutorState:
     # ---- News from the workers ----
 
     def _on_progress(self, queue: Queue, progress: pb.Progress) -> None:
+        if progress.census:
+            progress.failure.message += self.services.blame(queue.worker, progress.census)
         with self._lock:
             epoch = self.epochs.get(queue.device)
             if epoch is None or epoch.queue is not queue or not epoch.hears(progress.epoch):
@@ -148,7 +154,7 @@ class ExecutorState:
     def _on_halted(self, epoch: Epoch, progress: pb.Progress) -> None:
         failure, failed, cause = progress.failure, progress.failed, None
         if failed:
-            cause = self._services.causes.of(failure)
+            cause = self.services.causes.of(failure)
             own = failure.executor == self.index and self._cleared < failure.op_id <= failed
             position = failure.op_id if own else failed
             if self.errors is not None and epoch.is_step(failed):  # it may have failed on another device too
@@ -165,7 +171,7 @@ class ExecutorState:
         with self._lock:
             # The others know a worker by its task's name, which one that was only dialled or has been replaced shares
             # with a member. Under the lock, no op for that member can be issued between this test and the notices.
-            if worker not in self._services.roster.workers:
+            if worker not in self.services.roster.workers:
                 return
             pending = []
             for epoch in self.epochs.values():
@@ -183,7 +189,7 @@ class ExecutorState:
                     if cause is None:
                         error = UnavailableError(reason, op=op.op)
                         failure = encode_failure(error, device=op.device, executor=self.index, op_id=op_id)
-                        cause = self._services.causes.of(failure)
+                        cause = self.services.causes.of(failure)
                         self._fail(op_id, cause)
                     self._halt(epoch, 0, cause)  # should the worker come back, it must not run these late
                     self._stopped.append(epoch)
@@ -216,6 +222,14 @@ class ExecutorState:
     def busy(self) -> bool:
         return any(epoch.busy for epoch in self.epochs.values())
 
+    def wait_until(self, ready: Callable[[], object], deadline: Deadline, what: str) -> None:
+        bar = WaitBar(self.epochs.values())
+        self.services.roster.flush()
+        try:
+            self.sequencer.signal.wait_until(ready, deadline, what, bar.show)
+        finally:
+            bar.erase()
+
     def settle(self, deadline: Deadline) -> None:
         """Wait for the ops issued so far. If there is an error, wait until no other can follow it."""
         goals = [(epoch, epoch.last) for epoch in self.epochs.values() if epoch.busy]
@@ -226,9 +240,8 @@ class ExecutorState:
             return not goals and (self.errors is None or not self.busy)
 
         if not settled():
-            self._services.roster.flush()
-            self.sequencer.signal.wait_until(settled, deadline, "issued ops")
-        self._services.lifetime.check_open()
+            self.wait_until(settled, deadline, "issued ops")
+        self.services.lifetime.check_open()
 
     def wait(self, deadline: Deadline) -> None:
         if not self.asynchronous:
@@ -257,6 +270,7 @@ class ExecutorState:
         # An interrupt leaves the error state standing, and the next call takes up where this one stopped.
         report = errors.report(*_damage(self._stopped))
         self._cleared = self.sequencer.last_id
+        self.lost_writes = any(epoch.last_write > epoch.good for epoch in self._stopped)
         for device, epoch in self.epochs.items():
             if epoch.phase is not Phase.RUNNING:
                 epoch.close_fast_path()
@@ -280,7 +294,7 @@ class ExecutorState:
             self.sequencer.last_id += 1
             failure = encode_failure(CancelledError("the executor was cancelled"), executor=self.index)
             failure.op_id = self.sequencer.last_id
-            cause = self._services.causes.of(failure, current_site())
+            cause = self.services.causes.of(failure, current_site())
             cause.seen = True
             self._fail(failure.op_id, cause)
             self._halt_all(0, cause)
@@ -320,7 +334,7 @@ class ExecutorState:
             if self.errors is not None:
                 self._resume(self.errors)
             self.close_fast_paths()
-            self._owner, self.asynchronous = weakref.ref(owner), asynchronous
+            self._owner, self.asynchronous, self.is_default = weakref.ref(owner), asynchronous, False
             return True
 
 

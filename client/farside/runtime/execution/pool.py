@@ -6,11 +6,14 @@ import itertools
 import threading
 import time
 
+from farside.runtime.execution.epoch import Epoch
 from farside.runtime.execution.errors import Causes
 from farside.runtime.execution.executor_state import ExecutorState
+from farside.runtime.execution.holdings import holdings, known_sites, largest
 from farside.runtime.execution.services import Services
 from farside.runtime.lifetime import Lifetime
 from farside.runtime.workers.roster import Roster
+from farside.runtime.workers.worker import RemoteWorker
 from farside_protos import worker_pb2 as pb
 
 _ADOPTION_TRIES = 32
@@ -19,7 +22,7 @@ _TIDY_SECONDS = 1.0  # seldom enough that short-lived threads go on finding thei
 
 class ExecutorPool:
     def __init__(self, lifetime: Lifetime, roster: Roster) -> None:
-        self.services = Services(lifetime, roster, Causes(self._site_of))
+        self.services = Services(lifetime, roster, Causes(self._site_of), self._blame)
         self.all: tuple[ExecutorState, ...] = ()  # replaced, never changed, so it is read without a lock
         self._lock = threading.RLock()
         self._probes = itertools.count()
@@ -44,6 +47,13 @@ class ExecutorPool:
             self._tidy_at = time.monotonic() + _TIDY_SECONDS
             for executor in self.all:
                 executor.reclaim()
+
+    def epochs(self) -> list[Epoch]:
+        return [epoch for executor in self.all for epoch in executor.epochs.values()]
+
+    def _blame(self, worker: RemoteWorker, census: bytes) -> str:
+        epochs = self.epochs()
+        return largest(holdings(worker, census, epochs, known_sites(x for x in epochs if x.worker is worker)))
 
     def _site_of(self, failure: pb.Failure) -> str | None:
         """Takes no lock, since it reads one executor's log under the lock of another."""

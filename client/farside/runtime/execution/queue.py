@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import struct
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ from farside.runtime.workers.device import RemoteDevice
 from farside_protos import worker_pb2 as pb
 
 _LIGHT_SIGNATURE = 1024  # smaller ones are held in check by the bound on ops alone
+_NOTABLE_BYTES = 64 << 10
+_NOTABLE_OPS = 512
 _SCALARS = 64  # bytes
 
 
@@ -63,6 +66,7 @@ class Definition:
     small: bool = False  # its signature is open
     carried: int = 0  # bytes of the client's arrays that ride in each instruction, if they are more than scalars
     moves: bool = False  # it carries some, or has peers
+    notable: bool = False  # its results are large
 
 
 class Queue:
@@ -78,10 +82,13 @@ class Queue:
         self.device = device
         self.worker = device.worker
         self.session = self.worker.session
+        self.inherits = self.worker.welcome.abilities.keeps_data
         self.code = bytearray()
         self.forgotten = 0  # ops that have left the logs of its epochs
         self.definitions: dict[Hashable, Definition] = {}
         self.kept: dict[int, Any] = {}  # the handles of the implicit copies that it holds, by id
+        # The log's entries for the latest large ops that have left it, whose results the worker may still hold.
+        self.notable: deque[tuple[Any, ...]] | None = None
         self.moves = False  # whether any of its definitions ever has
         self.unbilled = 0  # bytes of signatures that no op has yet counted as in flight
         self._lifetime = lifetime
@@ -134,7 +141,10 @@ class Queue:
         sizes = [spec.nbytes or 0 for spec in itertools.compress(signature.specs, signature.inline)]
         carried = sum(size for size in sizes if size > _SCALARS)
         step, small, moves = signature.role is not None, bool(signature.cuts), bool(carried or signature.peers)
-        definition = Definition(opcode, name, outputs, pack, counted, step, small, carried, moves)
+        notable = any(spec.nbytes is None or spec.nbytes >= _NOTABLE_BYTES for spec in outputs)
+        definition = Definition(opcode, name, outputs, pack, counted, step, small, carried, moves, notable)
+        if notable and self.notable is None:
+            self.notable = deque(maxlen=_NOTABLE_OPS)
         self.moves |= moves
         self._signature_bytes += len(encoded)
         self.unbilled += len(encoded) if len(encoded) > _LIGHT_SIGNATURE else 0

@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 from farside.core.tensor_spec import TensorSpec
@@ -23,7 +23,21 @@ _ALONE = max(map(sys.getrefcount, (object(),)))  # measured, because it differs 
 class Row(Handle):
     """Most rows die before anything looks at a part. So the fast path makes no parts, and the row releases them all."""
 
-    __slots__ = ("__del__", "_parts", "device", "epochs", "form", "id", "identity", "ids", "key", "specs")
+    __slots__ = (
+        "__del__",
+        "_parts",
+        "at",
+        "code",
+        "device",
+        "epochs",
+        "form",
+        "id",
+        "identity",
+        "ids",
+        "key",
+        "spared",
+        "specs",
+    )
 
     __del__: Callable[[], object]  # a C callable; see `RemoteHandle`
     device: VirtualDevice
@@ -32,8 +46,12 @@ class Row(Handle):
     # For `Joint`, so that it need not look at each part: their epochs when it last did, and their ids.
     epochs: Any
     ids: Iterable[int]
-    # Until the parts are made: the id that they all have, and their specs.
+    # Only after a write that left parts alone: a bit for each such part, for each of the latest writes, last first.
+    spared: tuple[int, ...]
+    # Until the parts are made: the id that they all have, where they were made, and their specs.
     id: int
+    code: CodeType
+    at: int
     specs: Sequence[TensorSpec] | None
 
     def __init__(
@@ -63,6 +81,7 @@ class Row(Handle):
             part = RemoteHandle()
             part.__del__ = int  # type: ignore[assignment]
             part.spec, part.copies, part.id, part.epoch = spec, None, self.id, epoch
+            part.code, part.at = self.code, self.at
             parts.append(part)
             changes.append((part, "__del__", MethodType(epoch.append, pack_word(-self.id))))
         own: Any = [(self, "_parts", tuple(parts)), (self, "specs", None), (self, "__del__", int)]

@@ -43,6 +43,7 @@ class Services:
     lifetime: Lifetime
     roster: Roster
     causes: Causes
+    blame: Callable[[RemoteWorker, bytes], str]  # says, from a worker's census, what holds the most of its memory
     archive: LogArchive | None = None  # set by a profile
     # Each is told of an "upload" or a "download" that has just ended, its tensor, and when it began.
     on_transfer: list[Callable[[str, Handle, float], None]] = field(default_factory=list)

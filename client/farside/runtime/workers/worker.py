@@ -7,19 +7,20 @@ only that connection's thread brings a worker up or finds it down, and any other
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from farside.core.dtypes import Array
-from farside.core.errors import FarsideError, UnavailableError
-from farside.core.waiting import Deadline, Promise
+from farside.core.errors import FarsideError, UnavailableError, UnimplementedError
+from farside.core.waiting import Deadline, Promise, in_background
 from farside.core.wire.codec import decode_layout, encode_value
 from farside.core.wire.protocol import task_name
 from farside.runtime.lifetime import Lifetime
@@ -34,6 +35,7 @@ if TYPE_CHECKING:  # these import gRPC, which a program that never connects shou
     from farside.transport.transfer import Transfer
 
 T = TypeVar("T")
+_Meanwhile: TypeAlias = Callable[[], None] | None
 
 
 class Listener(Protocol):
@@ -84,6 +86,13 @@ class RemoteWorker:
 
     # ---- For the user's threads ----
 
+    def require_keeping(self, what: str) -> None:
+        if not self.welcome.abilities.keeps_data:
+            raise UnimplementedError(
+                f"{self.task} runs Farside {self.welcome.version}, which cannot {what}; "
+                "upgrade that worker to the client's release"
+            )
+
     def wake(self) -> None:
         """Have waiting work sent soon."""
         self.woken_at = time.monotonic()
@@ -95,14 +104,14 @@ class RemoteWorker:
         self.urgent = True
         self.wakeups.put(None)
 
-    def fetch(self, session: Session, queue: int, tensor: int, spec_only: bool, deadline: Deadline) -> pb.Value:
+    def fetch(self, session: Session, fetch: pb.Fetch, deadline: Deadline, meanwhile: _Meanwhile = None) -> pb.Value:
         """It leaves in one message with the ops that are waiting, so an op and its fetch cost one round trip."""
 
         def post(request: int) -> None:
-            fetch = pb.Fetch(request=request, queue=queue, tensor=tensor, spec_only=spec_only)
+            fetch.request = request
             session.controls.append(pb.Control(fetch=fetch))
 
-        return self._ask(session, post, deadline, "a tensor").value
+        return self._ask(session, post, deadline, "a tensor", meanwhile).value
 
     def query(self, kind: pb.Query.Kind, deadline: Deadline, payload: bytes = b"") -> pb.Reply:
         session = self.session
@@ -112,7 +121,9 @@ class RemoteWorker:
 
         return self._ask(session, post, deadline, self.task)
 
-    def _ask(self, session: Session, post: Callable[[int], None], deadline: Deadline, what: str) -> pb.Reply:
+    def _ask(
+        self, session: Session, post: Callable[[int], None], deadline: Deadline, what: str, meanwhile: _Meanwhile = None
+    ) -> pb.Reply:
         request = self._next_request()
         promise: Promise[pb.Reply] = Promise()
         try:
@@ -121,7 +132,7 @@ class RemoteWorker:
                 raise UnavailableError(reason)
             post(request)
             self.hurry()
-            return promise.result(deadline, what)
+            return promise.result(deadline, what, meanwhile)
         finally:
             self._requests.pop(request, None)
 
@@ -237,3 +248,12 @@ class RemoteWorker:
         self._transfers.abort()
         for promise in list(self._requests.values()):
             promise.put(UnavailableError(reason))
+
+
+def ask_all(
+    workers: Sequence[RemoteWorker], kind: pb.Query.Kind, deadline: Deadline, payload: bytes = b""
+) -> list[pb.Reply]:
+    """Ask several workers at once."""
+    promises = [in_background(functools.partial(worker.query, kind, deadline, payload)) for worker in workers[1:]]
+    first = [worker.query(kind, deadline, payload) for worker in workers[:1]]
+    return first + [promise.result(deadline, "the workers") for promise in promises]

@@ -1,0 +1,1 @@
+"""Keeping data through mistakes and restarts, and seeing what holds memory."""
