@@ -315,6 +315,11 @@ class ExecutorState:
     def _ownerless(self) -> bool:
         return self._owner is None or self._owner() is None
 
+    @property
+    def standing_errors(self) -> ErrorState | None:
+        """Its error state, unless that has been seen and nothing is left that could clear it."""
+        return self.unseen() if self._ownerless else self.errors
+
     def reclaim(self) -> None:
         """Once the work is done, free the signatures, which may hold whole programs."""
         if self._ownerless and any(epoch.queue.definitions for epoch in self.epochs.values()):
