@@ -17,9 +17,11 @@ from farside_server.backends.torch.aten.storages import adopter, snapshotter
 OPS = (CALL, ADOPT, SNAPSHOT)
 
 
-def bind(op: Op, device: torch.device, attrs: Attrs, outputs: Sequence[TensorSpec]) -> Kernel:
+def bind(op: Op, device: torch.device, attrs: Attrs, outputs: Sequence[TensorSpec]) -> tuple[Kernel, bool]:
+    """The kernel, and whether it has changed nothing when it fails, so that it may run again."""
     if op is ADOPT:
-        return adopter(device)
+        return adopter(device), True
     if op is SNAPSHOT:
-        return snapshotter(View.decode(json.loads(attrs["view"])), outputs[0])
-    return Caller(json.loads(attrs["call"]), attrs["sizes"], device).run
+        return snapshotter(View.decode(json.loads(attrs["view"])), outputs[0]), True
+    caller = Caller(json.loads(attrs["call"]), attrs["sizes"], device)
+    return caller.run, not caller.writes

@@ -39,6 +39,7 @@ class Caller:
         expected = [view.nbytes for view in self._promised] if operator.meta else [None] * (operator.results + 1)
         if self._sizes != expected:
             raise InvalidArgumentError(f"the sizes of the results of aten::{operator.name} are not those of its views")
+        self.writes = bool(self._call.written)
         self._checked = operator.meta is None
         self._results: Any = None
         self._guard = guard_for(operator)
