@@ -314,14 +314,16 @@ class Abilities(_message.Message):
 class Welcome(_message.Message):
     __slots__ = ("protocol", "version", "incarnation", "session_gone", "received", "devices", "replica", "plugin_ops", "device_filters", "allow_soft_placement", "operation_timeout", "memory_limit", "shortcut", "abilities", "stream_key", "guest_key")
     class Device(_message.Message):
-        __slots__ = ("kind", "index", "opens")
+        __slots__ = ("kind", "index", "opens", "torch")
         KIND_FIELD_NUMBER: _ClassVar[int]
         INDEX_FIELD_NUMBER: _ClassVar[int]
         OPENS_FIELD_NUMBER: _ClassVar[int]
+        TORCH_FIELD_NUMBER: _ClassVar[int]
         kind: str
         index: int
         opens: bool
-        def __init__(self, kind: _Optional[str] = ..., index: _Optional[int] = ..., opens: bool = ...) -> None: ...
+        torch: str
+        def __init__(self, kind: _Optional[str] = ..., index: _Optional[int] = ..., opens: bool = ..., torch: _Optional[str] = ...) -> None: ...
     class PluginOpsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

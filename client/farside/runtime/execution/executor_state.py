@@ -355,5 +355,6 @@ def _damage(stopped: list[Epoch]) -> tuple[dict[str, int], list[Any], list[Issue
             discarded[epoch.device.name] = discarded.get(epoch.device.name, 0) + count
         for op_id, variables in epoch.writes:
             if op_id > epoch.good:
-                missed.update((id(variable), variable) for variable in variables)
+                alive = [x() if isinstance(x, weakref.ref) else x for x in variables]  # torch's are held weakly
+                missed.update((id(variable), variable) for variable in alive if variable is not None)
     return discarded, list(missed.values()), unknown
