@@ -73,7 +73,7 @@ class Servicer:
             SERVICE: {
                 "Session": self._as_pipe(lambda call, context: streams.serve(call, context.peer())),
                 "Deliver": one(self._deliver),
-                "Put": self._as_pipe(functools.partial(self._seated, self._transfers, self._serving.put)),
+                "Put": self._as_pipe(functools.partial(self._seated, self._transfers, self._serving.put), guests=True),
                 "Get": self._as_pipe(functools.partial(self._seated, self._transfers, self._serving.get)),
                 "Admit": self._as_pipe(functools.partial(self._seated, self._admissions, transports.admit)),
             },
@@ -108,11 +108,13 @@ class Servicer:
         self._server.stop(0).wait()
         self._pool.shutdown()
 
-    def _authenticate(self, context: grpc.ServicerContext) -> None:
+    def _authenticate(self, context: grpc.ServicerContext, guests: bool = False) -> None:
         if self._token is None:
             return
         offered = next((value for key, value in context.invocation_metadata() if key == TOKEN_KEY), b"")
         if isinstance(offered, bytes) and hmac.compare_digest(offered, self._token):
+            return
+        if guests and isinstance(offered, bytes) and self._worker.is_guest_key(offered):
             return
         problem = "the token is wrong" if offered else "it needs a token"
         if time.monotonic() - self._complained_at >= _COMPLAINT_INTERVAL:
@@ -120,11 +122,11 @@ class Servicer:
             _log.warning("refused a call from %s: %s", context.peer(), problem)
         context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{problem}; pass the worker's as token= or in FARSIDE_TOKEN")
 
-    def _as_pipe(self, serve: Callable[[Call, grpc.ServicerContext], None]) -> Any:
+    def _as_pipe(self, serve: Callable[[Call, grpc.ServicerContext], None], guests: bool = False) -> Any:
         """The handler of a method that takes its call as a pipe."""
 
         def handle(requests: Iterator[bytes], context: grpc.ServicerContext, respond: Any) -> None:
-            self._authenticate(context)
+            self._authenticate(context, guests)
             serve(IncomingCall(requests, context, respond), context)
             respond(None)
 
@@ -138,7 +140,7 @@ class Servicer:
         serve(call)
 
     def _deliver(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
-        self._authenticate(context)
+        self._authenticate(context, guests=True)
         return self._serving.deliver(next(requests, b""))
 
     def _deliver_on_data_port(self, pipe: DataPipe) -> None:
