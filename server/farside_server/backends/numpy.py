@@ -11,12 +11,18 @@ from farside.core.tensor_spec import TensorSpec
 from farside.ops.binding import bind
 from farside.ops.environment import Resource
 from farside.ops.table import Kernel, Op
+from farside_server.backends.protocol import Retry
 
 
 class NumpyBackend:
     small_ops_are_quick = fuses = True
+    torch_version = ""
+    memory = None
 
     bind = staticmethod(bind)
+
+    def retrying(self, retry: Retry) -> NumpyBackend:
+        return self
 
     def inplace(self, op: Op, specs: Sequence[TensorSpec]) -> Kernel | None:
         return op.inplace

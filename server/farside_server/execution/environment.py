@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable, MutableMapping, Sized
@@ -11,9 +12,12 @@ from typing import Any
 from farside.core.cores import default_threads
 from farside.core.dtypes import Array, DType
 from farside.core.errors import InvalidArgumentError, PermissionDeniedError
+from farside.ops.environment import Resource
+from farside.ops.state import RECEIVE
 from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import Device
-from farside_server.execution.ledger import Ledger
+from farside_server.backends.protocol import DeviceFullError
+from farside_server.execution.ledger import Ledger, place_of
 from farside_server.execution.outflow import Item
 from farside_server.execution.plans import Plan
 from farside_server.execution.printing import printing_to
@@ -35,7 +39,9 @@ class WorkerEnvironment:
         self._services = services
         self._queue = queue
         self._device = device
-        self._budget = services.budget
+        memory = device.backend.memory
+        self.budget = services.budget.at(memory.place if memory else None)
+        self.backend = device.backend.retrying(self._retry)
         self.op_id = 0  # of the last op to ask for memory
         self._plan: Plan | None = None
         self._sent: Ledger | None = None
@@ -44,7 +50,10 @@ class WorkerEnvironment:
         self.waited = 0.0  # seconds spent waiting for peers
         self.unsettled: Sized = ()  # the earlier ops of the queue that are held back
         self.settle_them: Callable[[], None] = lambda: None
-        self.bind, self.inplace = device.backend.bind, device.backend.inplace
+        self.bind, self.inplace = self.backend.bind, self.backend.inplace
+
+    def _retry(self, attempt: Callable[[], Any]) -> Any:
+        return self.budget.retry(attempt, self._services.session_id, self.check_cancelled)
 
     def enter(self, plan: Plan) -> None:
         self._plan, self._joins = plan, 0
@@ -53,7 +62,7 @@ class WorkerEnvironment:
         """What the op reserved is now in what it `made`, or freed. Call this before that is stored."""
         self._plan = self._sent = None
         if self._reserved:
-            self._budget.settle(self._reserved, made)
+            self.budget.settle(self._reserved, made)
             self._reserved = 0
 
     @functools.cached_property
@@ -89,7 +98,7 @@ class WorkerEnvironment:
         raise InvalidArgumentError("this op works only when it is issued to several devices together")
 
     def send(self, peer: int, slot: int, value: Array) -> None:
-        budget, to = self._budget, self._peer(peer)
+        budget, to = self.budget, self._peer(peer)
         item = Item(to.queue, self.op_id, slot, value, None)
         if not self._services.send(self._queue.id, to, item) or not (nbytes := budget.ledger.lacks(value)):
             return
@@ -117,9 +126,19 @@ class WorkerEnvironment:
             self._catch_up()
             began = time.perf_counter()
         try:
-            return self._queue.receive(self.op_id, slot, source, nbytes)
+            value = self._queue.receive(self.op_id, slot, source, nbytes)
         finally:
             self.waited += time.perf_counter() - began
+        return value if isinstance(value, Resource) else self._bring(value)
+
+    def _bring(self, value: Any) -> Any:
+        """A value waits where it was made. The op that takes it pays for the copy, and fails if that does."""
+        if (place := place_of(value)) != self.budget.place and self._plan is not None and self._plan.op is RECEIVE:
+            self.reserve(value.nbytes)  # Any other op has reserved room for its results.
+        accept = functools.partial(self.backend.accept, value)
+        with contextlib.suppress(DeviceFullError):
+            return accept()
+        return self.budget.at(place).retry(accept, self._services.session_id, self.check_cancelled)
 
     def _catch_up(self) -> None:
         running = self.op_id, self._plan, self._sent, self._joins, self._reserved
@@ -131,19 +150,19 @@ class WorkerEnvironment:
         return self.preview(peer, slot, None)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        return self._budget.empty(shape, dtype)
+        return self.budget.empty(shape, dtype)
 
     def reserve(self, nbytes: int) -> None:
-        self._budget.reserve(nbytes, self._services.session_id, self.check_cancelled)
+        self.budget.reserve(nbytes, self._services.session_id, self.check_cancelled)
         self._reserved += nbytes
 
     def reserve_if_free(self, nbytes: int) -> bool:
-        if free := self._budget.reserve_if_free(nbytes):
+        if free := self.budget.reserve_if_free(nbytes):
             self._reserved += nbytes
         return free
 
     def hold(self, value: Array) -> None:
-        self._budget.hold(value)
+        self.budget.hold(value)
 
     def running_code(self) -> AbstractContextManager[None]:
         if not self._services.config.allow_code:

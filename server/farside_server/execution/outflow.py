@@ -5,6 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from farside.core.dtypes import Array
 from farside.ops.environment import buffer_of
@@ -22,6 +25,7 @@ class Item:
     slot: int
     value: Array | None
     failure: pb.Failure | None
+    to_host: Callable[[Any], Array] = np.asarray  # for a value that has to leave the process
 
     def delivery(self, value: pb.Value) -> pb.Delivery:
         return pb.Delivery(queue=self.queue, op_id=self.op_id, slot=self.slot, value=value)
@@ -58,6 +62,11 @@ class Outflow:
             while not ready():
                 check()
                 self._changed.wait(_POLL)
+
+    def wait_for_all(self, check: Callable[[], None]) -> None:
+        """Those that are added meanwhile are not waited for."""
+        items = list(self._items)
+        self.wait_until(lambda: not any(item in self._items for item in items), check)
 
     def next_round(self, seen: int, check: Callable[[], None]) -> int:
         self.wait_until(lambda: self.rounds != seen, check)

@@ -102,9 +102,10 @@ class Transfers:
 
     def get(self, call: Call) -> None:
         try:
-            self._get(call)
+            return self._get(call)
         except (FarsideError, DecodeError) as error:
-            self._send(call, pb.Chunk(refusal=_refusal(error)))
+            refusal = _refusal(error)
+        self._send(call, pb.Chunk(refusal=refusal))  # once the error's frames have let go of the tensor
 
     def _get(self, call: Call) -> None:
         request = pb.GetRequest.FromString(self._receive(call))
@@ -115,6 +116,7 @@ class Transfers:
         if array is None or isinstance(array, Resource):
             raise InvalidArgumentError(f"there is no tensor with id {request.tensor}")
         self._worker.budget.hold(array)  # a client that gives up may release it before this call has ended
+        array = self._worker.budget.to_host(array, session.id)  # now, while a failure can still be told
         passage, declined = None, False
         with self._transports.lend_ring(request.locality, lambda: not passage.unread if passage else declined) as loan:
             if loan is not None:

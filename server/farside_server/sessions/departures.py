@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 
@@ -27,6 +28,7 @@ class Departures:
         self._session_id = session_id
         self._runners = runners
         self._budget = budget
+        self._to_host = functools.partial(budget.to_host, session=session_id)
         self._new_sender = new_sender
         self._senders: dict[tuple[str, bytes], PeerSender] = {}  # by address and session
         self._lock = threading.Lock()  # for changing them
@@ -42,16 +44,16 @@ class Departures:
     def send(self, source: int, to: pb.Endpoint, item: Item) -> bool:
         """Start an item on its way from the queue `source`. Says whether it has yet to be delivered."""
         near = self._runners.get(to.queue) if to.session == self._session_id else None
-        if isinstance(item.value, Resource):
-            if near is None or near.queue.device_name != self._runners.queue(source).device_name:
-                item.value, item.failure = None, IMMOVABLE
-        elif near is not None and item.value is not None:
-            item.value = near.backend.accept(item.value)
+        if isinstance(item.value, Resource) and (
+            near is None or near.queue.device_name != self._runners.queue(source).device_name
+        ):
+            item.value, item.failure = None, IMMOVABLE
         if near is not None:
             if item.value is not None:
                 self._budget.hold(item.value)
             near.queue.deliver(item.op_id, item.slot, Arrival(item.value, item.failure))
         elif sender := self._senders.get((to.address, to.session)) or self._add_sender(to):
+            item.to_host = self._to_host
             sender.add(item)
             return True
         return False

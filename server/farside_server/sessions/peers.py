@@ -22,6 +22,16 @@ from farside_server.execution.outflow import Item, Outflow
 from farside_server.sessions.schedule import Schedule
 
 
+def _encoded(item: Item) -> pb.Value:
+    """A value that cannot leave its device goes as a failure, and the rest of its parcel is not held up."""
+    if item.value is not None:
+        try:
+            return encode_value(item.to_host(item.value))
+        except FarsideError as error:
+            item.value, item.failure = None, encode_failure(error)
+    return pb.Value(failure=item.failure)
+
+
 class PeerSender:
     """Small values go in parcels, on one thread. Each large one that is under way has a thread and a connection.
 
@@ -93,7 +103,7 @@ class PeerSender:
                 while items and size < BATCH_BYTES:
                     item = items.popleft()
                     taken.append(item)
-                    value = pb.Value(failure=item.failure) if item.value is None else encode_value(item.value)
+                    value = _encoded(item)
                     parcel.deliveries.append(item.delivery(value))
                     size += 64 + (value.ByteSize() if item.value is None else item.value.nbytes)
                 self._transfer().deliver(parcel)
@@ -145,10 +155,11 @@ class PeerSender:
         began = time.perf_counter()
         try:
             assert item.value is not None
-            spec = encode_value(item.value, with_data=False).spec
+            array = item.to_host(item.value)
+            spec = encode_value(array, with_data=False).spec
             header = pb.PutHeader(session=self._to.session, task=self._to.task, spec=spec)
             header.queue, header.op_id, header.slot = item.queue, item.op_id, item.slot
-            self._transfer().put(header, item.value, lambda: self._advance(self._schedule.found_room, item))
+            self._transfer().put(header, array, lambda: self._advance(self._schedule.found_room, item))
             self._sent([item], began)
         except Exception as error:
             self._give_up([item], self._withdraw, error)

@@ -11,6 +11,11 @@ from farside.core.dtypes import EXACT, FLOATING, INTEGRAL, NUMERIC, ORDERED, REA
 from farside.core.errors import InvalidArgumentError
 from farside_server.backends.torch.table import Cast, native
 
+
+def _into_first(function: Any) -> Any:
+    return lambda x1, x2: function(x1, x2, out=x1)
+
+
 # By the dtypes for which torch's function of the same name gives NumPy's results.
 _ALIKE = {
     REAL_FLOATING: """acos acosh asin asinh atan atan2 atanh copysign cos cosh expm1 hypot log log10 log1p log2
@@ -24,11 +29,12 @@ _ALIKE = {
 }
 for _dtypes, _names in _ALIKE.items():
     for _name in _names.split():
-        native(_name, Cast.UFUNC, dtypes=_dtypes)(getattr(torch, _name))
+        _function = getattr(torch, _name)
+        native(_name, Cast.UFUNC, dtypes=_dtypes, inplace=_into_first(_function))(_function)
 native("abs", Cast.UFUNC, dtypes=NUMERIC)(torch.abs)
 native("bitwise_invert", Cast.UFUNC)(torch.bitwise_not)
 native("conj", Cast.UFUNC)(torch.conj_physical)
-native("equal", Cast.UFUNC)(torch.eq)
+native("equal", Cast.UFUNC, inplace=_into_first(torch.eq))(torch.eq)
 native("real")(torch.real)
 native("where", Cast.RESULT, cast_inputs=slice(1, None))(lambda mask, x1, x2: torch.where(mask.bool(), x1, x2))
 native("square", Cast.UFUNC)(lambda x: x * x)
@@ -45,8 +51,17 @@ def _by_parts(function: Any) -> Any:
     return kernel
 
 
-native("add", Cast.UFUNC)(_by_parts(torch.add))
-native("subtract", Cast.UFUNC)(_by_parts(torch.sub))
+def _by_parts_in_place(function: Any) -> Any:
+    def kernel(x1: Tensor, x2: Tensor) -> None:
+        if x1.is_complex():
+            x1, x2 = torch.view_as_real(x1), torch.view_as_real(x2.resolve_conj())
+        function(x1, x2, out=x1)
+
+    return kernel
+
+
+native("add", Cast.UFUNC, inplace=_by_parts_in_place(torch.add))(_by_parts(torch.add))
+native("subtract", Cast.UFUNC, inplace=_by_parts_in_place(torch.sub))(_by_parts(torch.sub))
 
 
 def _rounding(function: Any) -> Any:
@@ -92,8 +107,10 @@ def _remainder(x1: Tensor, x2: Tensor, /) -> Tensor:
     return torch.remainder(x1, x2.masked_fill(_awkward(x2), 1))
 
 
-@native("pow", Cast.UFUNC, dtypes=REAL_NUMERIC)
-def _pow(x1: Tensor, x2: Tensor, /) -> Tensor:
+def _pow(x1: Tensor, x2: Tensor, /, out: Tensor | None = None) -> Tensor:
     if not x2.is_floating_point() and (x2 < 0).any():
         raise InvalidArgumentError("integers cannot be raised to negative integer powers; convert to a float first")
-    return torch.pow(x1, x2)
+    return torch.pow(x1, x2 if x2.device == x1.device else x1.new_full((), x2.item()), out=out)
+
+
+native("pow", Cast.UFUNC, dtypes=REAL_NUMERIC, inplace=_into_first(_pow), numbers=slice(1, None))(_pow)

@@ -6,7 +6,8 @@ import re
 
 import torch
 
-from farside.core.errors import FarsideError, ResourceExhaustedError
+from farside.core.errors import FarsideError
+from farside_server.backends.protocol import DeviceFullError
 
 # From the CPU's allocator, the CUDA runtime and driver, and libraries such as cuBLAS, which allocate for themselves.
 _SIGNS = ("can't allocate memory", "error: out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
@@ -14,17 +15,13 @@ _REQUEST = re.compile(r"ried to allocate (?:more than )?([0-9]+(?:\.[0-9]+)?) ?(
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "E": 1 << 60}
 
 
-def exhaustion(error: Exception, device: torch.device) -> ResourceExhaustedError | None:
+def exhaustion(error: Exception, device: torch.device) -> DeviceFullError | None:
     """Our error for one of torch's that means a lack of memory."""
     text = str(error).partition("\n")[0]
-    if isinstance(error, FarsideError) or not (
-        isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _SIGNS)
-    ):
+    exhausted = isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _SIGNS)
+    if isinstance(error, FarsideError) or not exhausted:
         return None
-    return ResourceExhaustedError(f"{device} is out of memory; drop some tensors. torch says: {text}")
-
-
-def bytes_wanted(error: ResourceExhaustedError) -> int:
-    """The size of the allocation that failed, or 0 if torch does not say."""
-    match = _REQUEST.search(error.message)
-    return int(float(match[1]) * _UNITS[match[2]]) if match else 0
+    ours = DeviceFullError(f"{device} is out of memory; drop some tensors. torch says: {text}")
+    if request := _REQUEST.search(text):
+        ours.wanted = int(float(request[1]) * _UNITS[request[2]])
+    return ours

@@ -15,6 +15,7 @@ from farside.core.dtypes import NUMERIC
 from farside.core.errors import OutOfRangeError
 from farside.ops.indexing import ELLIPSIS, OPERAND, ROW, WINDOW, check_position
 from farside_server.backends.torch.table import Cast, native
+from farside_server.backends.torch.values import TORCH_HALF
 
 _COPY_RATIO = 8  # a view this many times smaller than its base is copied, so that the base can be freed
 
@@ -124,42 +125,59 @@ def _width(entry: Any, operand: Tensor | None) -> int:
     return 0 if entry is None or entry == ELLIPSIS else 1
 
 
-@native("getitem gather", empties=True)
+@native("getitem gather", numbers=slice(1, None), empties=True)
 def _getitem(x: Tensor, /, *operands: Tensor, index: tuple[Any, ...] = ROW) -> Tensor:
     selection = _Selection(x, index, operands)
     result = selection.read()
     return result.clone() if not selection.indices and result.numel() * _COPY_RATIO <= x.numel() else result
 
 
-@native("setitem", Cast.RESULT, cast_inputs=slice(0, 2), empties=True)
-def _setitem(x: Tensor, value: Tensor, /, *operands: Tensor, index: tuple[Any, ...]) -> Tensor:
-    result = x.clone(memory_format=torch.contiguous_format)
-    selection = _Selection(result, index, operands)
+def _flattened(selection: _Selection, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The position among the picked axes of each thing that the indices name, and the part of `value` for it."""
+    positions = torch.zeros_like(selection.indices[0])
+    for array, size in zip(selection.indices, selection.view.shape, strict=False):
+        positions = positions * size + array
+    return positions.reshape(-1), value.flatten(0, positions.ndim - 1)
+
+
+def _setitem(x: Tensor, value: Tensor, /, *operands: Tensor, index: tuple[Any, ...]) -> None:
+    selection = _Selection(x, index, operands)
     view, indices, value = selection.view, selection.indices, selection.arrange(value)
     if not indices:
         view.copy_(value)
     elif value.numel():
         if selection.repeats:  # NumPy keeps the last value for an element that is named twice; torch keeps any
-            value, indices = value.flatten(0, indices[0].ndim - 1), [array.reshape(-1) for array in indices]
-            positions = torch.zeros_like(indices[0])
-            for array, size in zip(indices, view.shape, strict=False):
-                positions = positions * size + array
+            positions, value = _flattened(selection, value)
             positions, order = positions.sort(stable=True)
             last = order[positions != torch.cat([positions[1:], positions.new_full((1,), -1)])]
-            value, indices = value[last], [array[last] for array in indices]
+            value, indices = value[last], [array.reshape(-1)[last] for array in indices]
         view.index_put_(tuple(indices), value)
-    return result
 
 
-@native("add_at", dtypes=NUMERIC, widen=True, empties=True)
-def _add_at(x: Tensor, values: Tensor, /, *operands: Tensor, index: tuple[Any, ...]) -> Tensor:
-    result = x.clone(memory_format=torch.contiguous_format)
-    selection = _Selection(result, index, operands)
-    if selection.indices:
-        selection.view.index_put_(tuple(selection.indices), selection.arrange(values), accumulate=True)
-    else:
-        selection.view.add_(selection.arrange(values))
-    return result
+def _add_at(x: Tensor, values: Tensor, /, *operands: Tensor, index: tuple[Any, ...]) -> None:
+    selection = _Selection(x, index, operands)
+    view, indices, values = selection.view, selection.indices, selection.arrange(values)
+    if not indices:
+        view.add_(values)
+    elif x.dtype not in TORCH_HALF:
+        view.index_put_(tuple(indices), values, accumulate=True)
+    elif values.numel():  # The sums are taken in float32, and only what is named is widened for that.
+        positions, values = _flattened(selection, values)
+        positions, places = positions.unique(return_inverse=True)
+        named = torch.unravel_index(positions, view.shape[: len(indices)])
+        view.index_put_(named, view[named].float().index_put_((places,), values.float(), accumulate=True).to(x.dtype))
+
+
+def _writing(name: str, write: Any, **traits: Any) -> None:
+    def on_a_copy(x: Tensor, /, *operands: Tensor, index: tuple[Any, ...]) -> Tensor:
+        write(result := x.clone(memory_format=torch.contiguous_format), *operands, index=index)
+        return result
+
+    native(name, inplace=write, numbers=slice(2, None), empties=True, **traits)(on_a_copy)
+
+
+_writing("setitem", _setitem, cast=Cast.RESULT, cast_inputs=slice(0, 2))
+_writing("add_at", _add_at, dtypes=NUMERIC)
 
 
 @native("take", empties=True)

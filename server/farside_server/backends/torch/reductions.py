@@ -74,14 +74,19 @@ native("cumulative_sum", Cast.RESULT, widen=True)(_accumulation(torch.cumsum, 0)
 native("cumulative_prod", Cast.RESULT, widen=True)(_accumulation(torch.cumprod, 1))
 
 
+def _sort_keys(x: Tensor) -> Tensor:
+    """CUDA sorts by the bits, which would put a NaN that has its sign set before every number."""
+    return x.masked_fill(x.isnan(), math.nan) if x.is_floating_point() else _ordered(x)
+
+
 @native("sort", dtypes=ORDERED)
 def _sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    return _ordered(x).sort(dim=axis, descending=bool(descending), stable=bool(stable)).values
+    return _sort_keys(x).sort(dim=axis, descending=bool(descending), stable=bool(stable)).values
 
 
 @native("argsort", dtypes=ORDERED)
 def _argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    return _ordered(x).argsort(dim=axis, descending=bool(descending), stable=bool(stable))
+    return _sort_keys(x).argsort(dim=axis, descending=bool(descending), stable=bool(stable))
 
 
 @native("searchsorted", Cast.COMMON, cast_inputs=slice(0, 2), dtypes=REAL_NUMERIC, widen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from farside.core.dtypes import ALL_NAMES, BFLOAT16, BY_NAME, NAMES, Array, DType
-from farside.core.errors import translate
+from farside.core.errors import FarsideError, translate
 from farside.ops.environment import DeviceValue
 from farside_server.backends.torch import storages
 from farside_server.backends.torch.exhaustion import exhaustion
@@ -52,7 +52,12 @@ class Value(DeviceValue):
         self.dtype: DType = BY_NAME[_NAMES[tensor.dtype]]
         self.nbytes: int = tensor.numel() * self.dtype.itemsize
 
+    @property
+    def place(self) -> str | None:
+        return storages.place_of(self.tensor.device)
+
     def buffer(self) -> Any:
+        """A sparse tensor has no one storage, so it stands for itself."""
         return storages.buffer(self.tensor) if self.tensor.layout is torch.strided else self
 
     def is_writable(self, ordered: bool) -> bool:
@@ -68,8 +73,13 @@ class Value(DeviceValue):
                 copy_staged(tensor, _from_numpy(array))
             return np.array(array, dtype, copy=copy)
         except (RuntimeError, MemoryError) as error:
-            ours = exhaustion(error, tensor.device) or translate(error)
-        raise type(ours)(f"a tensor could not be copied from {tensor.device}: {ours.message}")
+            raise _not_copied(error, tensor.device) from None
+
+
+def _not_copied(error: Exception, device: torch.device) -> FarsideError:
+    ours = exhaustion(error, device) or translate(error)
+    ours.message = f"a tensor could not be copied from {device}: {ours.message}"
+    return ours
 
 
 def to_tensor(value: Any, device: torch.device) -> torch.Tensor:
