@@ -28,6 +28,8 @@ GIVEN = {
     "Layout": "mesh.layout",
     "Operation": "parallel.operation",
     "Profile": "insight.profile",
+    "Holding": "runtime.execution.holdings",
+    "MemoryReport": "runtime.context.memory",
     "RecordedOp": "autodiff.registry",
     "Replica": "parallel.operation",
     "Traffic": "core.traffic",

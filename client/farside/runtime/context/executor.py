@@ -118,7 +118,7 @@ def clear_error(timeout: float | None = None) -> ErrorReport | None:
         others = [state for state in others if state.services is not current.services]
     for state in filter(None, [current, *[x for x in others if x is not current and x.errors and not x.unseen()]]):
         if found := _clear(state, timeout):
-            report = report.joined(found) if report else found
+            report = report._joined(found) if report else found
     return report
 
 

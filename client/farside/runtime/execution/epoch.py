@@ -20,7 +20,7 @@ from typing import Any
 from farside.core.call_site import format_site
 from farside.core.errors import FarsideError
 from farside.core.wire.protocol import NEVER
-from farside.runtime.execution.errors import Cause, ErrorState, IssuedOp
+from farside.runtime.execution.errors import LOST_WRITES, Cause, ErrorState, IssuedOp
 from farside.runtime.execution.queue import Queue
 from farside.runtime.execution.sequencer import Sequencer
 from farside.runtime.execution.services import Services
@@ -112,6 +112,11 @@ class Epoch:
         """Whether it has not stopped, as far as the client knows."""
         return self.phase in _MAY_RUN
 
+    @property
+    def lost_writes(self) -> bool:
+        """Whether a write to a tensor has failed or been discarded."""
+        return self.last_write > self.good and self.phase not in _DEAF
+
     def hears(self, number: int) -> bool:
         """Whether the worker's report on this epoch of the queue counts."""
         return number == self.number and self.phase not in _DEAF
@@ -132,6 +137,7 @@ class Epoch:
         self._move(event)
         if stopping:
             self._errors, self._cause, self.failed = errors, cause, failed
+            errors.lost_writes |= self.last_write > good and self.phase not in _DEAF
             self.good = good  # last, since a handle reads it without the lock, and then the others
 
     def _move(self, event: Event) -> None:
@@ -222,7 +228,7 @@ class Epoch:
             return "lost"
         return "ready" if tensor <= self.done else "pending"
 
-    def explain(self, tensor: int) -> FarsideError:
+    def explain(self, tensor: int, restorable: bool = False) -> FarsideError:
         """The error for using a tensor whose id is above `good`."""
         assert self._errors is not None
         cause = self._cause or self._errors.root
@@ -233,6 +239,10 @@ class Epoch:
             "failed": "; this tensor failed with that error",
             "discarded": "; this tensor was discarded because of that error",
         }[self.state_of(tensor)]
+        if restorable:
+            error.message += "; the worker has kept its last value, and farside.restore(tensor) goes back to that"
+        elif self.lost_writes:
+            error.add_note(LOST_WRITES)
         error.args = (error.message,)
         return error
 

@@ -14,6 +14,7 @@ from farside_protos import worker_pb2 as pb
 
 _MAX_CAUSES = 1024
 _MAX_LISTED = 10
+LOST_WRITES = "Some writes did not run. farside.restore(tensor) takes a tensor back to the last value that it had."
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class ErrorReport:
         """The tensors that `restore` can take back to their last value. The report does not keep them alive."""
         return [tensor for reference, _ in self._restorable if (tensor := reference()) is not None]
 
-    def joined(self, other: ErrorReport) -> ErrorReport:
+    def _joined(self, other: ErrorReport) -> ErrorReport:
         return ErrorReport(
             self.error,
             [*self.other_errors, other.error, *other.other_errors],
@@ -108,6 +109,7 @@ class ErrorState:
 
     # Each cause with the id of the first op of this executor that it struck, earliest first. Replaced, never changed.
     causes: tuple[tuple[int, Cause], ...] = ()
+    lost_writes: bool = False
 
     @property
     def root(self) -> Cause:
@@ -136,6 +138,8 @@ class ErrorState:
         for other in others:
             other.seen = True
             error.add_note(f"Also {other.failure.kind}: {other.error()}")
+        if self.lost_writes:
+            error.add_note(LOST_WRITES)
         return error
 
     def report(self, discarded: dict[str, int], missed: list[Any], unknown: list[IssuedOp]) -> ErrorReport:

@@ -270,7 +270,7 @@ class ExecutorState:
         # An interrupt leaves the error state standing, and the next call takes up where this one stopped.
         report = errors.report(*_damage(self._stopped))
         self._cleared = self.sequencer.last_id
-        self.lost_writes = any(epoch.last_write > epoch.good for epoch in self._stopped)
+        self.lost_writes = any(epoch.lost_writes for epoch in self._stopped)
         for device, epoch in self.epochs.items():
             if epoch.phase is not Phase.RUNNING:
                 epoch.close_fast_path()

@@ -6,10 +6,11 @@ import gc
 import linecache
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, compress, repeat, starmap, tee
 from operator import attrgetter
 from types import CodeType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from farside.core.call_site import format_site
 from farside.core.units import format_bytes
@@ -26,13 +27,14 @@ _FIELDS = attrgetter("epoch", "epochs", "id", "code", "at")
 _LONGEST_SOURCE = 60
 
 
-class Holding(NamedTuple):
+@dataclass(frozen=True)
+class Holding:
     """Memory on one worker that has one reason to be there."""
 
     worker: str
     kind: str  # "tensor", "variable", "kept copy", "published", "other clients" or "in transit"
     where: str  # "file:line", or the name that it is published under; empty if it has neither
-    count: int  # type: ignore[assignment]  # of buffers
+    count: int  # of buffers
     nbytes: int
 
     @property
@@ -88,7 +90,7 @@ def holdings(worker: RemoteWorker, encoded: bytes, epochs: Iterable[Epoch], site
         sizes[key] += share.nbytes
     sizes["in transit", ""] = census.in_transit
     rows = [Holding(worker.task, x[0], x[1], counts[x], size) for x, size in sizes.items() if size or x in shares]
-    return sorted(rows, key=lambda row: (-row.nbytes, row))
+    return sorted(rows, key=lambda row: (-row.nbytes, row.kind, row.where))
 
 
 def largest(rows: list[Holding]) -> str:

@@ -60,14 +60,7 @@ class RemoteHandle(Handle):
         epoch = self.epoch
         if self.id > epoch.good:
             epoch.services.lifetime.check_open()
-            error = epoch.explain(self.id)
-            if self.has_leftover():
-                error.message += "; the worker has kept its last value, and farside.restore(tensor) goes back to that"
-                error.args = (error.message,)
-            try:
-                raise error
-            finally:
-                del error  # or the traceback, and the tensors in its frames, would be left in a cycle
+            raise epoch.explain(self.id, self.has_leftover())
         epoch.queue.check_reachable()
 
     def has_leftover(self) -> bool:
