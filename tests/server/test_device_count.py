@@ -9,7 +9,7 @@ STAND_INS = {
 import os, sys, types
 exists = os.path.exists
 os.path.exists = lambda path: path == "/dev/nvidiactl" or exists(path)
-backend = types.SimpleNamespace(fuses=False, memory=None)
+backend = types.SimpleNamespace(fuses=False, memory=None, torch_version="")
 sys.modules["farside_server.backends.torch.backend"] = types.SimpleNamespace(TorchBackend=lambda device: backend)
 """,
     "torch.py": """
