@@ -1,6 +1,7 @@
 """The op table. Importing this package defines every built-in op, one family to a file."""
 
 from farside.ops import (
+    aten,
     backward,
     borrowed,
     code,
@@ -25,6 +26,7 @@ from farside.ops import (
 )
 
 __all__ = [
+    "aten",
     "backward",
     "borrowed",
     "code",

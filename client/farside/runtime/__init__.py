@@ -15,6 +15,7 @@ from farside.runtime.dispatch.issue import check_able
 from farside.runtime.dispatch.joint import Joint
 from farside.runtime.dispatch.local import check_in_place
 from farside.runtime.dispatch.members import members_named, register_virtual
+from farside.runtime.dispatch.pinned import Pinned, repeat
 from farside.runtime.dispatch.placement import (
     check_copy,
     context_of_inputs,
@@ -68,6 +69,7 @@ __all__ = [
     "LocalHandle",
     "LogArchive",
     "Operand",
+    "Pinned",
     "RemoteDevice",
     "RemoteHandle",
     "RemoteWorker",
@@ -119,6 +121,7 @@ __all__ = [
     "place_traced",
     "placement_policy",
     "register_virtual",
+    "repeat",
     "resolve_device",
     "run_together",
     "scopes",

@@ -70,9 +70,9 @@ def repeat(
             return None
         sequencer.last_id = op_id
         if len(specs) == 1:
-            outputs = [_make(epoch, op_id, specs[0])]
+            outputs = [_make(epoch, op_id, specs[0], frame)]
         else:
-            outputs = [_make(epoch, tensor, spec) for tensor, spec in enumerate(specs, op_id - len(specs) + 1)]
+            outputs = [_make(epoch, n, spec, frame) for n, spec in enumerate(specs, op_id - len(specs) + 1)]
         instruction = definition.pack(definition.opcode, op_id, *words, last)
         epoch.log += (op_id, definition, frame.f_code, frame.f_lasti)  # no call from here on, as in `append`
         epoch.code += instruction

@@ -6,14 +6,16 @@ from collections.abc import Iterable
 
 from farside.core.dtypes import BFLOAT16, NAMES, DType
 from farside.core.wire.protocol import PYTHON
+from farside.ops.aten import CALL
 from farside.ops.table import OPS, Op
 from farside_protos import worker_pb2 as pb
 
 # A worker of the first release does not list what it has. That is every built-in op and dtype but these.
 _FIRST_FILE_OPS = ("describe", "exists", "listdir", "makedirs", "parts_folder", "read", "rmtree", "write")
-LATER_OPS = frozenset(
-    {"linalg.eig", "linalg.eigvals", *[name for name in OPS if name.startswith(("code.", "file.", "mesh.", "numpy."))]}
-) - {f"file.{name}" for name in _FIRST_FILE_OPS}
+_LATER_FAMILIES = ("code.", "file.", "mesh.", "numpy.", "torch.")
+LATER_OPS = frozenset({"linalg.eig", "linalg.eigvals", *[name for name in OPS if name.startswith(_LATER_FAMILIES)]}) - {
+    f"file.{name}" for name in _FIRST_FILE_OPS
+}
 LATER_DTYPES = frozenset({BFLOAT16})
 
 
@@ -27,6 +29,7 @@ class Abilities:
         self._plugin_ops = dict(welcome.plugin_ops)
         self.opens = {index for index, device in enumerate(welcome.devices) if device.opens}
         self._runs_code, self._python = welcome.abilities.runs_code, welcome.abilities.python
+        self._torch = {index: device.torch for index, device in enumerate(welcome.devices)}
         listed = welcome.HasField("abilities")
         self._ops = frozenset(welcome.abilities.ops) if listed else None
         self._dtypes = frozenset(welcome.abilities.dtypes) if listed else None
@@ -53,6 +56,19 @@ class Abilities:
         for dtype in dtypes:
             if not _has(NAMES[dtype], self._dtypes, LATER_DTYPES):
                 return None, self._too_old(f"the dtype {NAMES[dtype]}")
+        return None
+
+    def runs_torch(self, device: int) -> bool:
+        return bool(self._torch.get(device))
+
+    def lack_of_torch(self, device: int, ours: str) -> str | None:
+        """What to say after the worker's name, unless a device runs the ops of this version of torch."""
+        if not _has(CALL.name, self._ops, LATER_OPS):
+            return self._too_old("farside.torch")
+        if not (theirs := self._torch.get(device)):
+            return "does not run torch on this device; use a GPU, or start it with `farside worker --backend torch`"
+        if theirs.split(".")[:2] != ours.split(".")[:2]:
+            return f"has torch {theirs}, whose ops differ from those of the client's {ours}; give both one release"
         return None
 
     def _too_old(self, what: str) -> str:

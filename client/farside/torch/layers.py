@@ -1,0 +1,105 @@
+"""Ops that torch composes of others, where that is slow on a worker or needs kernels that only CUDA has.
+
+These run above autograd, so what they call is differentiated as usual.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from farside.ops.aten.operators import ATTENTION_BACKWARD, STATE, operator_named
+from farside.torch import private
+from farside.torch.issuing import Kernel, kernel_for
+from farside.torch.randomness import state_of
+
+aten = torch.ops.aten
+
+_linear = kernel_for(operator_named("linear"))
+_attention = kernel_for(operator_named("scaled_dot_product_attention"))
+_attention_backward = kernel_for(ATTENTION_BACKWARD)
+
+
+def _needs_gradient(*tensors: Any) -> bool:
+    return bool(torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors))
+
+
+def _can_go_whole(*tensors: Any) -> bool:
+    """torch resolves conjugates and the like only below this point."""
+    return private.is_plain_autograd() and not any(x is not None and (x.is_complex() or x.is_neg()) for x in tensors)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _needs_gradient(x, weight, bias) or not _can_go_whole(x, weight, bias):
+        return private.composed(aten.linear.default, x, weight, bias)
+    return _linear(x, weight, bias)
+
+
+def _draws(query: Tensor, dropout_p: float) -> dict[str, Tensor]:
+    return {STATE: state_of(query.get_device())} if dropout_p else {}
+
+
+class _Attention(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any, more: Any) -> Tensor:
+        state = _draws(query, options[0])
+        ctx.save_for_backward(query, key, value, mask)
+        ctx.options, ctx.more = options, more
+        ctx.state = {name: tensor.clone() for name, tensor in state.items()}
+        return _attention(query, key, value, mask, *options, **more, **state)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = list(ctx.needs_input_grad[:4])
+        state = {name: tensor.clone() for name, tensor in ctx.state.items()}
+        inputs = list(ctx.saved_tensors)
+        gradients = iter(_attention_backward(gradient.resolve_neg(), inputs, wanted, *ctx.options, **ctx.more, **state))
+        return (*[next(gradients) if want else None for want in wanted], None, None)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **more: Any,
+) -> Tensor:
+    tensors, options = (query, key, value, attn_mask), (dropout_p, is_causal)
+    if private.prefers_math_attention() or not _can_go_whole(*tensors):
+        return private.composed(aten.scaled_dot_product_attention.default, *tensors, *options, **more)
+    if _needs_gradient(*tensors):
+        return _Attention.apply(*tensors, options, {"scale": None, "enable_gqa": False} | more)
+    return _attention(*tensors, *options, **more, **_draws(query, dropout_p))
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def lstm_cell(inputs: Tensor, hidden: Tensor, cell: Tensor, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    gates = _biased(inputs, input_bias) + _biased(hidden, hidden_bias)
+    entering, kept, _, leaving = gates.sigmoid().chunk(4, 1)
+    cell = torch.addcmul(kept * cell, entering, gates.narrow(1, 2 * cell.size(1), cell.size(1)).tanh())
+    return leaving * cell.tanh(), cell, gates
+
+
+def gru_cell(inputs: Tensor, hidden: Tensor, last: Tensor, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    sizes = [2 * last.size(1), last.size(1)]
+    input_gates, input_news = _biased(inputs, input_bias).split(sizes, 1)
+    hidden_gates, hidden_news = _biased(hidden, hidden_bias).split(sizes, 1)
+    reset, kept = (input_gates + hidden_gates).sigmoid().chunk(2, 1)
+    news = torch.addcmul(input_news, reset, hidden_news).tanh()
+    return torch.addcmul(news, kept, last - news), news
+
+
+LAYERS: dict[str, Kernel] = {
+    "linear": linear,
+    "scaled_dot_product_attention": attention,
+    "_thnn_fused_lstm_cell": lstm_cell,
+    "_thnn_fused_gru_cell": gru_cell,
+}

@@ -1,0 +1,53 @@
+"""Giving torch's dispatcher a kernel for each op."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NoReturn
+
+import torch
+
+from farside.core.call_site import current_site
+from farside.core.errors import UnimplementedError
+from farside.ops.aten.allowed import ALLOWED, family_of
+from farside.ops.aten.operators import operator_named, refusal
+from farside.torch import autocast, private
+from farside.torch.issuing import Kernel, kernel_for
+from farside.torch.kernels import KERNELS
+from farside.torch.layers import LAYERS
+from farside.torch.randomness import drawing
+
+
+def _refuse(name: str) -> NoReturn:
+    error = refusal(name)
+    error.op, error.call_site = f"aten::{name}", current_site()
+    raise error
+
+
+def _sent(name: str) -> Kernel:
+    operator = operator_named(name)
+    if not operator.random:
+        return kernel_for(operator)
+    names = list(operator.parameters)
+    return drawing(kernel_for(operator), names.index("generator") if "generator" in names else None)
+
+
+def _unpinned(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    """torch now takes us for the machine's accelerator, and a DataLoader would ask us to pin its batches."""
+    return tensor.clone()
+
+
+def register_kernels() -> None:
+    for name in private.op_names():
+        if name in LAYERS:
+            private.register(name, LAYERS[name])
+            private.register(name, LAYERS[name], private.AUTOGRAD_KEY)
+        elif name in KERNELS:
+            private.register(name, KERNELS[name])
+        elif family_of(name) in ALLOWED:
+            with contextlib.suppress(UnimplementedError):
+                private.register(name, _sent(name))
+        if casting := autocast.kernel_for(name):
+            private.register(name, casting, private.AUTOCAST_KEY)
+    private.register("_pin_memory", _unpinned, "CPU")
+    private.register_fallbacks(_refuse)
