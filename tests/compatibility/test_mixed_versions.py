@@ -122,3 +122,23 @@ def test_a_missing_release_is_explained(monkeypatch, tmp_path, needed, outcome):
     with pytest.raises((pytest.fail.Exception, pytest.skip.Exception), match="use a full clone") as caught:
         releases.extract("missing", tmp_path)
     assert caught.type is outcome
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("shared_memory", ["1"], indirect=True)
+def test_keeping_data_is_refused_by_name_on_a_released_worker_and_works_beside_it(workers):
+    with far.connect([workers["released", 0].address, workers["today", 0].address], token=TOKEN) as context:
+        tensors = [far.arange(3, device=device) for device in (W0, W1)]
+        for x in tensors:
+            x[far.asarray([99], device=x.device)] = 1
+            assert len(far.clear_error().restorable) == (x is tensors[1])
+        for call in (
+            lambda: far.restore(tensors[0]),
+            context.memory,
+            lambda: context.publish("x", far.ones(1, device=W0)),
+        ):
+            with pytest.raises(far.errors.UnimplementedError, match=r"task:0 runs Farside .* upgrade that worker"):
+                call()
+        context.publish("x", far.restore(tensors[1]))
+        assert context.published() == ["x"] and context.lookup("x").to_device(W0).tolist() == [0, 1, 2]
+        context.unpublish("x")

@@ -89,7 +89,7 @@ def test_a_function_is_defined_run_and_defined_again(kernel, fleet):
     assert "/20 tasks" in shown and shown.endswith("190")
 
 
-def test_data_outlives_an_error_an_interrupt_a_second_connect_and_a_restart(kernel, fleet, gate):
+def test_data_outlives_an_error_an_interrupt_a_second_connect_and_a_restart(fleet, kernel, gate):
     cell = functools.partial(run, kernel)
     addresses = [worker.address for worker in fleet.workers(2)]
     connect = (
