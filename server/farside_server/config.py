@@ -30,6 +30,7 @@ class Config:
     data_dir: str | None = None
     backend: str | None = None
     max_gpus: int | None = None
+    gpu_memory_limit: int | None = None
     threads: int | None = None
     plugins: tuple[PathOrName, ...] = ()
     allow_code: bool = False

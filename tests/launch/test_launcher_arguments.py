@@ -26,6 +26,7 @@ SAMPLES = {
     "devices": (3, 3),
     "threads": (5, 5),
     "memory_limit": ("64 MiB", 64 << 20),
+    "gpu_memory_limit": ("2GB", 2 * 10**9),
     "max_clients": (7, 7),
     "plugins": (["a", Path("b c.py")], ("a", "b c.py")),
     "data_dir": (Path("my data"), "my data"),

@@ -49,14 +49,13 @@ class Runner:
             f"farside queue {queue.id:x}", self._work, return_free_memory
         )
         self._services = services
-        self.backend = device.backend
-        self._budget = services.budget
+        self._environment = WorkerEnvironment(services, queue, device)
+        self.backend, self._budget = self._environment.backend, self._environment.budget
         self._plans: dict[int, Plan] = {}
         self._signature_bytes = 0
         self._credit = 0
         self._code = Reassembly()
         self._submitted = self._finished = 0  # bytes of code; each has one writer
-        self._environment = WorkerEnvironment(services, queue, device)
         self._totals = Totals()  # but for the runs of the plans that are still in the table
         self._totals_lock = threading.Lock()
         self._issued = self._receives = 0

@@ -197,8 +197,12 @@ class Session:
         elif isinstance(value, Resource):
             answer = pb.Value(failure=IMMOVABLE)
         elif failure is None:
-            answer = encode_value(value, with_data=not spec_only and value.nbytes <= protocol.MAX_INLINE_VALUE_BYTES)
-            if not (spec_only or answer.HasField("data")):
+            inline = not spec_only and value.nbytes <= protocol.MAX_INLINE_VALUE_BYTES
+            try:
+                answer = encode_value(value, with_data=inline)
+            except FarsideError as error:  # It could not leave its device.
+                answer = pb.Value(failure=encode_failure(error))
+            if not (spec_only or inline):
                 self.announced.append(time.monotonic() + _GET_SECONDS)
         else:
             answer = pb.Value(failure=failure)

@@ -32,6 +32,7 @@ from farside_server.backends.devices import make_devices
 from farside_server.config import Config
 from farside_server.execution.accounts import Totals
 from farside_server.execution.heap import return_free_memory
+from farside_server.execution.ledger import place_of
 from farside_server.execution.memory import Check, MemoryBudget
 from farside_server.execution.queue import Queue
 from farside_server.sessions.census import take_census
@@ -58,8 +59,11 @@ class Worker:
             self._queues,
             recall_copies=self._recall_copies,
             evict_client=self._evict,
-            on_host=all(device.kind == "CPU" for device in self.devices),
+            on_host=True,
         )
+        for device in self.devices:
+            if memory := device.backend.memory:
+                self.budget.add_gpu(memory, config.gpu_memory_limit, functools.partial(self._evict, place=memory.place))
         self.draining = threading.Event()
         self.published = Published(self.budget)
         self._host = Host(
@@ -244,9 +248,9 @@ class Worker:
         now = time.monotonic()
         return now - self._detached_at.get(session.id, now) < _EVICTION_GRACE
 
-    def _evict(self, needy: bytes) -> bool:
+    def _evict(self, needy: bytes, place: str | None = None) -> bool:
         for silence, session in self._detached():
-            if session.id == needy or next(session.values(), None) is None:
+            if session.id == needy or place not in map(place_of, session.values()):
                 continue
             if silence < _EVICTION_GRACE:
                 time.sleep(_EVICTION_GRACE - silence)
@@ -290,7 +294,7 @@ class Worker:
             live_tensors=len(values - functions.keys()),
             live_bytes=max(0, self.budget.live_bytes() - sum(functions[key] for key in values & functions.keys())),
             ops_executed=self.totals().ops.total(),
-            memory_limit=self.budget.limit,
+            memory_limit=sum(self.budget.limits().values()),
             clients=len(self._streams),
             peer_bytes_sent=self.peer_traffic.read().bytes_sent,
         )

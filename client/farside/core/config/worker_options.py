@@ -157,6 +157,9 @@ class LaunchOptions(TypedDict, total=False):
         int | str | None,
         Size(metavar="SIZE", help="Memory for tensors: bytes, 512MiB, 2GB. By default 3/4 of the machine or cgroup."),
     ]
+    gpu_memory_limit: Annotated[
+        int | str | None, Size(metavar="SIZE", help="Memory for tensors on each GPU. By default 9/10 of what it has.")
+    ]
     max_clients: Annotated[int | None, Number(most=100_000, default=256, help="Clients served at a time.")]
     plugins: Annotated[
         PathOrName | Iterable[PathOrName],
