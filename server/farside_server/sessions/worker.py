@@ -174,7 +174,12 @@ class Worker:
             session_gone=session is None,
             received=session.replies.received if session else 0,
             devices=[
-                pb.Welcome.Device(kind=x.kind, index=x.index, opens=x.backend.fuses and not config.log_device_placement)
+                pb.Welcome.Device(
+                    kind=x.kind,
+                    index=x.index,
+                    opens=x.backend.fuses and not config.log_device_placement,
+                    torch=x.backend.torch_version,
+                )
                 for x in self.devices
             ],
             replica=config.replica,
