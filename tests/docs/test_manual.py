@@ -93,7 +93,10 @@ def test_the_cluster_files_mean_what_the_manual_says(tmp_path):
         assert (named.job_name, named.task_index) == ("worker", 1)
 
 
-@pytest.mark.parametrize(("command", "page"), [("worker", "clusters.md"), ("up", "local.md"), ("status", "insight.md")])
+@pytest.mark.parametrize(
+    ("command", "page"),
+    [("worker", "clusters.md"), ("up", "local.md"), ("status", "insight.md"), ("dashboard", "dashboard.md")],
+)
 def test_every_flag_is_on_its_commands_page(command, page):
     text = (ROOT / "docs" / page).read_text()
     flags = [option.opts[0] for option in commands.farside.commands[command].params if not option.hidden]

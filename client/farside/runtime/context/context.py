@@ -129,6 +129,13 @@ class Context:
             raise
         return worker_metrics(worker, deadline)
 
+    def dashboard(self, *, host: str = "127.0.0.1", port: int = 0) -> Any:
+        """Serve a page that shows the cluster and this program on it, until its `close()` or the context's.
+
+        Open its `url`, which has a random key. Port 0 is any free one. Asking again gives the one that is open.
+        """
+        return importlib.import_module("farside.insight.dashboard").for_context(self, host, port)
+
     def traffic(self) -> Traffic:
         """What this client has sent and received since it connected."""
         return self._state.membership.traffic.read()
