@@ -25,29 +25,43 @@ _sym_db = _symbol_database.Default()
 from farside_protos import worker_pb2 as farside__protos_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x61rside_protos/insight.proto\x12\x07\x66\x61rside\x1a\x1b\x66\x61rside_protos/worker.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x96\x02\n\x0b\x44\x65scription\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08protocol\x18\x02 \x01(\r\x12\r\n\x05\x63lock\x18\x03 \x01(\x01\x12\x0b\n\x03job\x18\x04 \x01(\t\x12\x0c\n\x04task\x18\x05 \x01(\x05\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12(\n\x07\x64\x65vices\x18\x07 \x03(\x0b\x32\x17.farside.Welcome.Device\x12\x1f\n\x06status\x18\x08 \x01(\x0b\x32\x0f.farside.Status\x12\x13\n\x0bqueue_depth\x18\t \x01(\x04\x12\x12\n\nbytes_sent\x18\n \x01(\x04\x12\x16\n\x0e\x62ytes_received\x18\x0b \x01(\x04\x12\x1c\n\x05paths\x18\x0c \x03(\x0b\x32\r.farside.Path\"3\n\x04Path\x12\r\n\x05other\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"{\n\x0eInsightRequest\x12*\n\x04kind\x18\x01 \x01(\x0e\x32\x1c.farside.InsightRequest.Kind\"=\n\x04Kind\x12\t\n\x05\x43LOCK\x10\x00\x12\x0b\n\x07METRICS\x10\x01\x12\t\n\x05START\x10\x02\x12\x08\n\x04READ\x10\x03\x12\x08\n\x04STOP\x10\x04\"s\n\x0cInsightReply\x12!\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x10.farside.Failure\x12\r\n\x05\x63lock\x18\x02 \x01(\x01\x12\x0f\n\x07metrics\x18\x03 \x01(\t\x12 \n\x04page\x18\x04 \x01(\x0b\x32\x12.farside.EventPage\"\x8d\x02\n\tEventPage\x12&\n\x05\x66orms\x18\x01 \x03(\x0b\x32\x17.farside.EventPage.Form\x12\x0c\n\x04\x66orm\x18\x02 \x03(\r\x12\r\n\x05op_id\x18\x03 \x03(\x03\x12\r\n\x05start\x18\x04 \x03(\x01\x12\x0b\n\x03\x65nd\x18\x05 \x03(\x01\x12\x0c\n\x04left\x18\x06 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x07 \x01(\x04\x12\x0f\n\x07sending\x18\x08 \x01(\x08\x1ao\n\x04\x46orm\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05queue\x18\x03 \x01(\x04\x12\x1d\n\x06shapes\x18\x04 \x03(\x0b\x32\r.farside.Spec\x12\x0e\n\x06nbytes\x18\x05 \x01(\x04\x12\r\n\x05group\x18\x06 \x01(\x03\x32\x45\n\x07Insight\x12:\n\x08\x44\x65scribe\x12\x18.farside.DescribeRequest\x1a\x14.farside.Descriptionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x61rside_protos/insight.proto\x12\x07\x66\x61rside\x1a\x1b\x66\x61rside_protos/worker.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xd1\x04\n\x0b\x44\x65scription\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08protocol\x18\x02 \x01(\r\x12\r\n\x05\x63lock\x18\x03 \x01(\x01\x12\x0b\n\x03job\x18\x04 \x01(\t\x12\x0c\n\x04task\x18\x05 \x01(\x05\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12(\n\x07\x64\x65vices\x18\x07 \x03(\x0b\x32\x17.farside.Welcome.Device\x12\x1f\n\x06status\x18\x08 \x01(\x0b\x32\x0f.farside.Status\x12\x13\n\x0bqueue_depth\x18\t \x01(\x04\x12\x12\n\nbytes_sent\x18\n \x01(\x04\x12\x16\n\x0e\x62ytes_received\x18\x0b \x01(\x04\x12\x1c\n\x05paths\x18\x0c \x03(\x0b\x32\r.farside.Path\x12\x36\n\tdelivered\x18\r \x03(\x0b\x32#.farside.Description.DeliveredEntry\x12*\n\x03ops\x18\x0e \x03(\x0b\x32\x1d.farside.Description.OpsEntry\x12\x34\n\x08\x66\x61ilures\x18\x0f \x03(\x0b\x32\".farside.Description.FailuresEntry\x12\x10\n\x08\x64iscards\x18\x10 \x01(\x04\x1a\x30\n\x0e\x44\x65liveredEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a*\n\x08OpsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"3\n\x04Path\x12\r\n\x05other\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x96\x01\n\x0eInsightRequest\x12*\n\x04kind\x18\x01 \x01(\x0e\x32\x1c.farside.InsightRequest.Kind\"X\n\x04Kind\x12\t\n\x05\x43LOCK\x10\x00\x12\x0b\n\x07METRICS\x10\x01\x12\t\n\x05START\x10\x02\x12\x08\n\x04READ\x10\x03\x12\x08\n\x04STOP\x10\x04\x12\t\n\x05SENDS\x10\x05\x12\x0e\n\nSTOP_SENDS\x10\x06\"\x92\x01\n\x0cInsightReply\x12!\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x10.farside.Failure\x12\r\n\x05\x63lock\x18\x02 \x01(\x01\x12\x0f\n\x07metrics\x18\x03 \x01(\t\x12 \n\x04page\x18\x04 \x01(\x0b\x32\x12.farside.EventPage\x12\x1d\n\x05sends\x18\x05 \x01(\x0b\x32\x0e.farside.Sends\"5\n\x05Sends\x12\r\n\x05queue\x18\x01 \x03(\x04\x12\r\n\x05op_id\x18\x02 \x03(\x03\x12\x0e\n\x06nbytes\x18\x03 \x03(\x04\"\x8d\x02\n\tEventPage\x12&\n\x05\x66orms\x18\x01 \x03(\x0b\x32\x17.farside.EventPage.Form\x12\x0c\n\x04\x66orm\x18\x02 \x03(\r\x12\r\n\x05op_id\x18\x03 \x03(\x03\x12\r\n\x05start\x18\x04 \x03(\x01\x12\x0b\n\x03\x65nd\x18\x05 \x03(\x01\x12\x0c\n\x04left\x18\x06 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x07 \x01(\x04\x12\x0f\n\x07sending\x18\x08 \x01(\x08\x1ao\n\x04\x46orm\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05queue\x18\x03 \x01(\x04\x12\x1d\n\x06shapes\x18\x04 \x03(\x0b\x32\r.farside.Spec\x12\x0e\n\x06nbytes\x18\x05 \x01(\x04\x12\r\n\x05group\x18\x06 \x01(\x03\x32\x45\n\x07Insight\x12:\n\x08\x44\x65scribe\x12\x18.farside.DescribeRequest\x1a\x14.farside.Descriptionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'farside_protos.insight_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_DESCRIPTION_DELIVEREDENTRY']._loaded_options = None
+  _globals['_DESCRIPTION_DELIVEREDENTRY']._serialized_options = b'8\001'
+  _globals['_DESCRIPTION_OPSENTRY']._loaded_options = None
+  _globals['_DESCRIPTION_OPSENTRY']._serialized_options = b'8\001'
+  _globals['_DESCRIPTION_FAILURESENTRY']._loaded_options = None
+  _globals['_DESCRIPTION_FAILURESENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBEREQUEST']._serialized_start=70
   _globals['_DESCRIBEREQUEST']._serialized_end=87
   _globals['_DESCRIPTION']._serialized_start=90
-  _globals['_DESCRIPTION']._serialized_end=368
-  _globals['_PATH']._serialized_start=370
-  _globals['_PATH']._serialized_end=421
-  _globals['_INSIGHTREQUEST']._serialized_start=423
-  _globals['_INSIGHTREQUEST']._serialized_end=546
-  _globals['_INSIGHTREQUEST_KIND']._serialized_start=485
-  _globals['_INSIGHTREQUEST_KIND']._serialized_end=546
-  _globals['_INSIGHTREPLY']._serialized_start=548
-  _globals['_INSIGHTREPLY']._serialized_end=663
-  _globals['_EVENTPAGE']._serialized_start=666
-  _globals['_EVENTPAGE']._serialized_end=935
-  _globals['_EVENTPAGE_FORM']._serialized_start=824
-  _globals['_EVENTPAGE_FORM']._serialized_end=935
-  _globals['_INSIGHT']._serialized_start=937
-  _globals['_INSIGHT']._serialized_end=1006
+  _globals['_DESCRIPTION']._serialized_end=683
+  _globals['_DESCRIPTION_DELIVEREDENTRY']._serialized_start=542
+  _globals['_DESCRIPTION_DELIVEREDENTRY']._serialized_end=590
+  _globals['_DESCRIPTION_OPSENTRY']._serialized_start=592
+  _globals['_DESCRIPTION_OPSENTRY']._serialized_end=634
+  _globals['_DESCRIPTION_FAILURESENTRY']._serialized_start=636
+  _globals['_DESCRIPTION_FAILURESENTRY']._serialized_end=683
+  _globals['_PATH']._serialized_start=685
+  _globals['_PATH']._serialized_end=736
+  _globals['_INSIGHTREQUEST']._serialized_start=739
+  _globals['_INSIGHTREQUEST']._serialized_end=889
+  _globals['_INSIGHTREQUEST_KIND']._serialized_start=801
+  _globals['_INSIGHTREQUEST_KIND']._serialized_end=889
+  _globals['_INSIGHTREPLY']._serialized_start=892
+  _globals['_INSIGHTREPLY']._serialized_end=1038
+  _globals['_SENDS']._serialized_start=1040
+  _globals['_SENDS']._serialized_end=1093
+  _globals['_EVENTPAGE']._serialized_start=1096
+  _globals['_EVENTPAGE']._serialized_end=1365
+  _globals['_EVENTPAGE_FORM']._serialized_start=1254
+  _globals['_EVENTPAGE_FORM']._serialized_end=1365
+  _globals['_INSIGHT']._serialized_start=1367
+  _globals['_INSIGHT']._serialized_end=1436
 # @@protoc_insertion_point(module_scope)

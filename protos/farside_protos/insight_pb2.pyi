@@ -12,7 +12,28 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("version", "protocol", "clock", "job", "task", "draining", "devices", "status", "queue_depth", "bytes_sent", "bytes_received", "paths")
+    __slots__ = ("version", "protocol", "clock", "job", "task", "draining", "devices", "status", "queue_depth", "bytes_sent", "bytes_received", "paths", "delivered", "ops", "failures", "discards")
+    class DeliveredEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class OpsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class FailuresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +46,10 @@ class Description(_message.Message):
     BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
     PATHS_FIELD_NUMBER: _ClassVar[int]
+    DELIVERED_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    DISCARDS_FIELD_NUMBER: _ClassVar[int]
     version: str
     protocol: int
     clock: float
@@ -37,7 +62,11 @@ class Description(_message.Message):
     bytes_sent: int
     bytes_received: int
     paths: _containers.RepeatedCompositeFieldContainer[Path]
-    def __init__(self, version: _Optional[str] = ..., protocol: _Optional[int] = ..., clock: _Optional[float] = ..., job: _Optional[str] = ..., task: _Optional[int] = ..., draining: bool = ..., devices: _Optional[_Iterable[_Union[_worker_pb2.Welcome.Device, _Mapping]]] = ..., status: _Optional[_Union[_worker_pb2.Status, _Mapping]] = ..., queue_depth: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ..., paths: _Optional[_Iterable[_Union[Path, _Mapping]]] = ...) -> None: ...
+    delivered: _containers.ScalarMap[str, int]
+    ops: _containers.ScalarMap[str, int]
+    failures: _containers.ScalarMap[str, int]
+    discards: int
+    def __init__(self, version: _Optional[str] = ..., protocol: _Optional[int] = ..., clock: _Optional[float] = ..., job: _Optional[str] = ..., task: _Optional[int] = ..., draining: bool = ..., devices: _Optional[_Iterable[_Union[_worker_pb2.Welcome.Device, _Mapping]]] = ..., status: _Optional[_Union[_worker_pb2.Status, _Mapping]] = ..., queue_depth: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ..., paths: _Optional[_Iterable[_Union[Path, _Mapping]]] = ..., delivered: _Optional[_Mapping[str, int]] = ..., ops: _Optional[_Mapping[str, int]] = ..., failures: _Optional[_Mapping[str, int]] = ..., discards: _Optional[int] = ...) -> None: ...
 
 class Path(_message.Message):
     __slots__ = ("other", "name", "reason")
@@ -58,26 +87,42 @@ class InsightRequest(_message.Message):
         START: _ClassVar[InsightRequest.Kind]
         READ: _ClassVar[InsightRequest.Kind]
         STOP: _ClassVar[InsightRequest.Kind]
+        SENDS: _ClassVar[InsightRequest.Kind]
+        STOP_SENDS: _ClassVar[InsightRequest.Kind]
     CLOCK: InsightRequest.Kind
     METRICS: InsightRequest.Kind
     START: InsightRequest.Kind
     READ: InsightRequest.Kind
     STOP: InsightRequest.Kind
+    SENDS: InsightRequest.Kind
+    STOP_SENDS: InsightRequest.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     kind: InsightRequest.Kind
     def __init__(self, kind: _Optional[_Union[InsightRequest.Kind, str]] = ...) -> None: ...
 
 class InsightReply(_message.Message):
-    __slots__ = ("failure", "clock", "metrics", "page")
+    __slots__ = ("failure", "clock", "metrics", "page", "sends")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
+    SENDS_FIELD_NUMBER: _ClassVar[int]
     failure: _worker_pb2.Failure
     clock: float
     metrics: str
     page: EventPage
-    def __init__(self, failure: _Optional[_Union[_worker_pb2.Failure, _Mapping]] = ..., clock: _Optional[float] = ..., metrics: _Optional[str] = ..., page: _Optional[_Union[EventPage, _Mapping]] = ...) -> None: ...
+    sends: Sends
+    def __init__(self, failure: _Optional[_Union[_worker_pb2.Failure, _Mapping]] = ..., clock: _Optional[float] = ..., metrics: _Optional[str] = ..., page: _Optional[_Union[EventPage, _Mapping]] = ..., sends: _Optional[_Union[Sends, _Mapping]] = ...) -> None: ...
+
+class Sends(_message.Message):
+    __slots__ = ("queue", "op_id", "nbytes")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    OP_ID_FIELD_NUMBER: _ClassVar[int]
+    NBYTES_FIELD_NUMBER: _ClassVar[int]
+    queue: _containers.RepeatedScalarFieldContainer[int]
+    op_id: _containers.RepeatedScalarFieldContainer[int]
+    nbytes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, queue: _Optional[_Iterable[int]] = ..., op_id: _Optional[_Iterable[int]] = ..., nbytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class EventPage(_message.Message):
     __slots__ = ("forms", "form", "op_id", "start", "end", "left", "dropped", "sending")

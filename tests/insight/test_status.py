@@ -20,8 +20,8 @@ from support.harness import W0, eventually, in_thread
 
 import farside as far
 from farside.core import progress
+from farside.insight.observer import Connection, Report, State
 from farside_server import Server, cli
-from farside_server.cli.status_report import Connection, Report, State
 from farside_server.cli.status_table import render
 
 

@@ -8,6 +8,7 @@ import importlib
 import logging
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -137,17 +138,28 @@ def up(workers: int, cluster_file: str, **options: Any) -> None:
     run(workers, cluster_file, options)
 
 
+def _cluster_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Those that name a cluster to look at, and the credentials for it."""
+    flag = click.option
+    flags = [
+        flag("--cluster", "--server-def", metavar="CLUSTER", help="A cluster file, its JSON, or one HOST:PORT."),
+        flag("--timeout", type=seconds, default="2", show_default=True, metavar="SECONDS", help="For a silent task."),
+        flag("--token-file", metavar="FILE", help="Holds the token; by default the cluster file's, or FARSIDE_TOKEN."),
+        flag("--tls-ca", type=_FILE, help="The authority that signed the workers' certificates, in PEM."),
+        flag("--tls-cert", type=_FILE, help="A client certificate chain, in PEM."),
+        flag("--tls-key", type=_FILE, help="The certificate's private key, in PEM."),
+        flag("--tls-server-name", metavar="NAME", help="The name in the workers' certificates, if not their host."),
+    ]
+    for add in reversed(flags):
+        command = add(command)
+    return command
+
+
 @farside.command()
-@click.option("--cluster", "--server-def", metavar="CLUSTER", help="A cluster file, its JSON, or one HOST:PORT.")
+@_cluster_flags
 @click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C, with ops and bytes a second.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line each time.")
 @click.option("--interval", type=seconds, default="1", show_default=True, metavar="SECONDS", help="For --watch.")
-@click.option("--timeout", type=seconds, default="2", show_default=True, metavar="SECONDS", help="For a silent task.")
-@click.option("--token-file", metavar="FILE", help="Holds the token; by default the cluster file's, or FARSIDE_TOKEN.")
-@click.option("--tls-ca", type=_FILE, help="The authority that signed the workers' certificates, in PEM.")
-@click.option("--tls-cert", type=_FILE, help="A client certificate chain, in PEM.")
-@click.option("--tls-key", type=_FILE, help="The certificate's private key, in PEM.")
-@click.option("--tls-server-name", metavar="NAME", help="The name in the workers' certificates, if not their host.")
 def status(**flags: Any) -> int:
     """Show each task's state and load. Exits with 1 unless all are serving.
 
@@ -156,6 +168,20 @@ def status(**flags: Any) -> int:
     from farside_server.cli.status import run
 
     return run(flags)
+
+
+@farside.command()
+@_cluster_flags
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to serve the page on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="By default, any free one.")
+def dashboard(**flags: Any) -> None:
+    """Serve a page that shows every task, until Ctrl-C. Prints its address.
+
+    Without --cluster, it reads TF_CONFIG.
+    """
+    from farside_server.cli.dashboard import run
+
+    run(flags)
 
 
 @farside.command()

@@ -4,35 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from farside.core.config.server_def import as_server_def
-from farside.core.errors import InvalidArgumentError
-from farside.transport.credentials import TLS, read_token
-from farside.transport.grpc.channels import Dialer
-from farside_server.cli.status_report import Observer, Report
+from farside.insight.observer import Observer, Report
+from farside_server.cli.cluster_flags import find_cluster
 
 
 def _observers(flags: Mapping[str, Any]) -> list[Observer]:
-    if flags["cluster"] is None and not os.environ.get("TF_CONFIG", "").strip():
-        raise InvalidArgumentError("there is no cluster to look at; give --cluster FILE or HOST:PORT, or set TF_CONFIG")
-    for name in ("timeout", "interval"):
-        if flags[name] <= 0:
-            raise InvalidArgumentError(f"--{name} is 0; give a positive number of seconds")
-    server_def = as_server_def(flags["cluster"])
-    token_file = flags["token_file"] or server_def.token_file
-    token = read_token(token_file) if token_file else os.environ.get("FARSIDE_TOKEN")
-    tls = {name: flags[f"tls_{name}"] for name in ("ca", "cert", "key", "server_name")}
-    dialer = Dialer(token, TLS(**tls) if any(tls.values()) else None, flags["timeout"])
-    return [
-        Observer(job, index, address, dialer)
-        for job, tasks in sorted(server_def.cluster.items())
-        for index, address in sorted(tasks.items())
-    ]
+    tasks, dialer = find_cluster(flags)
+    return [Observer(*task, dialer) for task in tasks]
 
 
 def _rounds(observers: Sequence[Observer], interval: float | None) -> Iterator[list[Report]]:

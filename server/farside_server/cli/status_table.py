@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from farside.core.units import format_bytes
+from farside.insight.observer import Report, State
 from farside.transport.grpc.calls import GRPC
-from farside_server.cli.status_report import Report, State
 
 _STYLES = {State.UP: "green", State.BUSY: "yellow", State.DRAINING: "yellow", State.REFUSED: "red", State.DOWN: "red"}
 _WORDS = ("Task", "Address", "State", "Version", "Devices")

@@ -1,4 +1,4 @@
-"""Answers to a client that asks for a worker's metrics, or for the events of its profile."""
+"""Answers to a client that asks for a worker's metrics, the events of its profile, or its sends."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from farside_server.sessions.worker import Worker
 MAX_EVENTS = 200_000  # kept for one client; about 50 MiB
 _PAGE_EVENTS = 20_000  # each takes about 25 bytes
 _PAGE_FORM_BYTES = protocol.MIB
+_MAX_SENDS = 50_000  # between two questions from a dashboard
 _MAX_SHAPES = 16  # of one op's inputs
 _MAX_METRICS_BYTES = 4 * protocol.MIB
 _MAX_UNREAD_BYTES = 256 * protocol.MIB
@@ -65,6 +66,10 @@ def answer(worker: Worker, session: Session, payload: bytes) -> bytes:
                 _read(session, reply.page)
             case pb.InsightRequest.STOP:
                 session.services.events = None
+            case pb.InsightRequest.SENDS:
+                _take_sends(session, reply.sends)
+            case pb.InsightRequest.STOP_SENDS:
+                session.sends = None
             case _:
                 raise InvalidArgumentError(f"this worker does not know request {kind}; install the client's release")
     except FarsideError as error:
@@ -85,6 +90,16 @@ def _metrics(worker: Worker) -> str:
             "use fewer label values, or read them from --metrics-port"
         )
     return text.decode()
+
+
+def _take_sends(session: Session, sends: pb.Sends) -> None:
+    if session.sends is None:
+        session.sends = deque(maxlen=_MAX_SENDS)
+    for _ in range(len(session.sends)):
+        queue, op_id, nbytes = session.sends.popleft()
+        sends.queue.append(queue)
+        sends.op_id.append(op_id)
+        sends.nbytes.append(nbytes)
 
 
 def _read(session: Session, page: pb.EventPage) -> None:

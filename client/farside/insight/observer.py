@@ -1,4 +1,4 @@
-"""What `farside status` learns of one task, and the observer that asks it."""
+"""What `farside status` and a dashboard learn of one task, and the observer that asks it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from farside.core.waiting import Deadline
 from farside.core.wire import protocol
 from farside.transport.faults import Broken
 from farside.transport.grpc.channels import Dialer
-from farside.transport.grpc.probe import probe, probe_seconds
+from farside.transport.grpc.probe import Probe, probe, probe_seconds
 from farside.transport.survey import survey
 from farside_protos import insight_pb2 as pb
 
@@ -73,7 +73,7 @@ class Observer:
 
     def __init__(self, job: str, index: int, address: str, dialer: Dialer) -> None:
         self._job, self._index, self._address, self._dialer = job, index, address, dialer
-        self._previous: pb.Description | None = None
+        self.description: pb.Description | None = None  # its latest answer, unless it has been down since
         self._path, self._survey_at = ("", ""), 0.0
         self.report = self._bare(State.DOWN, "no answer")
         self.looked = threading.Event()
@@ -82,7 +82,7 @@ class Observer:
         while True:
             began = time.monotonic()
             try:
-                self.report = self._look()
+                self.report = self.look()
             finally:
                 self.looked.set()
             if interval is None:
@@ -92,23 +92,29 @@ class Observer:
     def _bare(self, state: State, reason: str | None) -> Report:
         return Report(f"/job:{self._job}/task:{self._index}", self._address, state, reason)
 
-    def _look(self) -> Report:
+    def _ask(self) -> bytes | None:
+        return probe(self._dialer, self._address)
+
+    def _survey(self, deadline: Deadline) -> tuple[str, str]:
+        return survey(self._dialer, self._address, deadline)
+
+    def look(self) -> Report:
         deadline = Deadline(probe_seconds(self._dialer))  # the survey has what the probe leaves of that
         try:
-            if (data := probe(self._dialer, self._address)) is None:
+            if (data := self._ask()) is None:
                 return self._bare(State.BUSY, "it is alive, but too busy to answer")
             now = pb.Description.FromString(data)
         except Broken as broken:
-            self._previous, self._survey_at = None, 0.0
+            self.description, self._survey_at = None, 0.0
             return self._bare(State.DOWN, broken.reason)
         except FarsideError as error:
             return self._bare(State.REFUSED, error.message.replace("as token= or", "with --token-file or"))
         except DecodeError:
             return self._bare(State.REFUSED, "its answer is malformed; check the address")
-        before, self._previous = self._previous, now
+        before, self.description = self.description, now
         ops_per_second, bytes_per_second = _rates(before, now)
         if time.monotonic() >= self._survey_at:
-            self._path = survey(self._dialer, self._address, deadline)
+            self._path = self._survey(deadline)
             self._survey_at = time.monotonic() + _SURVEY_SECONDS * bool(self._path[0])
         return dataclasses.replace(
             self._bare(*self._judge(now)),
@@ -138,6 +144,41 @@ class Observer:
                 f"it was started as /job:{now.job}/task:{now.task}; give the cluster that it was given",
             )
         return (State.DRAINING, "it is shutting down") if now.draining else (State.UP, None)
+
+
+class LightObserver(Observer):
+    """For a process that has other work to do. It keeps one connection until `close`, and tries no paths."""
+
+    def __init__(self, job: str, index: int, address: str, dialer: Dialer) -> None:
+        super().__init__(job, index, address, dialer)
+        self._lock = threading.Lock()  # guards the next two
+        self._probe: Probe | None = None
+        self._closed = False
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        with self._lock:
+            connection, self._probe = self._probe, None
+        if connection is not None:
+            connection.close()
+
+    def _ask(self) -> bytes | None:
+        with self._lock:
+            if self._closed:
+                return None
+            connection = self._probe = self._probe or Probe(self._dialer, self._address)
+        try:
+            return connection.ask()
+        except Broken:
+            self._hang_up()  # or gRPC would wait ever longer before it dialled again
+            raise
+
+    def _survey(self, deadline: Deadline) -> tuple[str, str]:
+        return "", ""
 
 
 def _rates(before: pb.Description | None, now: pb.Description) -> tuple[float | None, float | None]:
