@@ -263,6 +263,9 @@ class Server:
             "with" if self._token else "without",
             "with" if self._tls else "without",
         )
+        for place, limit in self._worker.budget.limits().items():
+            if place is not None:
+                _log.info("the memory limit of %s is %d MiB", place, limit >> 20)
         if data_port := self._transports.data_port:
             _log.info("the data port is %s", join_address(self._host, data_port.port))
         else:

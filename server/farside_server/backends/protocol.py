@@ -13,7 +13,9 @@ from farside.ops.table import Attrs, Kernel, Op
 class DeviceFullError(ResourceExhaustedError):
     """A device has refused memory that the budget had allowed. `wanted` is how much, or 0 if it does not say."""
 
-    wanted = 0
+    def __init__(self, message: str, wanted: int = 0) -> None:
+        super().__init__(message)
+        self.wanted = wanted
 
 
 # Calls a function that has raised that error again and again, with more memory freed each time, and gives its result.

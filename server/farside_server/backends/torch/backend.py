@@ -6,7 +6,7 @@ import copy
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -97,8 +97,12 @@ class TorchBackend:
 
         return self._awaited(op, specs, (), self.guarded(op, specs, run))
 
-    def demand(self, op: Op) -> None:
-        """The op table's function would need the inputs on the host."""
+    def demand(self, op: Op) -> Callable[..., int] | None:
+        """The op table's function would need the inputs on the host, so it serves only those that are there."""
+        entry, by_numpy = KERNELS.get(op.name), op.demand
+        if entry is None or (own := entry.demand) is None or by_numpy is None:
+            return None
+        return lambda x, **attrs: own(x.tensor, **attrs) if type(x) is Value else by_numpy(x, **attrs)
 
     def accept(self, value: Any) -> Any:
         """Each kernel brings its inputs here by the shortest way."""
@@ -154,7 +158,7 @@ class TorchBackend:
         def run(*values: Any) -> Any:
             tensors = convert(values, device)
             if widen:
-                tensors = [x.float() if x.dtype in TORCH_HALF else x for x in tensors]
+                tensors = [_as(x, torch.float32) if x.dtype in TORCH_HALF else x for x in tensors]
             result = function(*tensors, **attrs)
             results = []
             for tensor, (spec, dtype) in zip(result if multiple else (result,), promised, strict=True):
@@ -179,8 +183,8 @@ class TorchBackend:
     def guarded(self, op: Op, specs: Sequence[TensorSpec], kernel: Kernel, *, repeatable: bool = True) -> Kernel:
         """A kernel that raises our errors for torch's. Every kernel that calls torch has to pass through here.
 
-        One is `repeatable` if it has changed nothing when it fails for lack of memory. It is then run again, once
-        memory has been freed.
+        One is `repeatable` if it has changed nothing when it fails for lack of memory. It is then run again, each time
+        that some has been freed. Any other fails, after all has been freed that can be, for the user's next try.
         """
         device, on_cuda = self.device, self.device.type == "cuda"
 
@@ -192,8 +196,10 @@ class TorchBackend:
             except RuntimeError as error:
                 if (ours := self._translate(error, op, specs)) is None:
                     raise
-            try:
-                raise ours  # from here, so that the tensors in the frames of torch's error are freed
+            try:  # from here, so that the tensors in the frames of torch's error are freed
+                if not repeatable and isinstance(ours, DeviceFullError):
+                    self._retry(functools.partial(_refuse, ours.message, ours.wanted))
+                raise ours
             finally:
                 del ours  # or it would keep the values alive in a cycle
 
@@ -225,6 +231,19 @@ class TorchBackend:
         return None
 
 
+def _refuse(message: str, wanted: int) -> NoReturn:
+    raise DeviceFullError(message, wanted)
+
+
+def _as(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """A broadcast tensor stays one, since at its full size it may be far larger than any limit."""
+    if x.dtype is dtype:
+        return x
+    if 0 not in x.stride():
+        return x.to(dtype)
+    return x[tuple([slice(None if stride else 1) for stride in x.stride()])].to(dtype).expand(x.shape)
+
+
 def _converter(entry: Native, dtypes: list[DType]) -> Callable[[Sequence[Any], torch.device], list[torch.Tensor]]:
     """What makes the tensors that a kernel takes. To read a number back from a GPU, it would wait for the stream."""
     numbers = range(len(dtypes))[entry.numbers or slice(0)]
@@ -232,7 +251,7 @@ def _converter(entry: Native, dtypes: list[DType]) -> Callable[[Sequence[Any], t
 
     def convert(values: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
         return [
-            to_tensor(x, _HOST if is_read and not x.shape and type(x) is not Value else device).to(dtype)
+            _as(to_tensor(x, _HOST if is_read and not x.shape and type(x) is not Value else device), dtype)
             for x, (dtype, is_read) in zip(values, inputs, strict=True)
         ]
 

@@ -21,7 +21,5 @@ def exhaustion(error: Exception, device: torch.device) -> DeviceFullError | None
     exhausted = isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _SIGNS)
     if isinstance(error, FarsideError) or not exhausted:
         return None
-    ours = DeviceFullError(f"{device} is out of memory; drop some tensors. torch says: {text}")
-    if request := _REQUEST.search(text):
-        ours.wanted = int(float(request[1]) * _UNITS[request[2]])
-    return ours
+    wanted = int(float(request[1]) * _UNITS[request[2]]) if (request := _REQUEST.search(text)) else 0
+    return DeviceFullError(f"{device} is out of memory; drop some tensors. torch says: {text}", wanted)

@@ -11,13 +11,22 @@ from farside.core.errors import InvalidArgumentError
 from farside.ops.shapes import diagonal_offset, integers, many_axes
 from farside_server.backends.torch.table import Cast, native
 
-native("reshape")(lambda x, *, shape: x.reshape(integers(shape, "shape")))
+
+def _unless_a_view(x: Tensor, /, *, shape: Any) -> int:
+    try:
+        x.view(integers(shape, "shape"))
+    except RuntimeError:
+        return int(x.nbytes)
+    return 0
+
+
+native("reshape", demand=_unless_a_view)(lambda x, *, shape: x.reshape(integers(shape, "shape")))
 native("permute_dims")(lambda x, *, axes: x.permute(integers(axes, "axes")))
 native("squeeze")(lambda x, *, axis: x.squeeze(many_axes(axis, x.ndim)))
 native("broadcast_to")(lambda x, *, shape: x.expand(integers(shape, "shape")))
 native("broadcast_arrays")(torch.broadcast_tensors)
 native("stack", Cast.RESULT)(lambda *tensors, axis=0: torch.stack(tensors, axis))
-native("flip")(lambda x, *, axis=None: x.flip(many_axes(axis, x.ndim)))
+native("flip", demand=lambda x, *, axis=None: x.nbytes)(lambda x, *, axis=None: x.flip(many_axes(axis, x.ndim)))
 native("tile")(lambda x, *, repetitions: x.tile(integers(repetitions, "repetitions")))
 native("tril")(lambda x, *, k=0: x.tril(diagonal_offset(k, "k", *x.shape[-2:])))
 native("triu")(lambda x, *, k=0: x.triu(diagonal_offset(k, "k", *x.shape[-2:])))

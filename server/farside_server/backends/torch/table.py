@@ -33,6 +33,7 @@ class Native:
     cuda_dtypes: Category | None = None  # where CUDA has fewer
     inplace: Callable[..., Any] | None = None  # writes the result into the first tensor, once nothing more can fail
     numbers: slice | None = None  # inputs that it reads in Python, so a single number among them stays on the host
+    demand: Callable[..., int] | None = None  # the bytes that it allocates, if NumPy's kernel would give a view
     widen: bool = False  # 16-bit floats are worked on as float32
     empties: bool = False  # it copes with tensors that have no elements
     creates: bool = False  # it takes `like`, an empty tensor with the dtype and device of its result
