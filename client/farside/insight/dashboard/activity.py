@@ -29,8 +29,9 @@ from farside_protos.worker_pb2 import Query
 
 FOR_DATA = "waiting for data"  # in place of an op's name, for the time of a transfer
 _MIN_SECONDS = 0.025  # between looks at one worker
-_SECONDS_PER_WORKER = 0.004  # so that there are 250 looks a second at most, however many workers there are
+_SECONDS_PER_WORKER = 0.004  # so that there are 250 looks a second at most, however many are at work
 _PING_SECONDS = 0.25
+_IDLE_SECONDS = 1.0
 _MAX_SPANS = 60_000
 _TRANSFERS = ("all_gather", "all_reduce", "broadcast", "reduce_scatter", "reduce_to", TO_DEVICE.name)
 _jitter = random.Random()  # The program's own stream of numbers is left alone.
@@ -62,17 +63,18 @@ class _Span:
 
 
 class _Track:
-    """Turns the looks of one thread into spans."""
+    """Turns the looks of one thread into spans. `looked` is when there was last nothing to see, if ever."""
 
-    def __init__(self, closed: Journal) -> None:
+    def __init__(self, closed: Journal, looked: float | None = None) -> None:
         self.open: dict[Hashable, _Span] = {}  # by queue or thread; replaced, never changed
+        self.looked = looked
+        self.last_seen = time.perf_counter()  # anything
         self._closed = closed
-        self._looked: float | None = None
 
     def advance(self, sights: dict[Hashable, Sight], period: float) -> float:
         """Gives the seconds that this look stands for."""
-        now, first = time.perf_counter(), self._looked is None
-        before, self._looked = self._looked or now, now
+        now, first = time.perf_counter(), self.looked is None
+        before, self.looked = self.looked or now, now
         spans: dict[Hashable, _Span] = {}
         for key, span in self.open.items():
             sight = sights.get(key)
@@ -89,7 +91,7 @@ class _Track:
                 row = next(row for row in itertools.count() if row not in taken)
                 start = sight.began if first and sight.began else before
                 spans[key] = _Span(sight, row, start, now, start, first and not sight.began)
-        self.open = spans
+        self.open, self.last_seen = spans, now if spans else self.last_seen
         return now - before
 
     def end(self) -> None:
@@ -101,7 +103,8 @@ class Activity:
         self.time: Tally[tuple[int, str]] = Tally()  # microseconds, by line and op
         self._context, self._lines = context, lines
         self._closed = Journal(_MAX_SPANS)
-        self._tracks: dict[RemoteWorker | None, _Track] = {}  # None has the client's threads
+        # Only a worker that has work has a track, and a thread that looks at it. None has the client's threads.
+        self._tracks: dict[RemoteWorker | None, _Track] = {}
 
     def start(self, watch: Watch) -> None:
         track = _Track(self._closed)
@@ -119,19 +122,16 @@ class Activity:
 
     @property
     def _period(self) -> float:
-        return max(_MIN_SECONDS, _SECONDS_PER_WORKER * len(self._context.roster.workers))
-
-    def _pause(self) -> float:
-        """It varies, so that the looks do not fall in step with a loop."""
-        return self._period * _jitter.uniform(0.7, 1.3)
+        return max(_MIN_SECONDS, _SECONDS_PER_WORKER * (len(self._tracks) - 1))
 
     def _look_at_client(self, watch: Watch, track: _Track) -> float:
-        for worker in self._context.roster.workers:
-            if worker not in self._tracks:
-                new = self._tracks[worker] = _Track(self._closed)
-                watch.repeat(functools.partial(self._look_at_worker, worker, new), new.end)
-        track.advance(self._waits(), self._period)
-        return self._pause()
+        for executor in self._context.executors.all:
+            for epoch in executor.epochs.values() if executor.errors is None or executor.standing_errors else ():
+                if epoch.log and (worker := epoch.worker) not in self._tracks and not worker.status.outage:
+                    new = self._tracks[worker] = _Track(self._closed, track.looked)
+                    watch.repeat(functools.partial(self._look_at_worker, worker, new), new.end)
+        track.advance(self._waits(), _MIN_SECONDS)
+        return _vary(_MIN_SECONDS)
 
     def _waits(self) -> dict[Hashable, Sight]:
         sights: dict[Hashable, Sight] = {}
@@ -146,7 +146,7 @@ class Activity:
         return sights
 
     def _look_at_worker(self, worker: RemoteWorker, track: _Track) -> float | None:
-        if worker not in self._context.roster.workers:
+        if worker.status.outage or (track.looked is not None and track.looked > track.last_seen + _IDLE_SECONDS):
             self._tracks.pop(worker, None)
             return None
         devices = [device for device in self._context.devices if device.worker is worker]
@@ -170,7 +170,12 @@ class Activity:
         for sight in sights.values():
             if sight.kind != "halted":
                 self.time.add((sight.line, sight.name if sight.kind == "op" else FOR_DATA), microseconds)
-        return self._pause()
+        return _vary(self._period)
+
+
+def _vary(seconds: float) -> float:
+    """So that the looks do not fall in step with a loop."""
+    return seconds * _jitter.uniform(0.7, 1.3)
 
 
 def _kind(definition: Definition) -> str:

@@ -18,7 +18,7 @@ from farside.insight.dashboard.workers import Task, Workers
 from farside.runtime import Context, RemoteWorker
 from farside_protos.insight_pb2 import Description
 
-_MAX_LINES = 8
+_MAX_LINES = 6
 _MAX_PARTS = 3
 _SILENCE_SECONDS = 4.0  # after which a worker is shown as silent, although the client waits longer for it
 _MEMORY_SECONDS = 3.0
@@ -88,7 +88,7 @@ class Program:
         sums: Counter[tuple[int, str]] = Counter()
         for row in rows:
             line = self._lines.number(row.where or row.kind, name=row.kind == "published" or not row.where)
-            sums[line, row.kind] += row.nbytes
+            sums[line, row.kind if row.where else ""] += row.nbytes
         self._memory = _ranking(sums)
         return max(_MEMORY_SECONDS, (time.thread_time() - began) / _MEMORY_SHARE)
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from farside.transport.grpc.channels import Dialer
 
 _MIN_SECONDS = 1.0  # between two questions to a task
-_TASKS_A_SECOND = 64  # a larger cluster is asked less often
+_TASKS_A_SECOND = 32  # each question costs this process about 2 ms, so a larger cluster is asked less often
 _MAX_OPS = 12
 
 

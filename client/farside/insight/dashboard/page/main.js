@@ -74,6 +74,7 @@ function render() {
   show($("ranges"), choice("Length of the timeline", "range", Object.keys(TICKS).map((range) => [Number(range), seconds(Number(range))])));
   show($("running"), running(data));
   show($("costs"), costs(data));
+  $("costs").style.minHeight = `${$("costs").offsetHeight}px`; // so that what is below does not jump as rows come and go
   drawTimeline(data);
 }
 
@@ -130,7 +131,7 @@ on($("tiles"), "pointermove", ({ target, clientX }) => {
   ui.moment = box ? (clientX - box.left) / box.width : null;
 });
 on($("tiles"), "pointerleave", () => (ui.moment = null));
-on(window, "resize", () => {});
+on(window, "resize", () => ($("costs").style.minHeight = ""));
 on(document, "visibilitychange", () => {});
 const darkness = matchMedia("(prefers-color-scheme: dark)");
 on(darkness, "change", () => setTheme(darkness.matches));

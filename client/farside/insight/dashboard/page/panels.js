@@ -119,6 +119,7 @@ function running(data) {
       h("div", { class: "between" },
         h("span", { class: "clip note", title: who }, bars.length > 1 ? `${bars.length} devices: ${who}` : who),
         bad ? stateTag("bad", "✕", bar.name) : h("span", { class: bar.kind ? "state" : "note" }, bar.name),
+        bar.kind === "transfer" && labels.has(bar.lane) && h("span", { class: "clip note" }, "waiting for data"),
         h("span", null, time)),
       lineTag(data, bar.line));
   });
@@ -133,7 +134,7 @@ function costs(data) {
   const { time, memory, movement } = data.costs, when = ui.span === "all" ? "while this page was open" : "in the last minute";
   return [
     column("Time", time[ui.span], (micro) => seconds(micro / 1e6), "on devices", `No op was seen running ${when}.`),
-    column("Memory", memory, bytes, "held now", memory ? memory.why ?? "Nothing is held on the workers." : "Counting…"),
+    column("Memory", memory, bytes, "held", memory ? memory.why ?? "Nothing is held on the workers." : "Counting…"),
     column("Movement", movement[ui.span], bytes, "moved", `Nothing was moved ${when}.`),
   ];
 }
