@@ -1,4 +1,4 @@
-"""What metrics and the profiler cost the add chain.
+"""What metrics, the profiler and the dashboard cost the add chain.
 
 The counters and the profiler's hooks have no switch, so they are in both sides of each comparison.
 """
@@ -8,9 +8,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import http.client
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import farside as far
 from benchmarks.job import Figure, Job
@@ -42,6 +44,36 @@ def observers(job: Job) -> Iterator[Figure]:
         costs = [100 * (1 - ratio) for ratio in ratios(rates, baseline)]
         note = middle_turn(rates, baseline, "{:,.0f} ops/s")
         yield Figure(f"Add chain's rate lost to {name}", "%", costs, note, at_most=5)
+    yield _dashboard(job)
+
+
+def _dashboard(job: Job) -> Figure:
+    """Each chain lasts for seconds, so that it meets all that a dashboard does only now and then."""
+    chain = Loop(add_chain, check_chain)
+    with daemon("127.0.0.1:0") as worker, far.connect(worker.address) as context:
+        count, url = chain.count_for(job.size(4, 1)), context.dashboard().url
+        rate = functools.partial(chain.rate, count)
+        baseline, rates = in_turns(job.size(9, 1), rate, lambda: _with_a_page_open(url, rate))
+    costs = [100 * (1 - ratio) for ratio in ratios(rates, baseline)]
+    note = middle_turn(rates, baseline, "{:,.0f} ops/s")
+    return Figure("Add chain's rate lost to an open dashboard", "%", costs, note, at_most=10)
+
+
+def _with_a_page_open(url: str, measure: Callable[[], float]) -> float:
+    """It takes the messages as a browser does, but draws nothing."""
+    parts, done = urlsplit(url), threading.Event()
+    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=10)) as connection:
+        connection.request("GET", f"/events?{parts.query}")
+        with connection.getresponse() as stream, ThreadPoolExecutor() as pool:
+            stream.readline()
+            reading = pool.submit(lambda: b"".join(itertools.takewhile(lambda _: not done.is_set(), stream)))
+            try:
+                result = measure()
+            finally:
+                done.set()
+    if b'"add"' not in reading.result():
+        raise AssertionError("the dashboard does not show the adds")
+    return result
 
 
 def _rate(address: str, count: int, profile_first: bool = False) -> float:
