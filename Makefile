@@ -75,11 +75,13 @@ $(INTEGRATION_VENV)/.installed: pyproject.toml | $(INTEGRATION_VENV)/bin/pip
 	$(INTEGRATION_VENV)/bin/python $(INSTALL) --editable '.[integration]'
 	@touch $@
 
-# The integration tests have no network, so their model is fetched first. Without it, one test is skipped.
-.models/.fetched: | $(INTEGRATION_VENV)/.installed
-	-$(INTEGRATION_VENV)/bin/python -c \
-		'import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:], cache_dir=".models")' \
-		HuggingFaceTB/SmolLM2-135M-Instruct config.json model.safetensors && touch $@
+# The integration tests have no network, so their models are fetched first. Without them, a few tests are skipped.
+.models/.fetched: Makefile | $(INTEGRATION_VENV)/.installed
+	-$(call fetch,HuggingFaceTB/SmolLM2-135M-Instruct) && $(call fetch,distilbert/distilgpt2) && touch $@
+
+fetch = $(INTEGRATION_VENV)/bin/python -c \
+	'import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:], cache_dir=".models")' \
+	$(1) config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json
 
 $(PROTO_VENV)/.installed-$(GRPCIO_TOOLS): | $(PROTO_VENV)/bin/pip
 	$(PROTO_VENV)/bin/python $(INSTALL) grpcio-tools==$(GRPCIO_TOOLS)

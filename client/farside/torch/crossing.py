@@ -45,7 +45,9 @@ def _adopt(handle: Handle, view: View, index: int) -> torch.Tensor:
     pinned = pinned_for(device)
     if not handle.literal:  # explicitly, so that the worker keeps no copy
         (handle,) = pinned.run(Call(TO_DEVICE, (handle,), {}), device)
-    return maker_of(view, torch.device(NAME, index))(pinned.run(Call(ADOPT, (handle,), {}), device)[0])
+    spec = view.spec
+    (storage,) = pinned.run(Call(ADOPT, (handle,), {"shape": spec.shape, "dtype": spec.dtype}), device)
+    return maker_of(view, torch.device(NAME, index))(storage)
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:

@@ -89,7 +89,3 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 def empty_cache() -> None:
     """A worker gives freed memory back by itself."""
-
-
-def _is_in_bad_fork() -> bool:
-    return False

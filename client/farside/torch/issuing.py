@@ -27,9 +27,8 @@ from farside.core.errors import (
     UnimplementedError,
     translate,
 )
-from farside.core.wire.codec import cached_spec
 from farside.ops.aten import CALL
-from farside.ops.aten.calls import Invocation, Prediction, describe, new_views, to_text
+from farside.ops.aten.calls import Invocation, Prediction, describe, new_views, result_specs, to_text
 from farside.ops.aten.operators import Operator
 from farside.ops.aten.private import has_kernel
 from farside.ops.aten.views import View
@@ -79,7 +78,10 @@ def _record_of(tensor: Tensor) -> weakref.ref[MissedUpdate]:
 
 
 def handle_of(tensor: Tensor) -> RemoteHandle:
-    return tensor.untyped_storage().handle  # type: ignore[no-any-return]
+    try:
+        return tensor.untyped_storage().handle  # type: ignore[no-any-return]
+    except AttributeError:
+        raise UnimplementedError("this tensor was made from an address, and has no memory on any worker") from None
 
 
 def literal(data: bytes) -> LocalHandle:
@@ -148,11 +150,12 @@ class Form:
         self.sized = operator.meta is not None
         self.results, self.resized = call.predict(numbers) if self.sized else Prediction(None, {})
         views = list(new_views(self.results))
+        self.widened = _needs_the_default(operator, description, call.views, views)
         self.makers = [maker_of(view, self.device) for view in views]
         self.only_maker = self.makers[0] if isinstance(self.results, View) else None
         self.attrs = {
             "call": to_text(description | {"results": [view.encode() for view in views]}),
-            "sizes": tuple([view.nbytes for view in views] if self.sized else [None] * (operator.results + 1)),
+            "results": tuple([(spec.shape, spec.dtype) for spec in result_specs(operator, views)]),
         }
 
     def assemble(self, outputs: Sequence[RemoteHandle], tensors: list[Tensor]) -> Any:
@@ -164,9 +167,20 @@ class Form:
         made = []
         for handle, encoded in zip(outputs, json.loads(outputs[-1].read().tobytes()), strict=False):
             view = View.decode(encoded)
-            handle.spec = cached_spec((view.nbytes,), handle.spec.dtype)
+            handle.spec = view.spec
             made.append(maker_of(view, self.device)(handle))
         return made if len(made) > 1 else made[0]
+
+
+def _needs_the_default(operator: Operator, description: Any, inputs: list[View], outputs: list[View]) -> bool:
+    """Whether the results get the default dtype, which on a worker is always float32."""
+    default = _default_dtype()
+    return (
+        default is not torch.float32
+        and operator.named(description["args"], description["kwargs"]).get("dtype") is None
+        and any(view.dtype is default for view in outputs)
+        and not any(view.dtype.is_floating_point or view.dtype.is_complex for view in inputs)
+    )
 
 
 def _filled(form: Any, made: Iterator[Tensor], given: list[Tensor]) -> Any:
@@ -237,6 +251,10 @@ def kernel_for(operator: Operator) -> Kernel:
                 for position, view in form.resized.items():
                     _resize_output(tensors[position], view)
                 return kernel(*args, **kwargs)
+            if form.widened and "dtype" in operator.parameters:
+                return kernel(*args, **kwargs | {"dtype": _default_dtype()})
+            if form.widened and tensors:
+                return kernel(*[x.to(_default_dtype()) if isinstance(x, Tensor) else x for x in args], **kwargs)
             check_runs_torch(device)
             call = Call(CALL, (*handles, literal(packed)), form.attrs, writes=writes, role=form.role)
             outputs = pinned_for(device).run(call, device, form)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from farside.core.errors import UnimplementedError
 from farside.ops.aten.operators import ATTENTION_BACKWARD, STATE, operator_named
 from farside.torch import private
 from farside.torch.issuing import Kernel, kernel_for
@@ -97,7 +98,34 @@ def gru_cell(inputs: Tensor, hidden: Tensor, last: Tensor, input_bias: Any = Non
     return torch.addcmul(news, kept, last - news), news
 
 
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    """`mode` is 0 for the sum, 1 for the mean and 2 for the maximum. Only the first result is ever used."""
+    if scale_grad_by_freq or sparse:
+        raise UnimplementedError("on a worker, embedding_bag takes neither `sparse` nor `scale_grad_by_freq`")
+    count = len(offsets) - include_last_offset
+    bags = torch.bucketize(torch.arange(len(indices), device=weight.device), offsets.long(), right=True) - 1
+    if padding_idx is not None:
+        bags = bags.masked_fill(indices == padding_idx % len(weight), count)  # to a bag that is dropped
+    rows = torch.nn.functional.embedding(indices, weight)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    places, reduction = bags[:, None].expand_as(rows), ("sum", "mean", "amax")[mode]
+    reduced = rows.new_zeros(count + 1, weight.size(1)).scatter_reduce(0, places, rows, reduction, include_self=False)
+    return reduced[:count].clone(), bags, bags, bags
+
+
 LAYERS: dict[str, Kernel] = {
+    "embedding_bag": embedding_bag,
+    "embedding_bag.padding_idx": embedding_bag,
     "linear": linear,
     "scaled_dot_product_attention": attention,
     "_thnn_fused_lstm_cell": lstm_cell,

@@ -6,13 +6,15 @@ storage has a size and an address of its own, but no memory.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
+import _thread
 import contextlib
 import functools
 import itertools
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from types import ModuleType
+from collections.abc import Callable
+from types import FrameType, ModuleType
 from typing import Any
 
 from farside.core.errors import FailedPreconditionError
@@ -82,7 +84,8 @@ def tensor_maker(
 
 
 def regrow(storage: torch.UntypedStorage, nbytes: int) -> None:
-    _swap_address(storage, _storage_at(_next_address(), storage.device, nbytes))
+    for size in (0, nbytes):  # torch swaps only with an equal size, or with none
+        _swap_address(storage, _storage_at(_next_address(), storage.device, size))
 
 
 # ---- The dispatcher ----
@@ -135,66 +138,71 @@ def prefers_math_attention() -> bool:
     return not (torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled())
 
 
-# ---- Backward passes ----
+# ---- The device guard ----
+#
+# torch asks the guard for the device's type where no exception may pass, and aborts the process if one does. That
+# happens in two ways. It asks while it unwinds from a hook that raised, with that error still set. And looking up the
+# method runs the handlers of signals, so Ctrl-C may raise there.
 
 
-class _Held(threading.local):
-    error: BaseException | None = None
+class _Asking(threading.local):
+    now = False  # between the lookup of `type_` and the end of its call
+    error: BaseException | None = None  # that was set when torch asked
 
 
-_held = _Held()
-_quiet_type = itertools.repeat(_TYPE).__next__
+_asking = _Asking()
+_SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
+_handler_of = _signal.getsignal
 
 
-def _type_during_backward() -> Any:
-    """torch asks for the type while it unwinds from a hook that raised, and aborts if the error is still set."""
-    try:
-        max((0,), key=int)  # any call that Python checks
-    except SystemError as error:
-        _held.error = error.__cause__
+class _Again:
+    """Subscripting it sends a signal again. After a call, Python would run the handler at once."""
+
+    __getitem__ = staticmethod(_thread.interrupt_main)
+
+
+_again: Any = _Again()
+
+
+class _Patient:
+    """A signal's handler, which waits while torch is asking the guard."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> Any:
+        if _asking.now or (frame is not None and frame.f_code in _GUARDS_CODE):
+            return _again[number]
+        return self.handler(number, frame)
+
+
+def _type() -> Any:
+    _asking.now = False
     return _TYPE
 
 
-class _Guard(_DeviceGuard):  # type: ignore[misc,valid-type]
-    # torch calls this where no exception may pass. No signal's handler runs within a function that is written in C.
-    type_: Any = staticmethod(_quiet_type)
-
-
-class _Interruption(threading.local):
-    """Signals that came within that function. Their handlers run with the next signal's, or when the pass ends."""
-
-    pending: tuple[Any, ...] = ()
-
-    def deliver(self) -> None:
-        while self.pending:
-            (handler, *arguments), self.pending = self.pending[0], self.pending[1:]
-            handler(*arguments)
-
-
-_interruption = _Interruption()
-
-
-@contextlib.contextmanager
-def _signals_kept_from_the_guard() -> Iterator[None]:
-    def relay(handler: Any, number: int, frame: Any) -> None:
-        caller = frame
-        while caller is not None and caller.f_code is relay.__code__:
-            caller = caller.f_back
-        _interruption.pending += ((handler, number, frame),)
-        if caller is None or caller.f_code is not _type_during_backward.__code__:
-            _interruption.deliver()
-
-    on_main = threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGALRM] if on_main else []
-    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+def _look_up_type(guard: Any) -> Callable[[], Any]:
+    _asking.now = True
     try:
-        for number, handler in handlers.items():
-            signal.signal(number, functools.partial(relay, handler))
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        _interruption.deliver()
+        max(0, 0)  # any call that Python checks
+    except SystemError as error:
+        _asking.error = error.__cause__
+    for number in _SIGNALS:  # each time, since a notebook sets its own for each cell
+        handler = _handler_of(number)
+        if (
+            type(handler) is not _Patient
+            and callable(handler)
+            and threading.current_thread() is threading.main_thread()
+        ):
+            signal.signal(number, _Patient(handler))
+    return _type
+
+
+_GUARDS_CODE = (_type.__code__, _look_up_type.__code__, _Patient.__call__.__code__)
+
+
+class _Guard(_DeviceGuard):  # type: ignore[misc,valid-type]
+    type_ = property(_look_up_type)
 
 
 class _Engine:
@@ -205,7 +213,6 @@ class _Engine:
 
     def __init__(self, in_use: Callable[[], bool]) -> None:
         self._in_use = in_use
-        self._passes: list[None] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_engine, name)
@@ -213,20 +220,15 @@ class _Engine:
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._in_use():
             return _engine.run_backward(*args, **kwargs)
-        with _signals_kept_from_the_guard(), torch.autograd.set_multithreading_enabled(False):
-            try:
-                self._passes.append(None)
-                _Guard.type_ = staticmethod(_type_during_backward)
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
                 return _engine.run_backward(*args, **kwargs)
-            except SystemError:
-                if _held.error is None:
-                    raise
-                raise _held.error from _held.error.__cause__
-            finally:
-                _held.error = None
-                self._passes.pop()
-                if not self._passes:
-                    _Guard.type_ = staticmethod(_quiet_type)
+        except SystemError:  # It failed, and found no error to raise.
+            if _asking.error is None:
+                raise
+            raise _asking.error from _asking.error.__cause__
+        finally:
+            _asking.error = None
 
 
 # ---- What torch leaves to C++ ----
@@ -243,6 +245,17 @@ def _new_storage(cls: Any, *args: Any, **kwargs: Any) -> Any:
     (content,) = args or (0,)
     make = torch.empty if isinstance(content, int) else torch.tensor
     return make(content, dtype=torch.uint8, device=kwargs["device"]).untyped_storage()
+
+
+def _write_file(storage: Any, *args: Any) -> Any:
+    """For pickling. torch's own would make a second storage at the same address."""
+    return torch._C.StorageBase._write_file(storage.cpu() if _is_ours(storage.device) else storage, *args)
+
+
+def _set_from_file(storage: Any, *args: Any) -> Any:
+    if not _is_ours(storage.device):
+        return torch._C.StorageBase._set_from_file(storage, *args)
+    return storage.copy_(torch.UntypedStorage(storage.nbytes())._set_from_file(*args))
 
 
 _Generator = torch.Generator
@@ -271,7 +284,10 @@ class Generator(_Generator, metaclass=_AnyGenerator):  # type: ignore[misc,valid
 
 
 def register_device(module: ModuleType) -> None:
+    # Without the first, checkpointing would not save the generator's state. `manual_seed` needs the second.
+    vars(module).update(_initialized=True, _is_in_bad_fork=lambda: False)
     _setup(NAME, backend_module=module, device_guard=_Guard())
     torch.autograd.Variable._execution_engine = _Engine(module.is_initialized)
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
+    torch.UntypedStorage._write_file, torch.UntypedStorage._set_from_file = _write_file, _set_from_file
     torch.Generator = Generator

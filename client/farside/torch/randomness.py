@@ -9,6 +9,7 @@ import torch
 
 from farside.core.errors import FarsideError, InvalidArgumentError
 from farside.ops.aten.operators import SEEDED_STATE, STATE, STATE_BYTES
+from farside.runtime import RemoteDevice
 from farside.torch.issuing import Kernel, handle_of, kernel_for
 from farside.torch.places import device_at
 from farside.torch.private import NAME
@@ -19,8 +20,13 @@ _seeded_state = kernel_for(SEEDED_STATE)
 class _Generators:
     def __init__(self) -> None:
         self.seed = torch.initial_seed()
-        # By index. A state is made when it is first needed, so seeding needs no worker.
-        self.states: dict[int, torch.Tensor] = {}
+        # A state is made when it is first needed, so seeding needs no worker.
+        self.states: dict[RemoteDevice, torch.Tensor] = {}
+
+    def keep(self, state: torch.Tensor) -> torch.Tensor:
+        in_use = {device: kept for device, kept in self.states.items() if not device.context.lifetime.closed}
+        self.states = {**in_use, handle_of(state).device: state}
+        return state
 
 
 _generators = _Generators()
@@ -39,25 +45,24 @@ def initial_seed() -> int:
 
 
 def seed_one(seed: int, index: int) -> None:
-    _generators.states[index] = _state_for(int(seed), index)
+    _generators.keep(_state_for(int(seed), index))
 
 
 def state_of(index: int) -> torch.Tensor:
-    state, seed = _generators.states.get(index), _generators.seed
-    if state is not None and handle_of(state).device is device_at(index):
+    state, seed = _generators.states.get(device_at(index)), _generators.seed
+    if state is not None:
         try:
             handle_of(state).check()
             return state
         except FarsideError:  # It was discarded, or lost with its worker, and the same seed would repeat its numbers.
             seed = secrets.randbits(63)
-    state = _generators.states[index] = _state_for(seed, index)
-    return state
+    return _generators.keep(_state_for(seed, index))
 
 
 def set_state(state: torch.Tensor, index: int) -> None:
     if not isinstance(state, torch.Tensor) or state.dtype is not torch.uint8 or state.shape != (STATE_BYTES,):
         raise InvalidArgumentError("this is not a state that torch.farside.get_rng_state() gave")
-    _generators.states[index] = state.to(torch.device(NAME, index), copy=True)
+    _generators.keep(state.to(torch.device(NAME, index), copy=True))
 
 
 def _index_of(args: Any, kwargs: dict[str, Any]) -> int:

@@ -51,3 +51,4 @@ def register_kernels() -> None:
             private.register(name, casting, private.AUTOCAST_KEY)
     private.register("_pin_memory", _unpinned, "CPU")
     private.register_fallbacks(_refuse)
+    torch.backends.mha.set_fastpath_enabled(False)  # It would give a worker nested tensors.

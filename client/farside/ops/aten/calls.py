@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from farside.core.errors import InvalidArgumentError, UnimplementedError
+from farside.core.tensor_spec import TensorSpec
 from farside.ops.aten.operators import STATE, Operator, operator_named
 from farside.ops.aten.views import DTYPES, View, dtype_name
 
@@ -166,6 +167,10 @@ def new_views(results: Any) -> Iterator[View]:
     elif isinstance(results, list):
         for result in results:
             yield from new_views(result)
+
+
+def result_specs(operator: Operator, views: Sequence[View]) -> list[TensorSpec]:
+    return [view.spec for view in views] if operator.meta else [TensorSpec((None,), "uint8")] * (operator.results + 1)
 
 
 def to_text(value: Any) -> str:

@@ -94,7 +94,11 @@ ATTENTION_BACKWARD = _own(
 )
 SEEDED_STATE = _own("manual_seed", _seeded_state, _seeded_state_meta, "seed device", "seed")
 _OWN = {operator.name: operator for operator in (ATTENTION_BACKWARD, SEEDED_STATE)}
-_METAS = {"scaled_dot_product_attention": _attention_meta}
+_LIKE_THE_INPUT = ("fractional_max_pool3d_backward", "multi_margin_loss_backward", "multilabel_margin_loss_backward")
+_METAS: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": _attention_meta,
+    **dict.fromkeys(_LIKE_THE_INPUT, lambda gradient, x, *options: x.new_empty(x.shape)),  # torch has none
+}
 
 
 def refusal(name: str) -> UnimplementedError:

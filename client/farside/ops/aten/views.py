@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from farside.core.dtypes import ALL_NAMES, BY_NAME
 from farside.core.errors import DTypeError, InvalidArgumentError
+from farside.core.tensor_spec import TensorSpec
 from farside.ops.aten.private import negated
 
 _DTYPE_NAMES = """
@@ -58,6 +60,12 @@ class View(NamedTuple):
     def nbytes(self) -> int:
         """Of its elements, however many of them share their memory."""
         return int(math.prod(self.shape) * self.dtype.itemsize)
+
+    @property
+    def spec(self) -> TensorSpec:
+        """Of a storage that is made for it."""
+        name = dtype_name(self.dtype)
+        return TensorSpec(self.shape, BY_NAME[name]) if name in ALL_NAMES else TensorSpec((self.nbytes,), "uint8")
 
     @property
     def extent(self) -> int:

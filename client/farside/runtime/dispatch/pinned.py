@@ -35,9 +35,10 @@ class Pinned:
 
     def run(self, call: Call, device: RemoteDevice, key: Hashable = None) -> Sequence[Any]:
         """Issue an op. With a `key`, `repeat` can issue it again for other inputs with the same specs."""
-        vars(self._context.per_thread).setdefault("executor", self.executor)  # so this thread can clear its errors
-        outputs = run_remotely(call, device, self._scope)
         state = self._state
+        if state.is_default:  # A thread that has none yet takes it as its own, so that it can clear the errors.
+            vars(self._context.per_thread).setdefault("executor", self.executor)
+        outputs = run_remotely(call, device, self._scope)
         if key is not None and state.asynchronous and (call.inputs[-1].spec.nbytes or 0) <= _LIGHT_BYTES:
             with state.sequencer.lock:
                 epoch = state.epochs[device]

@@ -20,8 +20,8 @@ OPS = (CALL, ADOPT, SNAPSHOT)
 def bind(op: Op, device: torch.device, attrs: Attrs, outputs: Sequence[TensorSpec]) -> tuple[Kernel, bool]:
     """The kernel, and whether it has changed nothing when it fails, so that it may run again."""
     if op is ADOPT:
-        return adopter(device), True
+        return adopter(device, outputs[0]), True
     if op is SNAPSHOT:
         return snapshotter(View.decode(json.loads(attrs["view"])), outputs[0]), True
-    caller = Caller(json.loads(attrs["call"]), attrs["sizes"], device)
+    caller = Caller(json.loads(attrs["call"]), outputs, device)
     return caller.run, not caller.writes

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from farside.core.errors import FarsideError, InvalidArgumentError, UnimplementedError
+from farside.core.tensor_spec import TensorSpec
 from farside.ops.aten.allowed import SAVING
-from farside.ops.aten.calls import Invocation, new_views, to_text
+from farside.ops.aten.calls import Invocation, new_views, result_specs, to_text
 from farside.ops.aten.operators import STATE
 from farside.ops.aten.views import View
 from farside.ops.environment import Environment
@@ -26,7 +27,7 @@ _DRAWING = threading.Lock()  # many random ops take no generator, and so share t
 class Caller:
     """The kernel for one signature."""
 
-    def __init__(self, description: Any, sizes: Sequence[int | None], device: torch.device) -> None:
+    def __init__(self, description: Any, outputs: Sequence[TensorSpec], device: torch.device) -> None:
         try:
             self._call = Invocation(description)
             self._promised = [View.decode(view) for view in description.get("results", ())]
@@ -35,9 +36,8 @@ class Caller:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InvalidArgumentError(f"the description of a torch op is malformed: {error!r:.200}") from None
         operator = self._operator = self._call.operator
-        self._sizes, self._device = list(sizes), device
-        expected = [view.nbytes for view in self._promised] if operator.meta else [None] * (operator.results + 1)
-        if self._sizes != expected:
+        self._outputs, self._device = list(outputs), device
+        if self._outputs != result_specs(operator, self._promised):
             raise InvalidArgumentError(f"the sizes of the results of aten::{operator.name} are not those of its views")
         self.writes = bool(self._call.written)
         self._checked = operator.meta is None
@@ -53,7 +53,7 @@ class Caller:
         if prediction.resized or list(new_views(prediction.results)) != self._promised:
             raise UnimplementedError(
                 f"the worker's torch {torch.__version__} gives aten::{self._operator.name} other results than the "
-                "client's; both need the same release, and this op needs float32 as the default dtype"
+                "client's; give both one release"
             )
         self._results, self._checked = prediction.results, True
 
@@ -96,13 +96,15 @@ class Caller:
         if tensor is None:
             tensor = view.empty(self._device).zero_()
         if tensor.shape != view.shape or tensor.dtype is not view.dtype:
+            if tensor.shape == view.shape and self._operator.family.endswith("_backward"):
+                return Storage(view.empty(self._device).copy_(tensor), view, view.spec)  # Autograd converts it anyway.
             if position and self._operator.family in SAVING:
                 return Saved(tensor, view)
             raise UnimplementedError(
                 f"aten::{self._operator.name} gave {tensor.dtype} {tuple(tensor.shape)} on {self._device}, where "
                 f"torch's meta kernel promised {view.dtype} {view.shape}; move its inputs to the client with .cpu()"
             )
-        return _storage_of(tensor, view, self._sizes[position] or 0)
+        return _storage_of(tensor, view, self._outputs[position])
 
 
 class _Actual:
@@ -113,14 +115,14 @@ class _Actual:
         return self._tensor
 
 
-def _storage_of(tensor: torch.Tensor, view: View, nbytes: int) -> Storage:
+def _storage_of(tensor: torch.Tensor, view: View, spec: TensorSpec) -> Storage:
     """Kernels may choose other strides than their meta kernels, or give a part of a larger buffer."""
-    if tensor.untyped_storage().nbytes() != nbytes or tensor.is_conj() or tensor.is_neg():
+    if tensor.untyped_storage().nbytes() != spec.nbytes or tensor.is_conj() or tensor.is_neg():
         tensor = view.empty(tensor.device).copy_(tensor)
     elif (strides := tensor.stride()) != view.strides:
         same = all(size < 2 or a == b for size, a, b in zip(view.shape, strides, view.strides, strict=True))
         tensor = tensor.as_strided(view.shape, view.strides) if same else view.empty(tensor.device).copy_(tensor)
-    return Storage(tensor, view, nbytes)
+    return Storage(tensor, view, spec)
 
 
 def _new_results(result: Any, form: Any) -> Iterator[tuple[Any, View]]:
@@ -134,7 +136,7 @@ def _new_results(result: Any, form: Any) -> Iterator[tuple[Any, View]]:
 def _described(results: Sequence[torch.Tensor]) -> list[Any]:
     views = [View.dense_like(result) for result in results]
     description = np.frombuffer(to_text([view.encode() for view in views]).encode(), np.uint8)
-    return [*[_storage_of(x, view, view.nbytes) for x, view in zip(results, views, strict=True)], description]
+    return [*[_storage_of(x, view, view.spec) for x, view in zip(results, views, strict=True)], description]
 
 
 @contextlib.contextmanager

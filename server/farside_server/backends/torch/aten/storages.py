@@ -19,12 +19,12 @@ from farside_server.backends.torch.values import Value, to_tensor, torch_dtype
 class Storage(Resource):
     """Bytes that ops may change. It keeps the tensor as which it was last seen, since the next op often wants that."""
 
-    dtype = BY_NAME["uint8"]
-    shape: tuple[int] = (0,)
+    dtype = BY_NAME["uint8"]  # These two are plain fields, which is quicker than `Resource`'s way.
+    shape: Any = ()
     _value: Value | None = None
 
-    def __init__(self, tensor: torch.Tensor, view: View, nbytes: int) -> None:
-        self.shape = (nbytes,)
+    def __init__(self, tensor: torch.Tensor, view: View, spec: TensorSpec) -> None:
+        self.shape, self.dtype, self._nbytes = spec.shape, spec.dtype, spec.nbytes or 0
         self._last = (view, 0, tensor)  # one field, so that it is right for any thread that reads it
 
     def _as(self, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
@@ -38,8 +38,8 @@ class Storage(Resource):
         if last[1] == offset and last[0] == view:
             return last[2]
         extent = _EXTENTS[view]
-        if offset < 0 or (extent and offset * view.dtype.itemsize + extent > self.shape[0]):
-            raise OutOfRangeError(f"a view of {extent} bytes at element {offset} passes its storage's {self.shape[0]}")
+        if offset < 0 or (extent and offset * view.dtype.itemsize + extent > self._nbytes):
+            raise OutOfRangeError(f"a view of {extent} bytes at element {offset} passes its storage's {self._nbytes}")
         tensor = view.flagged(self._as(view.dtype, view.shape, view.strides, offset if extent else 0))
         self._last = (view, offset, tensor)
         return tensor
@@ -47,7 +47,7 @@ class Storage(Resource):
     @property
     def array(self) -> Value:
         if self._value is None:
-            self._value = Value(self._as(torch.uint8, self.shape, (1,), 0))
+            self._value = Value(self._as(torch.uint8, (self._nbytes,), (1,), 0))
         return self._value
 
 
@@ -56,7 +56,7 @@ class Saved(Storage):
 
     def __init__(self, actual: torch.Tensor, view: View) -> None:
         promised = view.empty(actual.device)
-        super().__init__(promised.copy_(actual) if actual.shape == view.shape else promised.zero_(), view, view.nbytes)
+        super().__init__(promised.copy_(actual) if actual.shape == view.shape else promised.zero_(), view, view.spec)
         self.actual = actual
 
 
@@ -84,14 +84,14 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def adopter(device: torch.device) -> Kernel:
+def adopter(device: torch.device, spec: TensorSpec) -> Kernel:
     def run(env: Environment, value: Any) -> Storage:
         if isinstance(value, Resource):
             raise InvalidArgumentError("only a tensor can be copied into a torch storage")
         if torch_dtype(value.dtype) is None:
             value = value.view(f"int{8 * value.dtype.itemsize}")
         copy = _bytes_of(to_tensor(value, device))
-        return Storage(copy, View.of(copy), len(copy))
+        return Storage(copy, View.of(copy), spec)
 
     return run
 
