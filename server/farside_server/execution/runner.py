@@ -325,6 +325,8 @@ class Runner:
             nbytes = sum(math.prod(item.shape) * item.dtype.itemsize for item in plan.inputs if item.inline)
             shapes: Any = [x.shape for x in plan.inputs or (() if plan.counted else plan.outputs)]
             name = plan.name if plan.step_of in ("", plan.name) else f"{plan.step_of} ({plan.name})"
+            if plan.op is not None and plan.op.carries is not None:
+                name, shapes, nbytes = plan.step_of, plan.op.carries(**plan.attrs), 0
             events.append(Event(kind, name, self.queue.id, op_id, began, ended, tuple(shapes), nbytes, group))
 
     def _compute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
