@@ -97,20 +97,20 @@ def test_data_outlives_an_error_an_interrupt_a_second_connect_and_a_restart(flee
         f"import farside as far; context = far.connect({addresses}, device='/job:worker')"
     )
 
-    def held(x, by):
+    def gated(x, by):
         return f"far.execute('test.gate', {x}, path={by.path!r}, fail='')"
 
     cell(connect)
     cell("x = far.ones((1000, 1000)); x[0, 0] = 2")
     first = gate()
-    cell(f"bad = far.linalg.cholesky({held('-far.eye(2)', first)})\nx[0, 0] = 5")
+    cell(f"bad = far.linalg.cholesky({gated('-far.eye(2)', first)})\nx[0, 0] = 5")
     first.open()
     assert re.search(r"SingularMatrixError.*farside\.restore", cell("float(x[0, 0])", may_fail=True), re.S)
     assert "farside.restore() can bring back x, float64 of shape (1000, 1000)" in cell("far.clear_error()")
     assert cell("float(far.restore(x)[0, 0])") == "2.0"
 
     second = gate()
-    cell(f"slow = {held('x', second)}\nfor _ in range(9):\n    x += 1")
+    cell(f"slow = {gated('x', second)}\nfor _ in range(9):\n    x += 1")
     ((_, shown),) = outputs(kernel, "x")
     assert "not computed yet" in shown["data"]["text/plain"] and f"7.63 MiB on {W0}" in shown["data"]["text/html"]
     waiting = outputs(kernel, "float(x[0, 0])", may_fail=True)

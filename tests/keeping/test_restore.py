@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -277,3 +278,16 @@ def test_a_lost_worker_is_given_as_the_reason(fleet):
     eventually(lambda: not context.check_alive(W0), "the worker to be missed")
     with pytest.raises(far.errors.UnavailableError):
         far.restore(x)
+
+
+def test_a_synchronous_failure_leaves_nothing_that_holds_its_inputs(pair):
+    x = far.ones(2, device=W0)
+    holders = sys.getrefcount(x._h)
+    gc.disable()
+    try:
+        with far.Executor(asynchronous=False), contextlib.suppress(OutOfRangeError):
+            fail(x)
+    finally:
+        left = sys.getrefcount(x._h)
+        gc.enable()
+    assert left == holders

@@ -286,7 +286,10 @@ class ExecutorState:
         """The end of a synchronous op: wait for it, and raise its failure without leaving an error state."""
         report = self.clear(deadline or self.deadline(None))
         if report is not None:
-            raise report.error
+            try:
+                raise report.error
+            finally:
+                del report  # or the traceback, and the tensors in its frames, would be left in a cycle
 
     def cancel(self) -> list[RemoteWorker]:
         """Discard what has not started. Gives the workers that are sent the order."""
