@@ -92,6 +92,10 @@ def test_a_cluster_that_is_idle_and_then_works(page, fleet, gate):
     held.open()
     z.wait()
     expect(running).to_have_text("worker 1idle")
+    large = far.ones(50 << 17, device=W0)
+    expect(page.locator("#tiles")).to_contain_text("Nearly full: worker 0")
+    del large
+    expect(page.locator("#tiles")).not_to_contain_text("Nearly full")
     context.close()
     expect(page.get_by_role("status")).to_contain_text("Closed")
     expect(page.locator("[data-cost=Time]")).to_contain_text("z = held(y) + 1")

@@ -32,6 +32,7 @@ _MIN_SECONDS = 0.025  # between looks at one worker
 _SECONDS_PER_WORKER = 0.004  # so that there are 250 looks a second at most, however many are at work
 _PING_SECONDS = 0.25
 _IDLE_SECONDS = 1.0
+_LATE_PERIODS = 4
 _MAX_SPANS = 60_000
 _TRANSFERS = ("all_gather", "all_reduce", "broadcast", "reduce_scatter", "reduce_to", TO_DEVICE.name)
 _jitter = random.Random()  # The program's own stream of numbers is left alone.
@@ -71,8 +72,8 @@ class _Track:
         self.last_seen = time.perf_counter()  # anything
         self._closed = closed
 
-    def advance(self, sights: dict[Hashable, Sight], period: float) -> float:
-        """Gives the seconds that this look stands for."""
+    def advance(self, sights: dict[Hashable, Sight], period: float) -> list[tuple[Sight, float]]:
+        """Gives the seconds that each sight stands for."""
         now, first = time.perf_counter(), self.looked is None
         before, self.looked = self.looked or now, now
         spans: dict[Hashable, _Span] = {}
@@ -89,10 +90,11 @@ class _Track:
             if key not in spans:
                 taken = {span.row for span in spans.values() if span.sight.lane == sight.lane}
                 row = next(row for row in itertools.count() if row not in taken)
-                start = sight.began if first and sight.began else before
+                # A look that comes very late says little about the time before it.
+                start = sight.began or max(before, now - _LATE_PERIODS * period)
                 spans[key] = _Span(sight, row, start, now, start, first and not sight.began)
         self.open, self.last_seen = spans, now if spans else self.last_seen
-        return now - before
+        return [(span.sight, now - max(before, span.start)) for span in spans.values()]
 
     def end(self) -> None:
         self.advance({}, 0)
@@ -166,10 +168,9 @@ class Activity:
                 op_id, definition, code, offset = entry
                 line = self._lines.number(site_of(code, offset))
                 sights[epoch.queue] = Sight(lane, _kind(definition), definition.name, line, op_id)
-        microseconds = round(1e6 * track.advance(sights, self._period))
-        for sight in sights.values():
+        for sight, seconds in track.advance(sights, self._period):
             if sight.kind != "halted":
-                self.time.add((sight.line, sight.name if sight.kind == "op" else FOR_DATA), microseconds)
+                self.time.add((sight.line, sight.name if sight.kind == "op" else FOR_DATA), round(1e6 * seconds))
         return _vary(self._period)
 
 

@@ -58,6 +58,8 @@ def _describe(site: str, name: bool) -> dict[str, str]:
     file, _, line = site.rpartition(":")
     if name or not line.isdecimal():
         return {"label": site, "path": site, "text": ""}
+    if file == threading.__file__:  # A thread of the library, such as a pool's, has no line of the user's.
+        return _describe("in the background", name=True)
     label = f"{cell} line {line}" if (cell := _cell(file)) else f"{os.path.basename(file)}:{line}"
     return {"label": label, "path": site, "text": linecache.getline(file, int(line)).strip()[:_MAX_TEXT]}
 

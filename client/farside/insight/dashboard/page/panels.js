@@ -12,10 +12,16 @@ const STATES = {
 };
 const FEW = 6; // devices or workers, each of which can have a row or a column of its own
 const NEARLY_FULL = 0.9;
+const QUIET = 65536; // bytes a second, so that the dashboard's own questions do not fill a chart
 
 const stateTag = (tone, sign, text) => h("span", { class: `state ${tone}` }, h("span", { "aria-hidden": true }, `${sign} `), text);
 const empty = (text) => h("p", { class: "empty" }, text);
 const latest = (data, name) => data.frames.at(-1)?.rows[name];
+
+function isNearlyFull(data, name) {
+  const row = latest(data, name);
+  return Boolean(row) && row[MEMORY] >= NEARLY_FULL * row[LIMIT];
+}
 
 // ---- Alerts ----
 
@@ -64,15 +70,20 @@ const alerts = (data) => [linkAlert(data), (data.errors ?? []).map((error) => er
 
 // ---- Totals ----
 
-function workersTile({ workers }) {
-  const up = workers.filter(({ state }) => state === "up" || state === "busy").length;
+function workersTile(data) {
+  const { workers } = data, up = workers.filter(({ state }) => state === "up" || state === "busy");
+  const full = up.map(({ name }) => name).filter((name) => isNearlyFull(data, name));
   const size = workers.length > 100 ? 8 : workers.length > 16 ? 11 : 20;
-  const pip = ({ name, state }) => h("span", { class: STATES[state][0], title: `${name}: ${state}` }, STATES[state][1]);
-  const kinds = groups(workers.flatMap(({ devices }) => devices ?? []), (device) => device.split(":")[0]);
+  const pip = ({ name, state }) => {
+    const [tone, sign] = full.includes(name) ? ["warn", "▲"] : STATES[state];
+    return h("span", { class: tone, title: `${name}: ${state}` }, sign);
+  };
+  const kinds = groups(up.flatMap(({ devices }) => devices ?? []), (device) => device.split(":")[0]);
   return h("div", { class: "card tile" },
     h("h3", null, "Workers"),
-    h("p", { class: "figure" }, `${up} of ${workers.length} up`, h("small", null, kinds.map((alike) => plural(alike.length, alike[0].split(":")[0])).join(", "))),
-    h("div", { class: "pips", style: `--size: ${size}px`, "aria-hidden": true }, workers.map(pip)));
+    h("p", { class: "figure" }, `${up.length} of ${workers.length} up`, h("small", null, kinds.map((alike) => plural(alike.length, alike[0].split(":")[0])).join(", "))),
+    h("div", { class: "pips", style: `--size: ${size}px`, "aria-hidden": true }, workers.map(pip)),
+    full.length > 0 && h("p", { class: "note clip" }, stateTag("warn", "▲", `Nearly full: ${nameList(full)}`)));
 }
 
 function tiles(data) {
@@ -94,7 +105,7 @@ function tiles(data) {
     tile("Memory", MEMORY, bytes, () => `${Math.round((100 * memory[at]) / limits[at])}% of ${bytes(limits[at])}`, { limit, top: 1.3 * most(memory) * !limit || 1 }),
     tile("Ops a second", OPS, count),
     tile("Queued ops", QUEUE, count),
-    tile("Network out", SENT, speed, () => h("span", { class: "second" }, `┄ in ${speed(received[at])}`), { second: received, top: 1024 }),
+    tile("Network out", SENT, speed, () => h("span", { class: "second" }, `┄ in ${speed(received[at])}`), { second: received, top: QUIET }),
   ];
 }
 
@@ -153,7 +164,7 @@ function workers(data) {
   const row = (worker) => {
     const { name, state, reason } = worker, now = latest(data, name), of = (place) => series(data, place, name);
     const gauge = (text, values, options, least) => h("td", null, h("div", { class: "gauge", style: `--least: ${least}px` }, h("div", null, text), chart(data, values, { points: 24, ...options })));
-    const failed = sum(Object.values(worker.failures ?? {})), full = now && now[MEMORY] >= NEARLY_FULL * now[LIMIT];
+    const failed = sum(Object.values(worker.failures ?? {})), full = isNearlyFull(data, name);
     const received = of(RECEIVED), traffic = of(SENT).map((sent, n) => (sent === null ? null : sent + received[n]));
     const about = `${worker.address}${worker.version ? `, Farside ${worker.version}, ${plural(worker.tensors, "tensor")}` : ""}`;
     return h("tr", { class: name === ui.worker ? "chosen" : null },
@@ -162,10 +173,10 @@ function workers(data) {
         data.workers.length <= 16 && h("div", { class: "note extra" }, worker.address)),
       h("td", null, stateTag(...STATES[state], state), failed > 0 && h("div", { class: "note", title: Object.keys(worker.failures).join(", ") }, `${plural(failed, "op")} failed`)),
       !now || trouble(worker) ? h("td", { class: "reason", colspan: 5 }, reason ?? "") : [
-        gauge([full && stateTag("bad", "▲", ""), bytes(now[MEMORY]), h("span", { class: "note limit" }, ` of ${bytes(now[LIMIT])}`), bar(now[MEMORY] / now[LIMIT], full && "--bad")], of(MEMORY), { top: now[LIMIT] }, 128),
+        gauge([full && stateTag("warn", "▲", ""), bytes(now[MEMORY]), h("span", { class: "note limit" }, ` of ${bytes(now[LIMIT])}`), bar(now[MEMORY] / now[LIMIT], full && "--warn")], of(MEMORY), { top: now[LIMIT] }, 128),
         gauge(count(now[QUEUE]), of(QUEUE), {}, 32),
         gauge(count(now[OPS]), of(OPS), {}, 32),
-        gauge(h("span", { title: `${speed(now[SENT])} sent, ${speed(now[RECEIVED])} received` }, speed(now[SENT] + now[RECEIVED])), traffic, { top: 1024 }, 72),
+        gauge(h("span", { title: `${speed(now[SENT])} sent, ${speed(now[RECEIVED])} received` }, speed(now[SENT] + now[RECEIVED])), traffic, { top: QUIET }, 72),
         h("td", { class: "extra" }, worker.clients),
       ]);
   };

@@ -98,6 +98,11 @@ function drawTimeline(data) {
     }
   });
 
+  if (!lanes.some(({ bars }) => bars.some((bar) => bar.end >= from))) {
+    Object.assign(pen, { fillStyle: colour("--soft"), textAlign: "center" });
+    pen.fillText("Nothing was seen running in this time.", (left + width) / 2, lanes[lanes.length >> 1].top + lanes[lanes.length >> 1].height / 2);
+  }
+
   function label(bar, start, middle, length) {
     const letter = letterOf(bar.line), named = `${letter}  ${bar.name}`.trim();
     const texts = [`${named} · ${data.lines[bar.line]?.label ?? ""}`, named].filter((text) => pen.measureText(text).width < length - 8);
