@@ -64,6 +64,9 @@ class Page:
         rows = ranking.get("all", ranking)["rows"] if ranking else []
         return {self.text(line) or self.data["lines"][str(line)]["label"]: amount for line, amount, *_ in rows}
 
+    def memory(self, worker):
+        return [0, *(frame["rows"][worker][0] for frame in self.data["frames"] if worker in frame["rows"])][-1]
+
     def pairs(self):
         names = self.data["pairs"]["names"]
         return {(names[sender], names[receiver]): nbytes for sender, receiver, nbytes in self.data["pairs"]["all"]}

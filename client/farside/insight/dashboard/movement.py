@@ -31,7 +31,7 @@ class Movement:
         self._lock = threading.Lock()  # guards the next two, whose keys are an executor and an op id
         self._sites: OrderedDict[tuple[int, int], str] = OrderedDict()  # of the latest ops with peers that settled
         self._early: OrderedDict[tuple[int, int], int] = OrderedDict()  # bytes sent to ops that have not
-        self._asked: dict[RemoteWorker, tuple[bytes, int]] = {}  # the session, and all that the worker had sent by then
+        self._asked: dict[RemoteWorker, list[tuple[bytes, int]]] = {}  # its session and sum at the last two questions
         self._watching = False
 
     def start(self, watch: Watch) -> None:
@@ -54,11 +54,14 @@ class Movement:
                 table.clear()
 
     def collect(self, worker: RemoteWorker, sent: int) -> None:
-        """Ask a worker for its sends, if `sent`, the sum of all its clients' sends, has changed."""
-        mark = (worker.session.id, sent)
-        if not self._watching or self._asked.get(worker) == mark:
+        """Ask a worker for its sends, if `sent`, the sum of all its clients' sends, has changed.
+
+        It is asked twice for each change, since it adds a send to the sum just before it notes it.
+        """
+        mark, asked = (worker.session.id, sent), self._asked.get(worker, [])
+        if not self._watching or asked == [mark, mark]:
             return
-        self._asked[worker] = mark
+        self._asked[worker] = [*asked[-1:], mark]
         with contextlib.suppress(FarsideError):  # It is down, or of the first release.
             sends = ask_insight(worker, InsightRequest.SENDS, Deadline(_ANSWER_SECONDS)).sends
             for queue, op_id, nbytes in zip(sends.queue, sends.op_id, sends.nbytes, strict=False):
