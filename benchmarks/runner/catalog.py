@@ -17,7 +17,9 @@ REQUIREMENTS = {
     "monarch": ("torchmonarch==0.7.0", _TORCH, _NUMPY),
     "dask": ("distributed==2026.11.0", "zarr==3.1.6", _SKLEARN, _NUMPY),
     "heat": (_HEAT, "mpich==5.0.2", "mpi4py==4.1.2", "scipy==1.17.1", _TORCH, _NUMPY),
+    "pytorch": ("rgpu==0.1.1", "torch==2.14.1", "transformers==5.27.1", _NUMPY),  # rgpu needs torch 2.14
 }
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Heat asks for an older torch than the other peers have, and for torchvision, which no workload uses.
 WITHOUT_DEPENDENCIES = {_HEAT}
 
@@ -36,6 +38,9 @@ PEERS = {
     "monarch-tcp": "Monarch, TCP",
     "dask": "Dask",
     "heat": "Heat",
+    "pytorch-farside": "farside.torch",
+    "pytorch-rgpu": "rgpu",
+    "pytorch-local": "Local torch",
     "socket": "TCP socket",
     "numpy": "Local NumPy",
 }
@@ -62,6 +67,7 @@ class Workload:
 _OURS = ("farside", "farside-tcp", "farside-tls", "farside-grpc")
 _SORTERS = ("farside", "numpy", "heat")
 _ARRAYS = (*_SORTERS, "dask")
+_DEVICES = ("pytorch-farside", "pytorch-rgpu", "pytorch-local")
 _POOLS = ("farside", *POOL_RIVALS)
 
 WORKLOADS = {
@@ -83,6 +89,10 @@ WORKLOADS = {
     "tasks": Workload("own", "tasks:tasks", _POOLS),
     "no-copy": Workload("own", "no_copy:no_copy"),
     "grid-search": Workload("own", "grid_search:grid_search", _POOLS),
+    "torch-chain": Workload("pytorch", "pytorch:chain", _DEVICES),
+    "torch-tokens": Workload("pytorch", "pytorch:tokens", _DEVICES, hung_seconds=900),
+    "torch-training": Workload("pytorch", "pytorch:training", _DEVICES),
+    "torch-delay": Workload("pytorch", "pytorch:delay", _DEVICES[:2]),
     "one-worker": Workload("rest", "one_worker:one_worker", hung_seconds=600),
     "op-rates": Workload("rest", "op_rates:op_rates"),
     "delay": Workload("rest", "delay:delay", ("farside-tcp", "farside-grpc")),

@@ -23,7 +23,7 @@ from benchmarks.runner.results import Outcome, Results, describe_setting, load
 _CHART = ROOT / "docs" / "images" / "benchmarks.svg"
 _GROUPS = {
     group: [name for name, workload in WORKLOADS.items() if workload.group == group]
-    for group in ("table", "mesh", "own", "rest")
+    for group in ("table", "mesh", "own", "pytorch", "rest")
 }
 _HELP = "\n\n".join(f"{group}: {', '.join(names)}." for group, names in _GROUPS.items()) + "\n\nOn its own: soak."
 

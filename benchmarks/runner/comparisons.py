@@ -93,7 +93,18 @@ OWN = tuple(
         ("Grid search through joblib", "grid search", POOL_RIVALS, None),
     )
 )
-ROWS = (*BETWEEN_MACHINES, *ONE_HOST, *OWN)
+_RGPU, _LOCAL = "pytorch-rgpu", "pytorch-local"
+PYTORCH = tuple(
+    Row(title, figure, (_against(_RGPU, over_rgpu), _against(_LOCAL, over_local)), (_RGPU, _LOCAL), "pytorch-farside")
+    for title, figure, over_rgpu, over_local in (
+        ("Chain of torch's adds", "torch chain", 5, None),
+        ("SmolLM2-135M, generating", "torch tokens", None, 0.6),
+        ("Training a small transformer", "torch training", None, None),
+        ("The same with 20 ms each way", "torch training, delayed", None, None),
+    )
+)
+KEPT_WITH_DELAY = 80  # per cent of the rate of training
+ROWS = (*BETWEEN_MACHINES, *ONE_HOST, *OWN, *PYTORCH)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.runner.catalog import REQUIREMENTS, WITHOUT_DEPENDENCIES
+from benchmarks.runner.catalog import LANGUAGE_MODEL, REQUIREMENTS, WITHOUT_DEPENDENCIES
 
 ROOT = Path(__file__).resolve().parents[2]
+MODELS = ROOT / ".models"
+_FETCH = (
+    "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], cache_dir=sys.argv[2], "
+    "allow_patterns=['*config.json', 'model.safetensors', 'tokenizer.json'])"
+)
 _VERSIONS = "import importlib.metadata as m, sys; print(*(f'{n}=={m.version(n)}' for n in sys.argv[1:]))"
 
 
@@ -30,6 +35,10 @@ def _prepared(system: str) -> Path:
         subprocess.run([*install, *(each for each in wanted if each not in WITHOUT_DEPENDENCIES)], check=True)
         if bare := WITHOUT_DEPENDENCIES.intersection(wanted):
             subprocess.run([*install, "--no-deps", *bare], check=True)
+        if system == "pytorch":
+            subprocess.run([*install, "--editable", ROOT], check=True)
+    if system == "pytorch":  # A job has no network. If this fails, so does only the job that needs the model.
+        subprocess.run([python, "-c", _FETCH, LANGUAGE_MODEL, MODELS], check=False)
     return python
 
 

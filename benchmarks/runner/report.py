@@ -11,10 +11,12 @@ from benchmarks.runner.catalog import PEERS, system_of
 from benchmarks.runner.comparisons import (
     AVERAGED,
     BETWEEN_MACHINES,
+    KEPT_WITH_DELAY,
     MEAN_LEAD,
     ONE_HOST,
     OWN,
     PROGRAMS,
+    PYTORCH,
     ROWS,
     Program,
     Row,
@@ -52,6 +54,8 @@ def report(results: Results, markdown: bool) -> str:
         _peers("Between machines: every peer over TCP, on loopback", BETWEEN_MACHINES, results),
         _peers("On one host: every peer on its default path", ONE_HOST, results),
         _peers("Your own data and code, on two single-threaded workers", OWN, results),
+        _peers("PyTorch, with a worker on the CPU of the same host", PYTORCH, results),
+        _kept(results),
         _leads(results),
         _programs(results),
         _mean_lead(results),
@@ -80,6 +84,16 @@ def _peers(title: str, rows: tuple[Row, ...], results: Results) -> Table:
 def _cell(row: Row, peer: str, value: float) -> str:
     path = path_of(peer, row.figure)
     return f"{number(value)} ({path})" if path and row in ONE_HOST else number(value)
+
+
+def _kept(results: Results) -> Table:
+    direct, delayed = (row.values(results) for row in PYTORCH[-2:])
+    rows = []
+    for peer in [peer for peer in delayed if peer in direct]:
+        kept = 100 * delayed[peer] / direct[peer]
+        target = [f"{KEPT_WITH_DELAY}%", _verdict(kept >= KEPT_WITH_DELAY)] if peer == PYTORCH[0].ours else ["", ""]
+        rows.append([PEERS[peer], f"{number(kept)}%", *target])
+    return Table("PyTorch: the rate of training that is kept with delay", ["Peer", "Kept", "Target", "Reached"], rows)
 
 
 def _leads(results: Results) -> Table:
@@ -174,7 +188,7 @@ def _figures(results: Results) -> Iterator[tuple[str, Figure]]:
 
 def _name(peer: str, figure: Figure) -> str:
     name = figure.name.capitalize() if figure.name in _COMPARED else figure.name
-    return name + PEERS[peer].removeprefix("Farside")
+    return name + (PEERS[peer].removeprefix("Farside") if peer.startswith("farside") else f", {PEERS[peer]}")
 
 
 def _bound(figure: Figure) -> list[str]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
+import ctypes
 import functools
 import itertools
 import signal
@@ -181,12 +182,12 @@ def _type() -> Any:
     return _TYPE
 
 
-def _look_up_type(guard: Any) -> Callable[[], Any]:
-    _asking.now = True
+def _look_up_type(guard: Any, raise_if_set: Callable[[], Any] = ctypes.pythonapi.PyErr_Occurred) -> Callable[[], Any]:
     try:
-        max(0, 0)  # any call that Python checks
-    except SystemError as error:
-        _asking.error = error.__cause__
+        raise_if_set()  # first, and by a local name, since little works while an error is set
+    except BaseException as error:
+        _asking.error = error
+    _asking.now = True
     for number in _SIGNALS:  # each time, since a notebook sets its own for each cell
         handler = _handler_of(number)
         if (
