@@ -51,9 +51,9 @@ def _dashboard(job: Job) -> Figure:
     """Each chain lasts for seconds, so that it meets all that a dashboard does only now and then."""
     chain = Loop(add_chain, check_chain)
     with daemon("127.0.0.1:0") as worker, far.connect(worker.address) as context:
-        count, url = chain.count_for(job.size(4, 1)), context.dashboard().url
+        count, url = chain.count_for(job.size(3, 1)), context.dashboard().url
         rate = functools.partial(chain.rate, count)
-        baseline, rates = in_turns(job.size(9, 1), rate, lambda: _with_a_page_open(url, rate))
+        baseline, rates = in_turns(job.size(21, 1), rate, lambda: _with_a_page_open(url, rate))
     costs = [100 * (1 - ratio) for ratio in ratios(rates, baseline)]
     note = middle_turn(rates, baseline, "{:,.0f} ops/s")
     return Figure("Add chain's rate lost to an open dashboard", "%", costs, note, at_most=10)

@@ -5,7 +5,7 @@ const [MEMORY, LIMIT, QUEUE, OPS, SENT, RECEIVED] = [0, 1, 2, 3, 4, 5]; // the p
 // The charts begin a minute wide, and widen as history gathers.
 function historySeconds(data) {
   const known = data.frames.length ? data.time - data.frames[0].time : 0;
-  return Math.min(HISTORY, Math.max(60, Math.ceil(known / 60) * 60));
+  return Math.min(HISTORY, Math.max(60, Math.ceil(known / 15) * 15));
 }
 
 // A figure at each frame, for one worker or for all. It is null where no worker gave it.
