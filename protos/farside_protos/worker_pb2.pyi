@@ -195,16 +195,18 @@ class Adopt(_message.Message):
     def __init__(self, ticket: _Optional[int] = ..., queue: _Optional[int] = ..., op_id: _Optional[int] = ...) -> None: ...
 
 class Halt(_message.Message):
-    __slots__ = ("queue", "epoch", "after", "cause")
+    __slots__ = ("queue", "epoch", "after", "cause", "finish")
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
     queue: int
     epoch: int
     after: int
     cause: Failure
-    def __init__(self, queue: _Optional[int] = ..., epoch: _Optional[int] = ..., after: _Optional[int] = ..., cause: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    finish: bool
+    def __init__(self, queue: _Optional[int] = ..., epoch: _Optional[int] = ..., after: _Optional[int] = ..., cause: _Optional[_Union[Failure, _Mapping]] = ..., finish: bool = ...) -> None: ...
 
 class PeerLost(_message.Message):
     __slots__ = ("queue", "task", "through", "reason")
@@ -258,11 +260,13 @@ class Query(_message.Message):
         INSIGHT: _ClassVar[Query.Kind]
         CENSUS: _ClassVar[Query.Kind]
         PUBLISHED: _ClassVar[Query.Kind]
+        PAUSE: _ClassVar[Query.Kind]
     PING: Query.Kind
     STATUS: Query.Kind
     INSIGHT: Query.Kind
     CENSUS: Query.Kind
     PUBLISHED: Query.Kind
+    PAUSE: Query.Kind
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]

@@ -268,6 +268,129 @@ def test_fused_writes_that_a_failure_elsewhere_overtakes_leave_a_value_that_the_
         assert any(np.array_equal(value, past) for past in history)
 
 
+@pytest.mark.parametrize("place", ["worker", "mesh"])
+def test_a_reshape_that_was_discarded_too_is_made_again(pair, gate, place):
+    def viewed(x):
+        return x.T
+
+    def rebound(x):
+        return x.reshape(2, 4)
+
+    def set_in_place(x):
+        x.shape = (2, 4)
+        return x
+
+    for reshape, writes in itertools.product([viewed, rebound, set_in_place], [0, 2]):
+        start = np.arange(8).reshape(4, 2)
+        x = fnp.array(far.asarray(start, device=W0) if place == "worker" else far.shard(start, far.Mesh()))
+        x += 1
+        with Trap(gate, W0, W1):
+            x = reshape(x)
+            for _ in range(writes):
+                x += 1
+        assert far.restore(x).tolist() == reshape(start + 1).tolist(), (reshape.__name__, writes)
+
+
+def test_a_slice_outlives_an_op_on_it_that_was_discarded(pair, gate):
+    x = far.ones((30, 4), device=W0)
+    x + 1  # which opens the fast path
+    part = x[:20]
+    with Trap(gate, W0):
+        far.cumulative_sum(part, axis=0)
+    assert part.numpy().sum() == 80
+
+
+def test_writes_that_two_executors_have_lost_are_both_taken_back(pair, gate):
+    x = far.arange(3, device=W0)
+    with far.Executor() as other, contextlib.ExitStack() as leaving:
+        leaving.callback(other.clear_error)
+        held = gate()
+        held(far.zeros(1, device=W0), fail="injected")
+        x += 1
+        in_thread(lambda: (x.__iadd__(10), held.open(), far.clear_error())).result()
+    assert far.restore(x).tolist() == [0, 1, 2]
+
+
+def test_a_shard_and_its_tensor_are_each_restored_in_either_order(pair, gate):
+    for order in (1, -1):
+        x = far.shard(np.arange(4), far.Mesh())
+        with Trap(gate, W0, W1):
+            x += 1
+        pairs = [(far.shards(x)[1], [2, 3]), (x, [0, 1, 2, 3])][::order]
+        assert [far.restore(tensor).tolist() for tensor, _ in pairs] == [value for _, value in pairs]
+
+
+def test_a_traced_write_keeps_its_arguments_layout(pair, gate):
+    mesh, add_to = far.Mesh(), far.function(lambda a, b: a.__iadd__(b))
+    replicated, split = (far.shard(np.ones(1 << 16), mesh, axis) for axis in (None, 0))
+    add_to(replicated, split)
+    assert far.layout(replicated).axis is None
+    with Trap(gate, W0, W1):
+        add_to(replicated, split)
+    assert float(far.restore(replicated).mean()) == 2
+
+
+@pytest.mark.parametrize("size", [4, 1 << 19])
+def test_a_cancellation_lets_the_slower_shard_catch_up(pair, gate, size):
+    x, behind, ahead = far.shard(np.zeros(size), far.Mesh()), gate(), gate()
+    for held, device, writes in ((behind, W0, 3), (ahead, W1, 5)):
+        held(far.zeros(1, device=device))
+        for _ in range(writes):
+            x += 1
+    ahead.wait_until_entered()
+    behind.wait_until_entered()
+    far.cancel(timeout=30)
+    gate.open_all()
+    assert len(far.clear_error().restorable) == 1
+    assert set(far.restore(x).tolist()) == {3}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("size", [1 << 10, 1 << 21])
+def test_a_mesh_that_is_cancelled_at_full_speed_can_always_be_restored(pair, size):
+    x = far.shard(np.zeros(size), far.Mesh())
+    for _ in range(15):
+        for _ in range(200):
+            x += 1
+            x[1:-1] = (x[:-2] + x[2:]) / 2
+        far.cancel(timeout=30)
+        far.clear_error()
+        far.restore(x)
+        assert float(x.min()) == float(x.max())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("place", ["worker", "mesh"])
+@pytest.mark.parametrize("name", ["operator", "element", "traced"])
+def test_an_interrupt_at_any_point_of_a_write_loses_nothing(pair, gate, place, name):
+    def press():
+        raise KeyboardInterrupt
+
+    start = np.zeros((400, 400))
+    x = far.asarray(start, device=W0) if place == "worker" else far.shard(start, far.Mesh())
+    WRITES[name](x)
+    total = float(x.sum())
+    for number in itertools.count(0, 2):
+        boundary = at_boundary(number, press)
+        with Trap(gate, W0, W1), contextlib.suppress(KeyboardInterrupt), boundary:
+            WRITES[name](x)
+        assert float(far.restore(x).sum()) == total, number
+        if not boundary.reached:
+            break
+
+
+@pytest.mark.thorough
+def test_a_replicated_tensor_is_restored_without_a_lost_replica(fleet, gate):
+    workers = fleet.workers(2)
+    context = fleet.connect(*workers)
+    x = far.shard(np.arange(3), far.Mesh(), None)
+    with Trap(gate, W0, W1):
+        x += 1
+    workers[1].kill()
+    eventually(lambda: not context.check_alive(W1), "the worker to be missed")
+    assert far.restore(x).tolist() == [0, 1, 2]
+
+
 def test_a_lost_worker_is_given_as_the_reason(fleet):
     worker = fleet.worker()
     context = fleet.connect(worker)

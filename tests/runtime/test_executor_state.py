@@ -195,7 +195,7 @@ def test_a_wait_sends_the_ops_and_ends_when_they_have_settled(rig):
         rig.executor.wait(NO_WAIT)
     assert rig.a.worker.urgent
 
-    def later(ready, deadline, what):
+    def later(ready, deadline, what, meanwhile):
         rig.report(rig.a, 1)
         rig.issue(rig.a)
         assert ready()

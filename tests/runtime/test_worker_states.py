@@ -211,7 +211,7 @@ def test_an_outage_fails_a_pending_request(past, event):
     worker, _ = after(past)
     once_woken(worker, lambda: EVENTS[event](worker))
     with pytest.raises(errors.UnavailableError, match=f"^{event}$"):
-        worker.fetch(worker.session, 0, 1, False, NO_WAIT)
+        worker.fetch(worker.session, pb.Fetch(tensor=1), NO_WAIT)
     assert not worker._requests
 
 
@@ -222,7 +222,7 @@ def test_a_worker_that_comes_back_has_its_tensors_unless_it_lost_the_session(eve
     EVENTS[event](worker)
     EVENTS["welcome"](worker)
     with pytest.raises(errors.DeadlineExceededError if survives else errors.UnavailableError):
-        worker.fetch(session, 0, 1, False, NO_WAIT)
+        worker.fetch(session, pb.Fetch(tensor=1), NO_WAIT)
     assert (worker.session is session, bool(session.controls)) == (survives, survives)
 
 

@@ -45,6 +45,7 @@ from farside.runtime import (
     Operand,
     UnsupportedOperand,
     apply,
+    bequeath,
     cut_of,
     from_array,
     issue,
@@ -92,12 +93,14 @@ class Storage(Operand):
         return root._mutex
 
     def _handle(self) -> Handle:
-        handle = self._h
-        if handle is ABSENT and self._origin is not None:
+        handle: Any = self._h
+        if (origin := self._origin) is not None and origin.cut and handle.epoch and handle.id > handle.epoch.good:
+            handle = self._h = ABSENT  # The op that took the cut was not the user's, and shares no fate with it.
+        if handle is ABSENT and origin is not None:
             return holding([self._lock()], self._refresh)[-1]
         if type(handle) is Known:
             return holding([self._lock()], self._upload)
-        return handle
+        return handle  # type: ignore[no-any-return]
 
     def _upload(self) -> Handle:
         """Tapes and traces that are open now take a known scalar for one that was on its device before them."""
@@ -228,8 +231,14 @@ class Storage(Operand):
             and not (SCOPE.get().interceptors or origin.root._h.shared or origin.root._h.trace)
         ):
             handle = self._handle()
+            bequeath(origin.root._h, handle)
             origin.root._recall()
             self._h, self._mutex, self._origin = handle, origin.root._mutex, None
+
+    def _become(self, handle: Handle) -> None:
+        """Bind a root that has no views to a value that has just been made of its present one."""
+        bequeath(self._h, handle)
+        self._h = handle
 
     def _step_aside(self) -> tuple[Self, bool]:
         """Before this array takes another shape: one that is what this is now, and whether any view has moved to it.

@@ -66,9 +66,8 @@ def _check(name: Any) -> None:
 
 def _run(workers: Sequence[RemoteWorker], errand: kp.Errand, deadline: Deadline) -> _Found:
     found = []
-    for worker, reply in zip(
-        workers, ask_all(workers, pb.Query.PUBLISHED, deadline, errand.SerializeToString()), strict=True
-    ):
+    replies = ask_all(workers, pb.Query.PUBLISHED, deadline, [errand.SerializeToString()] * len(workers))
+    for worker, reply in zip(workers, replies, strict=True):
         if reply.value.HasField("failure"):
             raise decode_failure(reply.value.failure)
         found += [(worker, part) for part in kp.Parts.FromString(reply.payload).parts]

@@ -8,12 +8,14 @@ from typing import Any, TypeVar
 from farside.array_api.tensor import Tensor
 from farside.core.errors import DTypeError, FailedPreconditionError
 from farside.core.waiting import bounded, holding
+from farside.ops.table import OPS
 from farside.runtime import (
     SCOPE,
     Handle,
     Operand,
     RemoteHandle,
     Row,
+    apply,
     context_of,
     drop_leftover,
     executor_for,
@@ -47,24 +49,10 @@ def _restore(root: Any) -> None:
     if not all(isinstance(part, RemoteHandle) for part in parts):
         return
     failed = [part for part in parts if not _settles_well(part)]
-    if not failed:
-        return
-    # Its next write is in place only in the queue that has it, so it goes to this executor's, if that takes ops.
-    executor = executor_for(context_of(parts[0].device), SCOPE.get())
-    aside, sources = executor.errors is not None, sources_of(old, executor.deadline(None))
-    values = [
-        own if source is own and not leftover else hand_over(source, own.device, leftover=leftover, aside=aside)
-        for own, (source, leftover) in zip(parts, sources, strict=True)
-    ]
-    for own, value in zip(parts, values, strict=True):
-        value.code, value.at = own.code, own.at
-    new: Handle = values[0]
-    if isinstance(old, Row):
-        new = object.__new__(type(old))
-        Row.__init__(new, old.device, old.spec, old.key, old.form, tuple(values))
-    root._recall()
+    new = _last_value(old, parts) if failed else old
+    root._recall()  # A view may have failed by itself.
     root._h = new
-    if not any(isinstance(holder, Operand) for holder in gc.get_referrers(old, *failed)):
+    if failed and not _is_used(old, parts):
         for part in failed:
             drop_leftover(part)
 
@@ -72,3 +60,32 @@ def _restore(root: Any) -> None:
 def _settles_well(part: Any) -> bool:
     part.settle()
     return bool(part.debug_info().state == "ready")
+
+
+def _last_value(old: Any, parts: Any) -> Handle:
+    executor = executor_for(context_of(parts[0].device), SCOPE.get())
+    sources, likeness = sources_of(old, executor.deadline(None))
+    # Its next write is in place only in the queue that has it, so it goes to this executor's, if that takes ops.
+    aside = executor.errors is not None
+    values = []
+    for own, (source, leftover) in zip(parts, sources, strict=True):
+        home = own if own.epoch.queue.reachable else source  # Another replica stands in for one that is lost.
+        whole = source is home and not leftover
+        value = source if whole else hand_over(source, home.device, leftover=leftover, aside=aside)
+        value.code, value.at = own.code, own.at
+        values.append(value)
+    new: Any = values[0]
+    if isinstance(old, Row):
+        new = object.__new__(type(old))
+        Row.__init__(new, old.device, likeness[0], likeness[1], likeness[2], tuple(values))
+    if new.spec.shape != old.spec.shape and new.spec.nbytes == old.spec.nbytes:  # A reshape did not run either.
+        (new,) = apply(OPS["reshape"], (new,), {"shape": old.spec.shape}, new.device)
+        new.wait()
+    return new  # type: ignore[no-any-return]
+
+
+def _is_used(old: Handle, parts: Any) -> bool:
+    """Whether another tensor has the handle, or shares a part with it."""
+    holders = gc.get_referrers(old, *parts)
+    rows = gc.get_referrers(*[holder for holder in holders if type(holder) is tuple])
+    return any(isinstance(x, Operand) for x in holders) or any(isinstance(x, Row) and x is not old for x in rows)

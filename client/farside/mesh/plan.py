@@ -56,7 +56,7 @@ class Plan:
         for joint, step, dying, reuse, overwrites in self._steps:
             rows = [MeshHandle(self._mesh, form) for form in step.forms]
             if self._spared and step.outputs == self._outputs:
-                rows[0].spared = (self._spared,)
+                rows[0].spared = self._spared
             target = call.target if overwrites and call.reuse and first[0].alone() else None
             writes = () if rows else [call.writes] * len(joint.devices)
             joint.issue([values[n] for n in step.inputs], rows, scope, writes, reuse or target is not None, target)

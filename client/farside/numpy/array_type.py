@@ -93,7 +93,7 @@ class ndarray(Tensor):
         if viewed or double._origin or double._h.shared:
             self._h, self._origin = ABSENT, reshaped._origin
         else:
-            self._h = reshaped._handle()
+            self._become(reshaped._handle())
 
     @property
     def itemsize(self) -> int:
@@ -246,7 +246,8 @@ class ndarray(Tensor):
             self._h, self._origin = ABSENT, double._viewed(None, ndarray)._origin
             raise InvalidArgumentError("an array that is a view, or has views, cannot change its size; use resize()")
         padded = numpy_namespace().pad(double.ravel()[:size], (0, max(0, size - self.size)))
-        self._h, self._boxed = call("reshape", padded, shape=sizes)._h, True
+        self._become(call("reshape", padded, shape=sizes)._h)
+        self._boxed = True
 
     def byteswap(self, inplace: bool = False) -> ndarray:
         width = self.itemsize // (1 + (self.dtype in COMPLEX))

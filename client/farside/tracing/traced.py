@@ -125,10 +125,10 @@ class Traced:
         for position in self.changed:
             argument, value = given[position], next(remaining)
             plain = type(argument) in KINDS and argument._origin is None and not (argument._views or argument._h.shared)
-            if plain and current_trace() is None:
-                old, argument._h = argument._h, value
+            if plain and current_trace() is None and value.layout == argument._h.layout:
                 if value not in inputs:
-                    bequeath(old, value)
+                    bequeath(argument._h, value)
+                argument._h = value
             elif isinstance(argument, Tensor | np.ndarray):
                 argument[...] = wrap(value)
         if self.views:

@@ -62,6 +62,7 @@ class _Entry(NamedTuple):
 class Fuser:
     def __init__(self, queue: Queue, env: WorkerEnvironment, steps: Steps, services: Services) -> None:
         self.held: list[_Entry] = []  # always the same list
+        self.last = 0  # the id of the latest op that has been held
         self._queue, self._env, self._steps, self._services = queue, env, steps, services
         self._leaves: dict[int, Node] = {}  # by id. They are the group's only references to its inputs.
         self._heirs: dict[int, int] = {}  # for each result that replaces a tensor, that tensor's id
@@ -91,6 +92,7 @@ class Fuser:
                         self._env.hold(self._leaves.setdefault(tensor, x).value)  # it may outlive its release
                 self._queue.store[op_id] = node
                 held.append(_Entry(plan, op_id, inputs, node))
+                self.last = op_id
                 return True
         if (
             plan.op is MOVE
@@ -130,6 +132,7 @@ class Fuser:
 
     def passed(self, plan: Plan, op_id: int) -> None:
         self.held.append(_Entry(plan, op_id, [], None))
+        self.last = op_id
 
     def _is_cheap(self, plan: Plan, arrays: list[Any]) -> bool:
         """Whether a brief op has room beside the group's inputs, and would take little from its results."""

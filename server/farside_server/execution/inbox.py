@@ -21,6 +21,7 @@ class Arrival:
         self.value = value
         self.failure = failure
         self.complete = value is not None or failure is not None
+        self.leftover: Any = None  # beside a failure from another queue of the worker
         self.target: Array | None = None  # memory of the op's own, to fill instead of a new buffer if it fits
         self._sink: Sink | None = None
         self._stops: list[Callable[[], None]] = []  # of the call that is filling it, and of those that wait to

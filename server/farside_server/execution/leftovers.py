@@ -9,13 +9,14 @@ import numpy as np
 from farside.ops.environment import Resource
 
 _NOTHING = np.empty(0)
+_MOST_HOPS = 4096  # from queue to queue
 
 
 class Remains:
-    """A value, or None while it has yet to come from another queue."""
+    """A value, or another queue's leftover. It is None while that has yet to come."""
 
-    def __init__(self, value: Any = None) -> None:
-        self.value = value
+    def __init__(self, source: Any = None) -> None:
+        self.source = source
 
 
 class Leftover(Resource):
@@ -23,11 +24,20 @@ class Leftover(Resource):
 
     def __init__(self, remains: Remains, missed: int) -> None:
         self.remains = remains
-        self.missed = missed  # how many writes
+        self.missed = missed  # how many writes, in this queue
+
+    def resolved(self) -> tuple[Any, int]:
+        """The value or None, and all the writes that it lacks."""
+        value, missed = self, 0
+        for _ in range(_MOST_HOPS):
+            if type(value) is not Leftover:
+                return value, missed
+            value, missed = value.remains.source, missed + value.missed
+        return None, 0
 
     @property
     def array(self) -> Any:
-        return _NOTHING if self.remains.value is None else self.remains.value
+        return _NOTHING if (value := self.resolved()[0]) is None else value
 
 
 def left_by(value: Any) -> Leftover:

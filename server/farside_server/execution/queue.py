@@ -11,6 +11,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -30,6 +31,7 @@ Watcher: TypeAlias = Callable[[Any, pb.Failure | None], None]
 
 _MAX_WATCHERS = 1 << 20
 _MAX_EARLY_HALTS = 4096
+_PAUSE_SECONDS = 5.0
 
 
 class Stopped(BaseException):
@@ -57,7 +59,9 @@ class Queue:
         self.store: dict[int, Any] = {}
         self.done = 0
         self.state = State(0)  # replaced whole, and before `done` passes the op that it is about
-        self.limit = NEVER  # ops with higher ids are discarded
+        self.limit: float = NEVER  # ops with higher ids are discarded, and one with this id stops if it waits
+        self.bar: float = NEVER  # the limit, or -1 during a pause: an op with a higher id has to ask `admits`
+        self._paused_until = 0.0
         self.next_watch = NEVER
         self.closed = False
         self.census = b""  # of the moment when an op was refused memory, until the client is told
@@ -67,7 +71,9 @@ class Queue:
         self._changed = threading.Condition(threading.Lock())
         self._inbox = Inbox()
         self._watchers: list[tuple[int, int, Watcher, bool]] = []
-        self._late: weakref.WeakValueDictionary[int, Remains] = weakref.WeakValueDictionary()  # by discarded receive
+        self._late: weakref.WeakValueDictionary[int, Remains] = (
+            weakref.WeakValueDictionary()
+        )  # by the id that they await
         self._order = itertools.count()
         self._halts: dict[int, pb.Halt] = {}  # by epoch
         self._lost_peers: dict[str, pb.PeerLost] = {}
@@ -114,7 +120,14 @@ class Queue:
 
     def _leftover(self, tensor: int) -> Leftover | None:
         value = self.store.get(tensor)
-        return value if type(value) is Leftover and value.remains.value is not None else None
+        return value if type(value) is Leftover and value.resolved()[0] is not None else None
+
+    def promise_leftover(self, tensor: int) -> Leftover:
+        """For another queue: the leftover of a tensor that has failed, which the next instruction may have to make."""
+        with self._changed:
+            if type(value := self.store.get(tensor)) is Leftover:
+                return value
+            return Leftover(self._late.setdefault(tensor, Remains()), 0)
 
     def watch(self, tensor: int, watcher: Watcher, leftover: bool = False) -> None:
         """Call `watcher` once the tensor's op has settled, and before any later instruction can touch the tensor."""
@@ -129,14 +142,19 @@ class Queue:
     def halt(self, halt: pb.Halt) -> None:
         with self._changed:
             known = self._halts.get(halt.epoch)
-            if halt.epoch < self.state.epoch or (known is not None and known.after <= halt.after):
-                return
-            if len(self._halts) >= _MAX_EARLY_HALTS:
-                raise ResourceExhaustedError("too many halts are waiting on one queue")
-            self._halts[halt.epoch] = detached(halt)
-            if halt.epoch == self.state.epoch:
-                self.limit = min(self.limit, halt.after)
-                self._changed.notify_all()
+            if halt.epoch >= self.state.epoch and (known is None or known.after > halt.after):
+                if len(self._halts) >= _MAX_EARLY_HALTS:
+                    raise ResourceExhaustedError("too many halts are waiting on one queue")
+                self._halts[halt.epoch] = detached(halt)
+                if halt.epoch == self.state.epoch:
+                    self.limit = min(self.limit, _limit_of(halt))
+            self.bar, self._paused_until = self.limit, 0.0
+            self._changed.notify_all()
+
+    def pause(self) -> None:
+        """Begin no op until a halt comes, or it has long been due."""
+        with self._changed:
+            self.bar, self._paused_until = -1, time.monotonic() + _PAUSE_SECONDS
 
     def lose_peer(self, notice: pb.PeerLost) -> None:
         with self._changed:
@@ -151,7 +169,7 @@ class Queue:
                 self._inbox.put(op_id, slot, arrival)
                 self._changed.notify_all()
             if self._late and (remains := self._late.pop(op_id, None)):
-                remains.value = arrival.value
+                remains.source = arrival.leftover or arrival.value
 
     def expect(self, op_id: int, slot: int) -> Arrival | None:
         """The arrival for a large tensor to fill, or None if its op is over. Call `wake` as it fills."""
@@ -168,13 +186,21 @@ class Queue:
 
     def close(self) -> None:
         with self._changed:
-            self.closed, self.limit = True, -1
+            self.closed, self.limit, self.bar, self._paused_until = True, -1, -1, 0.0
             self._watchers.clear()
             self._inbox.clear()
             self._changed.notify_all()
         self.store.clear()
 
     # ---- For the runner ----
+
+    def admits(self, op_id: int) -> bool:
+        """Whether an op that is above the bar may run after all. It waits for the end of a pause."""
+        with self._changed:
+            while op_id <= self.limit and (left := self._paused_until - time.monotonic()) > 0:
+                self._changed.wait(left)
+            self.bar, self._paused_until = self.limit, 0.0
+            return op_id <= self.limit
 
     def serve_watchers(self) -> None:
         due = []
@@ -230,7 +256,7 @@ class Queue:
         with self._changed:
             self._last_failure = failure
             self.state = State(self.state.epoch, self.done, op_id, failure)
-            self.limit = -1
+            self.limit = self.bar = -1
         self.retire(op_id)
 
     def discard(self, op_id: int) -> None:
@@ -239,14 +265,20 @@ class Queue:
                 halt = self._halts.get(self.state.epoch)
                 self._last_failure = pb.Failure() if halt is None else halt.cause
                 self.state = State(self.state.epoch, self.done, 0, self._last_failure)
-                self.limit = -1
+                self.limit = self.bar = -1
         self.retire(op_id)
 
+    def leave(self, tensor: int, leftover: Leftover) -> None:
+        with self._changed:
+            self.store[tensor] = leftover
+            if self._late and (remains := self._late.pop(tensor, None)):
+                remains.source = leftover
+
     def receive_anyway(self, op_id: int) -> None:
-        """Before a receive is discarded: keep what it is sent, which may be the last value of a tensor."""
+        """Before a receive fails or is discarded: keep what it is sent, which may be the last value of a tensor."""
         with self._changed:
             arrival = self._inbox.find(op_id, 0)
-            remains = Remains(arrival and arrival.value)
+            remains = Remains(arrival and (arrival.leftover or arrival.value))
             self.store[op_id], self._late[op_id] = Leftover(remains, 0), remains
 
     def resume(self, epoch: int) -> None:
@@ -256,4 +288,9 @@ class Queue:
             if epoch > self.state.epoch and not self.closed:
                 self._halts = {number: halt for number, halt in self._halts.items() if number >= epoch}
                 self.state = State(epoch)
-                self.limit = self._halts[epoch].after if epoch in self._halts else NEVER
+                self.limit = _limit_of(self._halts[epoch]) if epoch in self._halts else NEVER
+                self.bar = -1 if self._paused_until else self.limit
+
+
+def _limit_of(halt: pb.Halt) -> float:
+    return halt.after + 0.5 * halt.finish

@@ -80,6 +80,11 @@ class Runner:
     def busy(self) -> bool:
         return self._finished < self._submitted
 
+    def pause(self) -> int:
+        """No op begins but the one after that whose id this gives."""
+        self.queue.pause()
+        return max(self._fuser.last, self.queue.done)
+
     def submit(self, segment: pb.Segment) -> None:
         code = segment.code
         if self._submitted - self._finished + self._code.held + len(code) > _MAX_BACKLOG_BYTES:
@@ -152,8 +157,11 @@ class Runner:
             if op_id <= queue.done:
                 raise InvalidArgumentError(f"op {op_id} is out of order")
             try:
-                if op_id > queue.limit:
-                    raise Stopped
+                if op_id > queue.bar:
+                    if quick_only and op_id <= queue.limit:
+                        return position, plan.width
+                    if not queue.admits(op_id):
+                        raise Stopped
                 if (small := plan.open) is not None:
                     if held and not fuser.lets_pass(plan, words, position, self._credit >= plan.charge):
                         fuser.flush()
@@ -268,7 +276,7 @@ class Runner:
     def _inherit(self, new: int, old: int) -> None:
         if (value := self.queue.store.get(old)) is not None:
             self._budget.hold(leftover := left_by(value))
-            self.queue.store[new] = leftover
+            self.queue.leave(new, leftover)
 
     def _refill(self, op_id: int, charge: int) -> None:
         self._credit, self._environment.op_id = 0, op_id
@@ -365,17 +373,14 @@ class Runner:
                 self.queue.store.pop(tensor, None)
             raise
 
-    def _discard(self, plan: Plan, op_id: int) -> None:
-        self._totals.discards += 1
-        source = plan.peers[0] if plan.op is RECEIVE and plan.peers else None
-        if source and source.session == self._services.session_id and source.queue != self.queue.id:
-            self.queue.receive_anyway(op_id)
-        self.queue.discard(op_id)
-
     def fail(self, plan: Plan, op_id: int, error: BaseException) -> None:
         queue = self.queue
+        source = plan.peers[0] if plan.op is RECEIVE and plan.peers else None
+        if source and source.session == self._services.session_id and source.queue != queue.id:
+            queue.receive_anyway(op_id)
         if isinstance(error, Stopped) or queue.state.failure is not None:  # An op that was held back has failed first.
-            self._discard(plan, op_id)
+            self._totals.discards += 1
+            queue.discard(op_id)
             return
         failure = pb.Failure()
         if isinstance(error, Inherited):

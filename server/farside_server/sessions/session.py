@@ -27,6 +27,7 @@ from farside_protos import worker_pb2 as pb
 from farside_server.backends.devices import Device
 from farside_server.config import Config
 from farside_server.execution.accounts import Event
+from farside_server.execution.inbox import Arrival
 from farside_server.execution.leftovers import Leftover
 from farside_server.execution.memory import MemoryBudget
 from farside_server.execution.outflow import Item
@@ -144,6 +145,9 @@ class Session:
                 replies.ready.append(pb.Reply(request=query.request, payload=self._host.insight(self, query.payload)))
             elif query.kind == pb.Query.CENSUS:
                 replies.ask_later(query.request, self._census)
+            elif query.kind == pb.Query.PAUSE:
+                fronts = [self.runners.get(queue).pause() for queue in memoryview(query.payload).cast("q")]
+                replies.ready.append(pb.Reply(request=query.request, payload=protocol.pack_word(max(fronts))))
             elif query.kind == pb.Query.PUBLISHED:
                 replies.ready.append(self._run_errand(query))
             else:
@@ -193,7 +197,8 @@ class Session:
 
     def _answer(self, request: int, spec_only: bool, value: Any, failure: pb.Failure | None) -> None:
         if type(value) is Leftover:
-            answer = pb.Value(missed=value.missed)
+            answer = encode_value(value.array, with_data=False)
+            answer.missed = value.resolved()[1]
         elif isinstance(value, Resource):
             answer = pb.Value(failure=IMMOVABLE)
         elif failure is None:
@@ -228,6 +233,11 @@ class Session:
             value = value.array
         if value is not None:
             self._host.budget.hold(value)
+        elif send.to.session == self.id:
+            arrival = Arrival(failure=failure)
+            arrival.leftover = self.runners.queue(send.queue).promise_leftover(send.tensor)
+            self.runners.queue(send.to.queue).deliver(send.op_id, 0, arrival)
+            return
         # Within a worker only a reference passes, even to another session.
         sender = None if isinstance(value, Resource) else self._host.find(send.to.session)
         (sender or self)._send(send.queue, send.to, Item(send.to.queue, send.op_id, 0, value, failure))

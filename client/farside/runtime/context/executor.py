@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Self
 
-from farside.core.errors import DeadlineExceededError, FarsideError, UnavailableError
+from farside.core.errors import FarsideError
 from farside.core.waiting import Deadline
 from farside.runtime import scopes
 from farside.runtime.context.state import ContextState, current_context, open_contexts
 from farside.runtime.execution.errors import ErrorReport
 from farside.runtime.execution.executor_state import ExecutorState
 from farside.runtime.execution.leftovers import restorable
-from farside_protos import worker_pb2 as pb
+from farside.runtime.execution.stopping import cancel_evenly
 
 
 class Executor:
@@ -130,15 +129,12 @@ def cancel(timeout: float | None = 1.0) -> None:
 
 def _cancel(state: ExecutorState, timeout: float | None) -> None:
     state.services.lifetime.check_open()
-    deadline = Deadline(timeout)
-    for worker in state.cancel():
-        with contextlib.suppress(DeadlineExceededError, UnavailableError):
-            worker.query(pb.Query.PING, deadline)
+    cancel_evenly(state, Deadline(timeout))
 
 
 def _clear(state: ExecutorState, timeout: float | None) -> ErrorReport | None:
     deadline = state.deadline(timeout)
     report = state.clear(deadline)
     if report is not None and state.lost_writes:
-        report._restorable.extend(restorable(state.sequencer, deadline))
+        return report._listing(restorable(state.sequencer, deadline))
     return report

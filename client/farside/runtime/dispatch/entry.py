@@ -118,8 +118,10 @@ def update(op: Op, target: Operand, operands: Sequence[Any], attrs: Attrs) -> No
         inputs[0].copies = None
     try:
         (target._h,) = dispatch_call(Call(op, inputs, attrs, target=target, reuse=reuse))
-    finally:  # An interrupt may come after the op has been issued.
         bequeath(inputs[0], target._h)
+    except BaseException:  # An interrupt may come after the op has been issued.
+        bequeath(inputs[0], target._h)
+        raise
 
 
 def from_array(array: Array, device: DeviceLike | None = None, *, share: bool = False) -> Handle:

@@ -44,7 +44,7 @@ def adopt(device: RemoteDevice, spec: TensorSpec, ticket: int) -> RemoteHandle:
 
 
 def hand_over(
-    handle: RemoteHandle, device: RemoteDevice, *, leftover: bool = False, aside: bool = True
+    handle: RemoteHandle, device: RemoteDevice, *, leftover: TensorSpec | None = None, aside: bool = True
 ) -> RemoteHandle:
     """A settled value on a device of any context, once it is there. If `aside`, it waits behind none of the ops."""
     source, context = handle.epoch.queue, context_of(device)
@@ -54,7 +54,7 @@ def hand_over(
             worker.require_keeping("exchange tensors with a cluster that has another token")
 
     def order(queue: Queue, op_id: int) -> pb.Control:
-        send = pb.Send(queue=source.id, tensor=handle.id, to=queue.endpoint, op_id=op_id, leftover=leftover)
+        send = pb.Send(queue=source.id, tensor=handle.id, to=queue.endpoint, op_id=op_id, leftover=bool(leftover))
         send.to.guest_key = queue.worker.welcome.guest_key if stranger else b""
         return pb.Control(send=send)
 
@@ -65,7 +65,7 @@ def hand_over(
     own = Executor._of(context, True) if aside else None
     executor = (own and own._state) or executor_for(context, SCOPE.get())
     try:
-        copy = _receive(executor, device, handle.spec, source, order)
+        copy = _receive(executor, device, leftover or handle.spec, source, order)
         source.worker.hurry()
         executor.wait_until(is_over, executor.deadline(None), "a tensor")
         copy.check()

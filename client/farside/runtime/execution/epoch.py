@@ -224,7 +224,7 @@ class Epoch:
     def state_of(self, tensor: int) -> str:
         if tensor > self.good:
             return "lost" if self.phase is Phase.LOST else "failed" if tensor <= self.failed else "discarded"
-        if self.queue.session.lost is not None or self.worker.status.outage is not None:
+        if not self.queue.reachable:
             return "lost"
         return "ready" if tensor <= self.done else "pending"
 
@@ -240,7 +240,7 @@ class Epoch:
             "discarded": "; this tensor was discarded because of that error",
         }[self.state_of(tensor)]
         if restorable:
-            error.message += "; the worker has kept its last value, and farside.restore(tensor) goes back to that"
+            error.message += "; to go back to its last computed value, call farside.restore(tensor)"
         elif self.lost_writes:
             error.add_note(LOST_WRITES)
         error.args = (error.message,)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from farside.core.errors import FarsideError, UnavailableError
 from farside.core.wire.codec import decode_failure, detached
@@ -36,7 +36,7 @@ class ErrorReport:
     discarded: dict[str, int]  # ops that never ran, by device name
     missed_updates: list[Any]  # variables with an update that failed, was discarded or has an unknown fate
     unknown_ops: list[IssuedOp]  # ops that may or may not have run, because their worker was lost
-    _restorable: list[tuple[weakref.ref[Any], str]] = field(default_factory=list, repr=False, compare=False)
+    _restorable: ClassVar[tuple[tuple[weakref.ref[Any], str], ...]] = ()  # an instance's own is not pickled
 
     @property
     def restorable(self) -> list[Any]:
@@ -50,11 +50,14 @@ class ErrorReport:
             dict(Counter(self.discarded) + Counter(other.discarded)),
             self.missed_updates + other.missed_updates,
             self.unknown_ops + other.unknown_ops,
-            self._restorable + other._restorable,
-        )
+        )._listing([*self._restorable, *other._restorable])
+
+    def _listing(self, restorable: list[tuple[weakref.ref[Any], str]]) -> ErrorReport:
+        vars(self)["_restorable"] = tuple(restorable)
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_restorable": []}
+        return {name: value for name, value in vars(self).items() if name != "_restorable"}
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

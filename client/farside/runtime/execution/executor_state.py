@@ -198,22 +198,23 @@ class ExecutorState:
                 self.sequencer.load -= epoch.advance(epoch.last)
         self.sequencer.signal.notify()
 
-    def _fail(self, position: int, cause: Cause) -> None:
+    def _fail(self, position: int, cause: Cause, *, halt: bool = True) -> None:
         self.sequencer.admitted = 0
         errors = self.errors or ErrorState()
         earliest = errors.add(position, cause)
         self.errors = errors
-        if earliest:
+        if earliest and halt:
             self._halt_all(position, cause)
 
-    def _halt_all(self, after: int, cause: Cause) -> None:
+    def _halt_all(self, after: int, cause: Cause, *, finish: bool = False) -> None:
         for epoch in self.epochs.values():
             if epoch.busy:
-                self._halt(epoch, after, cause)
+                self._halt(epoch, after, cause, finish=finish)
 
-    def _halt(self, epoch: Epoch, after: int, cause: Cause) -> None:
+    def _halt(self, epoch: Epoch, after: int, cause: Cause, *, finish: bool = False) -> None:
         epoch.on_halt_ordered()
-        epoch.queue.session.halt(pb.Halt(queue=epoch.queue.id, epoch=epoch.number, after=after, cause=cause.failure))
+        halt = pb.Halt(queue=epoch.queue.id, epoch=epoch.number, after=after, cause=cause.failure, finish=finish)
+        epoch.queue.session.halt(halt)
         epoch.worker.hurry()
 
     # ---- Waiting, clearing and cancelling ----
@@ -291,16 +292,16 @@ class ExecutorState:
             finally:
                 del report  # or the traceback, and the tensors in its frames, would be left in a cycle
 
-    def cancel(self) -> list[RemoteWorker]:
-        """Discard what has not started. Gives the workers that are sent the order."""
+    def cancel(self, finish: int = 0) -> list[RemoteWorker]:
+        """Discard what has not started, but for ops up to `finish`. Gives the workers that are sent the order."""
         with self._lock:
             self.sequencer.last_id += 1
             failure = encode_failure(CancelledError("the executor was cancelled"), executor=self.index)
             failure.op_id = self.sequencer.last_id
             cause = self.services.causes.of(failure, current_site())
             cause.seen = True
-            self._fail(failure.op_id, cause)
-            self._halt_all(0, cause)
+            self._fail(failure.op_id, cause, halt=False)
+            self._halt_all(finish, cause, finish=bool(finish))
             workers = self._busy_workers()
         self.sequencer.signal.notify()
         return workers

@@ -105,6 +105,10 @@ class Queue:
         worker = self.worker
         return pb.Endpoint(task=worker.task, address=worker.peer_address, session=self.session.id, queue=self.id)
 
+    @property
+    def reachable(self) -> bool:
+        return self.session.lost is None and self.worker.status.outage is None
+
     def check_reachable(self) -> None:
         """Raise unless the tensors of this queue can be had."""
         if self.session.lost is not None:

@@ -35,6 +35,7 @@ class Row(Handle):
         "identity",
         "ids",
         "key",
+        "past",
         "spared",
         "specs",
     )
@@ -46,8 +47,9 @@ class Row(Handle):
     # For `Joint`, so that it need not look at each part: their epochs when it last did, and their ids.
     epochs: Any
     ids: Iterable[int]
-    # Only after a write that left parts alone: a bit for each such part, for each of the latest writes, last first.
-    spared: tuple[int, ...]
+    # Only of the result of a write: a bit for each part that it left alone, if any, and the tensor's `Past`.
+    spared: int
+    past: Any
     # Until the parts are made: the id that they all have, where they were made, and their specs.
     id: int
     code: CodeType

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from typing import Any
 
 from farside.core.waiting import Signal
+
+_JOINT_WRITES = 65536  # as many ops as may be in flight
 
 
 class Sequencer:
@@ -20,3 +23,4 @@ class Sequencer:
         self.load = 0  # of the ops in flight, against the bound on bytes
         self.joints: dict[Any, Any] = {}  # the fast path's templates for ops on several devices; replaced to close it
         self.signal = Signal()  # ops have settled, or an error has come
+        self.joint_writes: deque[int] = deque(maxlen=_JOINT_WRITES)  # the ids of the latest writes on several devices

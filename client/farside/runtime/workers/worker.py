@@ -251,9 +251,9 @@ class RemoteWorker:
 
 
 def ask_all(
-    workers: Sequence[RemoteWorker], kind: pb.Query.Kind, deadline: Deadline, payload: bytes = b""
+    workers: Sequence[RemoteWorker], kind: pb.Query.Kind, deadline: Deadline, payloads: Sequence[bytes] = ()
 ) -> list[pb.Reply]:
     """Ask several workers at once."""
-    promises = [in_background(functools.partial(worker.query, kind, deadline, payload)) for worker in workers[1:]]
-    first = [worker.query(kind, deadline, payload) for worker in workers[:1]]
-    return first + [promise.result(deadline, "the workers") for promise in promises]
+    asks = [functools.partial(x.query, kind, deadline, payloads[n] if payloads else b"") for n, x in enumerate(workers)]
+    promises = list(map(in_background, asks[1:]))
+    return [ask() for ask in asks[:1]] + [promise.result(deadline, "the workers") for promise in promises]
