@@ -19,6 +19,7 @@ RUN_ELSEWHERE = {
     "local.md": "launch/test_up_command.py",
     "own-code.md": "code/test_examples.py",
     "plugins.md": "docs/test_extension_examples.py",
+    "pytorch.md": "integration/pytorch/test_models.py",
     "ray.md": "integration/test_ray_cluster.py",
     "slurm.md": "integration/test_slurm_cluster.py",
     "ssh.md": "integration/test_ssh_cluster.py",
