@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -65,6 +66,8 @@ class Plan:
     first_shape: tuple[int, ...] = ()
     second_shape: tuple[int, ...] = ()
     open: OpenOp | None = None
+    # For a small op that `carries` another: reads the ids of its inputs from the code, and then its last input's bytes.
+    operands: Callable[[bytes, int], tuple[Any, ...]] | None = None
 
 
 def compile_plan(encoded: bytes, backend: Backend) -> Plan:
@@ -132,6 +135,10 @@ def _resolve(plan: Plan, signature: pb.Signature, inline_bytes: int, backend: Ba
     if backend.fuses:
         plan.may_wait = may_wait(op, specs, plan.attrs, plan.outputs) and not plan.quick  # the reader holds none back
         plan.brief = _is_brief(op, plan, specs, moved)
+    if op.carries and plan.charge <= SMALL_BYTES and not (plan.unsized or plan.peers or backend.fuses):
+        *stored, last = plan.inputs
+        if last.inline and not any(item.inline for item in stored):
+            plan.operands = struct.Struct(f"<{len(stored)}q{specs[-1].nbytes}s").unpack_from
     scalars_do = isinstance(op.kernel, np.ufunc)  # An open op may have stored one for an array with no dimensions.
     plain = not (op.stateful or plan.multiple or plan.inplace or plan.unsized or any(i.inline for i in plan.inputs))
     if (

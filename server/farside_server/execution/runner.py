@@ -200,6 +200,9 @@ class Runner:
                     store[op_id] = plan.kernel(first, second) if count == 2 else plan.kernel(first)
                     plan.runs += 1
                     queue.done = op_id
+                elif plan.operands is not None and unobserved:
+                    self._run_carried(plan, op_id, plan.operands(code, (position + 2) * WORD))
+                    queue.done = op_id
                 elif not ((held or plan.may_wait) and self._fuse(plan, op_id, code, words, position)):
                     execute(plan, op_id, self._gather(plan, code, words, position))
                     if plan.peers:
@@ -311,6 +314,21 @@ class Runner:
                 self._compute(plan, op_id, arrays)
         finally:
             env.leave()
+        plan.runs += 1
+
+    def _run_carried(self, plan: Plan, op_id: int, operands: tuple[Any, ...]) -> None:
+        """`_gather` and `_execute` in one, for a kernel that checks its own inputs."""
+        env, store, made = self._environment, self.queue.store, ()
+        self._credit -= plan.charge
+        if self._credit < 0:
+            self._refill(op_id, plan.charge)
+        env.op_id = op_id
+        try:
+            made = plan.kernel(env, *map(store.get, operands[:-1]), operands[-1])
+        finally:
+            env.leave(made)
+        for tensor, value in enumerate(made, op_id - len(made) + 1):
+            store[tensor] = value
         plan.runs += 1
 
     def execute(self, plan: Plan, op_id: int, arrays: list[Any]) -> None:
