@@ -286,8 +286,9 @@ def test_the_command_shows_a_cluster_without_being_its_client(fleet, tmp_path):
     (token := tmp_path / "token").write_text("secret")
     started = fleet.workers(2, "--token-file", token)
     cluster = json.dumps({"worker": [*(worker.address for worker in started), fleet.free_address()]})
-    with fleet.connect(*started, token="secret"):
+    with fleet.connect(*started, token="secret") as context:
         far.ones(1000, device=W0).to_device(W1).wait()
+        eventually(lambda: describe(context, started[0].address).delivered, "the sender to hear that it arrived")
     with operator_dashboard("--cluster", cluster, "--token-file", token) as process, open_page(process.url) as page:
         page.until(lambda page: page.pairs() == {("worker 0", "worker 1"): 8000})
         assert page.states() == {"worker 0": "up", "worker 1": "up", "worker 2": "down"}

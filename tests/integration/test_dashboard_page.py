@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.dashboards import Hold, operator_dashboard, request
 from support.doc_blocks import ROOT
-from support.harness import W0, W1, Fleet, eventually
+from support.harness import W0, W1, Fleet, describe, eventually
 from test_notebooks import kernel, outputs  # noqa: F401
 
 import farside as far
@@ -211,8 +211,9 @@ def test_many_workers_in_the_dark_and_in_a_narrow_window(page, cleanup):
 
 def test_an_operators_page_says_when_its_process_has_gone(page, fleet):
     workers = fleet.workers(2)
-    with fleet.connect(*workers):
+    with fleet.connect(*workers) as context:
         far.ones(1024, device=W0).to_device(W1).wait()
+        eventually(lambda: describe(context, workers[0].address).delivered, "the sender to hear that it arrived")
     cluster = json.dumps({"worker": [worker.address for worker in workers]})
     with operator_dashboard("--cluster", cluster) as process:
         visit(page, process.url)
