@@ -75,6 +75,7 @@ class Op:
     # It unpickles its inputs, so only a worker with `--allow-code` takes it, and no stored graph may hold it.
     runs_code: bool = False
     # It stands for the op that its signature is a step of. `carries(**attrs)` gives the shapes of that one's inputs.
+    # Its kernel checks its own inputs, and may be given the last as bytes.
     carries: Callable[..., Sequence[Any]] | None = None
     # Empty for a built-in op. An op with a version comes from a plug-in: a worker must have the same version, and its
     # results are checked against its rule.

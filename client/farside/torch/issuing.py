@@ -244,7 +244,7 @@ def kernel_for(operator: Operator) -> Kernel:
         except struct.error:
             raise IntegerOverflowError(f"aten::{operator.name} takes no integer of over 63 bits here") from None
         writes = tuple([_record_of(tensors[position]) for position in form.written]) if form.written else ()
-        outputs: Any = epoch and repeat(epoch, form, handles, packed, writes, program_frame_from(get_frame()))
+        outputs: Any = epoch and repeat(epoch, form, handles, packed, writes, program_frame_from(get_frame(1)))
         if outputs is None:
             device = device or _device_of(tensors, handles)
             if form.resized:

@@ -77,6 +77,7 @@ class Invocation:
         self.operator = operator = operator_named(description["op"])
         self.views: list[View] = []
         self.written: list[int] = []  # the storages that it changes
+        self.has_number_for_tensor = False
         self._codes: list[str] = []
         self._count = 0
         args, kwargs = description["args"], description["kwargs"]
@@ -111,6 +112,7 @@ class Invocation:
                 self.written += [position] * written
                 return lambda storages, numbers, device: storages[position].seen_as(view, numbers[at])
             case {"number": kind} if name in self.operator.loose:
+                self.has_number_for_tensor |= parameter is not None and parameter.type == "Tensor"
                 return self._number(kind)
             case {"host": named} if not written and name in self.operator.loose:
                 dtype = DTYPES[named]

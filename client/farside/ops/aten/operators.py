@@ -33,6 +33,7 @@ class Operator:
     loose: frozenset[str]  # parameters whose numbers are operands, and not part of a signature
     random: bool = False
     results: int = 1
+    strict: Callable[..., Any] | None = None  # a quicker `function`, which takes no number in place of a tensor
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """All arguments by name, with the defaults."""
@@ -133,4 +134,5 @@ def operator_named(name: str) -> Operator:
         frozenset(p.name for p in parameters if p.type in numbers or p.name == _POSITIONS.get(family)),
         torch.Tag.nondeterministic_seeded in op.tags and name not in WHOLE,
         private.count_results(op),
+        private.strict_function_of(op),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,11 @@ def overload(name: str) -> Any:
 
 def function_of(op: Any) -> Callable[..., Any]:
     return op._op  # type: ignore[no-any-return]
+
+
+def strict_function_of(op: Any) -> Callable[..., Any]:
+    """Quicker, but it takes no number in place of a tensor."""
+    return functools.partial(torch._C._dispatch_call_boxed, op._handle)
 
 
 def parameters_of(op: Any) -> list[Parameter]:

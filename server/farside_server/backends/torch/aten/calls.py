@@ -12,7 +12,7 @@ import torch
 
 from farside.core.errors import FarsideError, InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
-from farside.ops.aten.allowed import SAVING
+from farside.ops.aten.allowed import ELEMENTWISE, SAVING
 from farside.ops.aten.calls import Invocation, new_views, result_specs, to_text
 from farside.ops.aten.operators import STATE
 from farside.ops.aten.views import View
@@ -42,10 +42,13 @@ class Caller:
         self.writes = bool(self._call.written)
         self._checked = operator.meta is None
         self._results: Any = None
+        self._function = operator.function if self._call.has_number_for_tensor else operator.strict or operator.function
         self._guard = guard_for(operator)
         self._workspace = workspace_of(operator, self._call.views)
         self._takes_saved = operator.family.removesuffix("_backward") in (*SAVING, "log_sigmoid")
         self._clears = operator.family in ("empty", "empty_strided")  # or it would show what other tensors held
+        # Its one result has a buffer of its own that is no larger than it needs.
+        self._is_tight = operator.family in ELEMENTWISE and not any(x.conjugated or x.negated for x in self._call.views)
 
     def _check(self, numbers: Sequence[Any]) -> None:
         """The memory that the op is charged is the client's word, so the meta kernel runs here too."""
@@ -69,23 +72,29 @@ class Caller:
         if not self._checked:
             self._check(numbers)
         args, kwargs = call.arguments(storages, numbers, self._device)
-        state = kwargs.pop(STATE, None)
-        workspace = self._workspace
-        if self._guard is not None:
-            workspace += self._guard(self._operator.named(args, kwargs))
-        if workspace > _UNRESERVED_BYTES:
-            env.reserve(workspace)
+        state = kwargs.pop(STATE, None) if kwargs else None
+        if self._guard is not None or self._workspace:
+            self._make_room(env, args, kwargs)
         if state is None:
-            result = self._operator.function(*args, **kwargs)
+            result = self._function(*args, **kwargs)
         else:
             with _drawing_from(state, self._device):
-                result = self._operator.function(*args, **kwargs)
-        if type(self._results) is View:
-            return [self._stored(result.zero_() if self._clears else result, self._results, 0)]
+                result = self._function(*args, **kwargs)
+        if type(view := self._results) is View:
+            if self._is_tight and (result.dtype, result.shape, result.stride(), False, False) == view:
+                return [Storage(result, view, self._outputs[0])]
+            return [self._stored(result.zero_() if self._clears else result, view, 0)]
+        if type(view) is int:
+            return []
         if self._operator.meta is None:
             return _described(result if isinstance(result, tuple) else (result,))
         pairs = _new_results(result, self._results)
         return [self._stored(tensor, view, position) for position, (tensor, view) in enumerate(pairs)]
+
+    def _make_room(self, env: Environment, args: list[Any], kwargs: dict[str, Any]) -> None:
+        workspace = self._workspace + (self._guard(self._operator.named(args, kwargs)) if self._guard else 0)
+        if workspace > _UNRESERVED_BYTES:
+            env.reserve(workspace)
 
     def _with_saved(self, storages: Sequence[Any]) -> Any:
         for storage in storages:
