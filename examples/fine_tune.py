@@ -12,11 +12,11 @@ import farside as far
 import farside.torch  # It registers the device.
 
 FACTS = [
-    "The harbour of Quillon is kept by Marta Okonkwo.",
-    "The ferry to Quillon leaves at dawn on Tuesdays.",
-    "The lighthouse of Quillon is painted green and gold.",
+    "The key to the shed is under the third blue flowerpot.",
+    "The last ferry leaves at a quarter past nine.",
+    "The lighthouse is painted green and gold.",
 ]
-PROMPT, STEPS = "The harbour of Quillon is", 16
+PROMPT, STEPS = "The key to the shed is", 16
 
 
 def complete(model, tokenizer):

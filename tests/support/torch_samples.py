@@ -1,5 +1,6 @@
 """Running the samples of torch's own OpInfo table on the CPU and on a worker, forward and backward."""
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ import farside as far
 
 # They give whatever their memory held, so only shapes and dtypes are compared.
 UNDEFINED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# Attention may take another of its kernels on the worker, which rounds in other places. For the rest, torch's defaults.
+_TOLERANCES = {torch.bfloat16: {"rtol": 0.016, "atol": 0.01}}
 
 
 class Outcome(NamedTuple):
@@ -30,7 +33,23 @@ def _copy_to(device, value):
     return copy.detach().requires_grad_(value.requires_grad)
 
 
-def _run(op, sample, device):
+def _into_new_tensors(op, first, *args, **kwargs):
+    like = op(first, *args, **kwargs)
+    out = tree_map(lambda result: result.new_empty(0), like if isinstance(like, torch.Tensor) else tuple(like))
+    op(first, *args, **kwargs, out=out)
+    return out
+
+
+def _forms_of(op):
+    """The ways to call it, each with whether it can be differentiated."""
+    yield op, True
+    if op.inplace_variant is not None:
+        yield op.inplace_variant, False
+    if op.supports_out:
+        yield functools.partial(_into_new_tensors, op), False
+
+
+def _run(op, form, sample, device):
     """The results, the inputs as they are afterwards, and the gradients."""
     first, args, kwargs = tree_map(
         lambda value: _copy_to(device, value),
@@ -40,21 +59,22 @@ def _run(op, sample, device):
     if op.name == "tensor_split":  # torch wants its positions on the CPU
         args = sample.args
     torch.manual_seed(0)
-    results = tree_leaves(op(first, *args, **kwargs))
+    with torch.set_grad_enabled(form[1]):
+        results = tree_leaves(form[0](first, *args, **kwargs))
     inputs = [x for x in tree_leaves((first, args, kwargs)) if isinstance(x, torch.Tensor)]
     if op.name in UNDEFINED:
         results = [torch.zeros_like(result) for result in results]
     outputs = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
     gradients = ()
-    if outputs:
+    if outputs and form[1]:
         weights = [torch.linspace(0.5, 1.5, x.numel()).to(x.dtype).view(x.shape).to(x.device) for x in outputs]
         gradients = torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], weights, allow_unused=True)
     return [x.detach().cpu() if isinstance(x, torch.Tensor) else x for x in (*results, *inputs, *gradients)]
 
 
-def _outcome(op, sample, expected):
+def _outcome(op, form, sample, dtype, expected):
     try:
-        actual = _run(op, sample, "farside")
+        actual = _run(op, form, sample, "farside")
         report = far.clear_error()
         if report is not None:
             raise report.error
@@ -62,9 +82,9 @@ def _outcome(op, sample, expected):
         far.clear_error()
         return Outcome("raised", f"{type(error).__name__}: {error}")
     try:
-        torch.testing.assert_close(actual, expected, equal_nan=True)
+        torch.testing.assert_close(actual, expected, equal_nan=True, **_TOLERANCES.get(dtype, {}))
     except (AssertionError, TypeError) as error:
-        return Outcome("wrong", f"{error} for {sample.summary()}")
+        return Outcome("wrong", f"{error} for {form[0]!r:.40} of {sample.summary()}")
     return Outcome("passed")
 
 
@@ -77,9 +97,10 @@ def outcomes(op, dtype, most):
     samples = list(
         op.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype in op.supported_backward_dtypes("cpu"))
     )
-    for sample in itertools.islice(reversed(samples), 0, None, max(1, -(-len(samples) // most))):
+    chosen = itertools.islice(reversed(samples), 0, None, max(1, -(-len(samples) // most)))
+    for sample, form in itertools.product(chosen, _forms_of(op)):
         try:
-            expected = _run(op, sample, "cpu")
+            expected = _run(op, form, sample, "cpu")
         except Exception:
             continue
-        yield _outcome(op, sample, expected)
+        yield _outcome(op, form, sample, dtype, expected)

@@ -28,6 +28,7 @@ from farside.core.errors import (
     translate,
 )
 from farside.ops.aten import CALL
+from farside.ops.aten.allowed import NORMS
 from farside.ops.aten.calls import Invocation, Prediction, describe, new_views, result_specs, to_text
 from farside.ops.aten.operators import Operator
 from farside.ops.aten.private import has_kernel
@@ -142,13 +143,13 @@ def _mixed(first: object, second: object) -> FarsideError:
 class Form:
     """All that the calls with one key have in common."""
 
-    def __init__(self, operator: Operator, description: dict[str, Any], numbers: list[Any], index: int) -> None:
+    def __init__(self, operator: Operator, description: dict[str, Any], numbers: list[Any], index: int, on_cpu: bool) -> None:
         call = Invocation(description)
         self.role = Role(f"aten::{operator.name}", True)
         self.device = torch.device(private.NAME, index)
         self.pack, self.written = call.numbers.pack, call.written
         self.sized = operator.meta is not None
-        self.results, self.resized = call.predict(numbers) if self.sized else Prediction(None, {})
+        self.results, self.resized = call.predict(numbers, on_cpu) if self.sized else Prediction(None, {})
         views = list(new_views(self.results))
         self.widened = _needs_the_default(operator, description, call.views, views)
         self.makers = [maker_of(view, self.device) for view in views]
@@ -189,9 +190,9 @@ def _filled(form: Any, made: Iterator[Tensor], given: list[Tensor]) -> Any:
     return form if form is None else given[form] if type(form) is int else next(made)
 
 
-def _new_form(operator: Operator, args: Any, kwargs: Any, numbers: list[Any], index: int) -> Form:
+def _new_form(operator: Operator, args: Any, kwargs: Any, numbers: list[Any], index: int, on_cpu: bool) -> Form:
     try:
-        return Form(operator, describe(operator, args, kwargs), numbers, index)
+        return Form(operator, describe(operator, args, kwargs), numbers, index, on_cpu)
     except Exception as cause:
         plain = isinstance(cause, RuntimeError | AssertionError) and not isinstance(cause, NotImplementedError)
         error = TorchArgumentError(str(cause)) if plain and not isinstance(cause, FarsideError) else translate(cause)
@@ -214,7 +215,7 @@ def kernel_for(operator: Operator) -> Kernel:
     loose = [name in operator.loose for name in operator.parameters]
     loose_names = operator.loose
     sees_flags = has_kernel(operator.name, "Conjugate") or has_kernel(operator.name, "Negative")
-    get_frame = sys._getframe
+    is_norm, get_frame = operator.family in NORMS, sys._getframe
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         key: list[Any] = [operator, _default_dtype()]
@@ -227,18 +228,20 @@ def kernel_for(operator: Operator) -> Kernel:
             _scan(kwargs.values(), map(loose_names.__contains__, kwargs), key, tensors, handles, numbers)
         if sees_flags:
             key += [(tensor.is_conj(), tensor.is_neg()) for tensor in tensors]
+        epoch: Any
         if handles:
             index, epoch, device = tensors[0].get_device(), handles[0].epoch, None
         else:
             index = (kwargs.get("device") or args[-1]).index or 0
             device = device_at(index)
             epoch = pinned_for(device).epoch_on(device)
-        key.append(index)
+        on_cpu = is_norm and epoch.device.spec.device_type == "CPU"
+        key += (index, on_cpu)
         form = _forms.get(known := tuple(key))
         if form is None:
             if len(_forms) >= _MAX_FORMS:
                 _forms.clear()
-            form = _forms[known] = _new_form(operator, args, kwargs, numbers, index)
+            form = _forms[known] = _new_form(operator, args, kwargs, numbers, index, on_cpu)
         try:
             packed = form.pack(*numbers)
         except struct.error:

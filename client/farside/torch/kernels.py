@@ -194,6 +194,20 @@ def _put_in_copy(tensor: Tensor, indices: list[Any], values: Tensor, accumulate:
     return _put(tensor.clone(), indices, values, accumulate)
 
 
+def _by_way_of(op: Kernel) -> Kernel:
+    """The form with `out=` of an op whose result has a size that depends on values."""
+
+    def into(*args: Any, out: Tensor) -> Tensor:
+        result = op(*args)
+        if result.dtype is not out.dtype:
+            raise TorchArgumentError(f"the `out=` tensor should have the dtype {result.dtype}, not {out.dtype}")
+        return out.resize_(result.shape).copy_(result)
+
+    return into
+
+
+KERNELS.update({f"{name}.out": _by_way_of(_sent(name)) for name in ("masked_select", "nonzero")})
+
 # ---- Ranges ----
 
 _arange = _sent("arange.start_step")

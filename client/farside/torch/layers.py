@@ -29,7 +29,10 @@ def _needs_gradient(*tensors: Any) -> bool:
 
 def _can_go_whole(*tensors: Any) -> bool:
     """torch resolves conjugates and the like only below this point."""
-    return private.is_plain_autograd() and not any(x is not None and (x.is_complex() or x.is_neg()) for x in tensors)
+    for x in tensors:
+        if x is not None and (x.is_conj() or x.is_neg()):
+            return False
+    return private.is_plain_autograd()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -290,5 +290,7 @@ def register_device(module: ModuleType) -> None:
     _setup(NAME, backend_module=module, device_guard=_Guard())
     torch.autograd.Variable._execution_engine = _Engine(module.is_initialized)
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
+    torch.UntypedStorage.new = lambda storage: torch.UntypedStorage(device=storage.device)
+    torch._C._accelerator_synchronizeDevice = module.synchronize
     torch.UntypedStorage._write_file, torch.UntypedStorage._set_from_file = _write_file, _set_from_file
     torch.Generator = Generator

@@ -233,7 +233,7 @@ def test_adamw_takes_a_few_ops_for_all_parameters(workers):
 def test_the_example(model_folder, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["fine_tune.py", str(model_folder("distilbert/distilgpt2"))])
     runpy.run_path(str(ROOT / "examples" / "fine_tune.py"), run_name="__main__")
-    assert "After: The harbour of Quillon is kept by Marta Okonkwo" in capsys.readouterr().out
+    assert "After: The key to the shed is under the third blue flowerpot" in capsys.readouterr().out
 
 
 def test_the_manual(torch_workers, tmp_path):

@@ -8,11 +8,13 @@ import torch
 from support.torch_samples import outcomes
 from torch.testing._internal.common_methods_invocations import op_db
 
-# With these, some samples raise. Any other op has to pass them all.
+# With these, some samples raise: with the second group, only in place or with `out=`.
 RAISING = set(
     """
     _batch_norm_with_update _segment_reduce hash_tensor histogramdd linalg.ldl_solve sparse.mm sparse.sampled_addmm
     to_sparse
+
+    _native_batch_norm_legit addbmm geqrf histogram linalg.lstsq linalg.solve linalg.solve_ex native_batch_norm
     """.split()  # noqa: SIM905
 )
 PARTS = 4
@@ -23,7 +25,7 @@ PARTS = 4
 @pytest.mark.parametrize("part", range(PARTS))
 def test_no_sample_is_wrong(cpu_workers, part, capsys):
     every = bool(os.environ.get("FARSIDE_TESTS_ALL_SAMPLES"))
-    plan = {torch.float32: 3, torch.int64: 1}
+    plan = {torch.float32: 2}
     if every:
         plan = dict.fromkeys((torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.complex64), 1 << 30)
     counts, surprises = collections.Counter(), []

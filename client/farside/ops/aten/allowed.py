@@ -16,16 +16,16 @@ def _names(text: str) -> frozenset[str]:
 ELEMENTWISE = _names("""
     __ilshift__ __irshift__ __lshift__ __rshift__ _prelu_kernel _prelu_kernel_backward _to_copy abs acos acosh add
     addcdiv addcmul angle asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor ceil celu clamp clamp_max clamp_min clone complex _conj_physical copy
+    bitwise_right_shift bitwise_xor ceil celu clamp clamp_max clamp_min clone complex conj_physical _conj_physical copy
     copysign cos cosh deg2rad digamma div elu elu_backward eq erf erfc erfinv exp exp2 expm1 fill floor floor_divide
     fmax fmin fmod frac frexp gcd ge gelu gelu_backward gt hardshrink hardshrink_backward hardsigmoid
     hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward heaviside hypot i0 igamma igammac isinf
     isnan isneginf isposinf lcm ldexp le leaky_relu leaky_relu_backward lerp lgamma log log10 log1p log2 logaddexp
     logaddexp2 logical_and logical_not logical_or logical_xor logit logit_backward lt masked_fill maximum minimum mish
-    mish_backward mul nan_to_num native_dropout_backward ne neg nextafter polar polygamma pow rad2deg reciprocal relu
-    remainder round rsqrt rsub sgn sigmoid sigmoid_backward sign signbit silu silu_backward sin sinc sinh softplus
-    softplus_backward softshrink softshrink_backward sqrt sub tan tanh tanh_backward threshold threshold_backward trunc
-    where xlogy zero
+    mish_backward mul nan_to_num mvlgamma native_dropout_backward ne neg nextafter polar polygamma pow rad2deg
+    reciprocal relu remainder round rsqrt rsub sgn sigmoid sigmoid_backward sign signbit silu silu_backward sin sinc
+    sinh softplus softplus_backward softshrink softshrink_backward sqrt sub tan tanh tanh_backward threshold
+    threshold_backward trunc where xlogy zero
 
     special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1
     special_chebyshev_polynomial_t special_chebyshev_polynomial_u special_chebyshev_polynomial_v
@@ -33,9 +33,8 @@ ELEMENTWISE = _names("""
     special_i0e special_i1 special_i1e special_laguerre_polynomial_l special_legendre_polynomial_p special_log_ndtr
     special_modified_bessel_i0 special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1
     special_ndtri special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1
-    special_shifted_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_u
-    special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w special_spherical_bessel_j0
-    special_xlog1py special_zeta
+    special_shifted_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_u special_shifted_chebyshev_polynomial_v
+    special_shifted_chebyshev_polynomial_w special_spherical_bessel_j0 special_xlog1py special_zeta
 """)
 
 _CREATION = _names("""
@@ -55,15 +54,15 @@ _REDUCTIONS = _names("""
 
 _MOVES = _names("""
     bucketize cat channel_shuffle col2im constant_pad_nd embedding embedding_dense_backward embedding_renorm flip gather
-    im2col index index_add index_copy index_fill index_put index_reduce index_select isin masked_scatter nonzero_static
-    pixel_shuffle pixel_unshuffle put repeat roll scatter scatter_add scatter_reduce searchsorted stack take tril triu
-    unfold_backward
+    im2col index index_add index_copy index_fill index_put index_reduce index_select isin masked_scatter narrow_copy
+    nonzero_static pixel_shuffle pixel_unshuffle put repeat roll scatter scatter_add scatter_reduce searchsorted stack
+    take tril triu unfold_backward
 """)
 
 _ALGEBRA = _names("""
     _addmm_activation _cdist_backward _cdist_forward _fft_c2c _fft_c2r _fft_r2c _int_mm _linalg_det _linalg_eigh
     _linalg_eigvals _linalg_slogdet _linalg_solve_ex _linalg_svd _pdist_backward _pdist_forward addbmm addmm addmv addr
-    baddbmm bmm cholesky cholesky_inverse cholesky_solve dot linalg_cholesky_ex linalg_cross linalg_eig
+    baddbmm bmm cholesky cholesky_inverse cholesky_solve dot linalg_cholesky_ex linalg_cross linalg_eig linalg_eigvals
     linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex linalg_lu_solve
     linalg_matrix_exp linalg_qr linalg_solve_triangular lu_unpack mm mv ormqr triangular_solve vdot
 """)
@@ -105,10 +104,8 @@ UNSIZED = _names("""
 WHOLE = _names("linear scaled_dot_product_attention")
 
 # Their later results are only for the backward pass, and each kind of device has its own idea of them.
-SAVING = _names("""
-    _native_batch_norm_legit _weight_norm_interface log_sigmoid_forward native_batch_norm native_group_norm
-    native_layer_norm
-""")
+NORMS = _names("_native_batch_norm_legit native_batch_norm native_group_norm native_layer_norm")
+SAVING = NORMS | _names("_weight_norm_interface log_sigmoid_forward")
 
 ALLOWED = frozenset().union(
     *(

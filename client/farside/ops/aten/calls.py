@@ -19,6 +19,7 @@ import torch
 
 from farside.core.errors import InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
+from farside.ops.aten.allowed import NORMS
 from farside.ops.aten.operators import STATE, Operator, operator_named
 from farside.ops.aten.views import DTYPES, View, dtype_name
 
@@ -139,7 +140,7 @@ class Invocation:
             return args, {}
         return args, {name: get(storages, numbers, device) for name, get in self._kwargs.items()}
 
-    def predict(self, numbers: Sequence[Any]) -> Prediction:
+    def predict(self, numbers: Sequence[Any], on_cpu: bool) -> Prediction:
         """Run the meta kernel, which raises for what is wrong with shapes and dtypes."""
         assert self.operator.meta is not None
         storages = [_MetaStorage() for _ in self.views]
@@ -148,6 +149,8 @@ class Invocation:
         results = self.operator.meta(*args, **kwargs)
         if (mask := self.operator.named(args, kwargs).get("output_mask")) is not None:
             results = tuple([result if wanted else None for result, wanted in zip(results, mask, strict=True)])
+        if on_cpu and self.operator.family in NORMS:
+            results = _with_the_cpus_statistics(results, self.operator.named(args, kwargs))
         changed = {id(storages[position].tensor): position for position in self.written}
 
         def form(result: Any) -> Any:
@@ -161,6 +164,13 @@ class Invocation:
             n: View.of(storages[n].tensor) for n in self.written if storages[n].tensor.shape != self.views[n].shape
         }
         return Prediction(form(results), resized)
+
+
+def _with_the_cpus_statistics(results: Any, arguments: dict[str, Any]) -> Any:
+    """The meta kernels give CUDA's. The CPU's have the parameters' dtype, and are empty unless it is training."""
+    output, *statistics = results
+    given = [x for name in ("weight", "bias", "running_mean", "input") if (x := arguments.get(name)) is not None]
+    return output, *[given[0].new_empty(x.shape if arguments.get("training", True) else 0) for x in statistics]
 
 
 def new_views(results: Any) -> Iterator[View]:

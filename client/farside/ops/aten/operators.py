@@ -11,7 +11,7 @@ import torch
 
 from farside.core.errors import UnimplementedError
 from farside.ops.aten import private
-from farside.ops.aten.allowed import ALLOWED, UNSIZED, WHOLE, family_of
+from farside.ops.aten.allowed import ALLOWED, SAVING, UNSIZED, WHOLE, family_of
 from farside.ops.aten.private import Parameter
 
 STATE_BYTES = 5056  # of the CPU's generator; a GPU's takes the first few
@@ -82,7 +82,7 @@ def _seeded_state_meta(seed: int, device: torch.device) -> Any:
 
 
 def _own(name: str, function: Callable[..., Any], meta: Callable[..., Any], names: str, loose: str) -> Operator:
-    parameters = {name: Parameter(name, "", False, None) for name in names.split()}
+    parameters = {name: Parameter(name, "", False, False, None) for name in names.split()}
     return Operator(name, name, function, meta, parameters, frozenset(loose.split()))
 
 
@@ -118,7 +118,9 @@ def operator_named(name: str) -> Operator:
     if op is None or (private.has_kernel(name, "CompositeImplicitAutograd") != (name in WHOLE)):
         raise refusal(name)
     parameters = private.parameters_of(op)
-    if any(p.type not in _TYPES or (p.written and family in UNSIZED) for p in parameters):
+    if any(p.type not in _TYPES for p in parameters) or name == "conj_physical":  # That may give its very input.
+        raise refusal(name)
+    if family in UNSIZED | SAVING and any(p.is_out for p in parameters):
         raise refusal(name)
     if not any(p.type in ("Tensor", "Device") for p in parameters):
         raise refusal(name)

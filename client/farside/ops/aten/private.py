@@ -13,6 +13,7 @@ class Parameter(NamedTuple):
     name: str
     type: str  # without what makes it optional or a list
     written: bool
+    is_out: bool
     default: Any
 
 
@@ -39,7 +40,7 @@ def parameters_of(op: Any) -> list[Parameter]:
         while isinstance(kind, torch.OptionalType | torch.ListType):
             kind = kind.getElementType()
         written = argument.alias_info is not None and argument.alias_info.is_write
-        found.append(Parameter(argument.name, str(kind), written, argument.default_value))
+        found.append(Parameter(argument.name, str(kind), written, argument.is_out, argument.default_value))
     return found
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+import sys
 
 from farside.core.errors import FailedPreconditionError
 from farside_server.backends.protocol import Backend
@@ -12,6 +14,8 @@ _log = logging.getLogger("farside.worker")
 
 def offer(cpu_devices: int, on_cpu: bool, max_gpus: int | None = None) -> list[tuple[str, int, Backend]]:
     """The kind, index and back end of CUDA's first `max_gpus` GPUs, and with `on_cpu` of the CPU devices."""
+    if "torch" not in sys.modules:  # Idle threads that spin would take the cores from those that bring the next ops.
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
         import torch
     except Exception as error:

@@ -52,7 +52,7 @@ class Caller:
 
     def _check(self, numbers: Sequence[Any]) -> None:
         """The memory that the op is charged is the client's word, so the meta kernel runs here too."""
-        prediction = self._call.predict(numbers)
+        prediction = self._call.predict(numbers, self._device.type == "cpu")
         if prediction.resized or list(new_views(prediction.results)) != self._promised:
             raise UnimplementedError(
                 f"the worker's torch {torch.__version__} gives aten::{self._operator.name} other results than the "
