@@ -143,7 +143,9 @@ def _mixed(first: object, second: object) -> FarsideError:
 class Form:
     """All that the calls with one key have in common."""
 
-    def __init__(self, operator: Operator, description: dict[str, Any], numbers: list[Any], index: int, on_cpu: bool) -> None:
+    def __init__(
+        self, operator: Operator, description: dict[str, Any], numbers: list[Any], index: int, on_cpu: bool
+    ) -> None:
         call = Invocation(description)
         self.role = Role(f"aten::{operator.name}", True)
         self.device = torch.device(private.NAME, index)

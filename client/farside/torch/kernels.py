@@ -210,7 +210,15 @@ KERNELS.update({f"{name}.out": _by_way_of(_sent(name)) for name in ("masked_sele
 
 # ---- Ranges ----
 
-_arange = _sent("arange.start_step")
+_arange, _histc = _sent("arange.start_step"), _sent("histc")
+
+
+@_kernel("histc")
+def _count_in_bins(tensor: Tensor, *options: Any) -> Tensor:
+    """Only CUDA takes integers, and models give them to any device but the CPU."""
+    return (
+        _histc(tensor, *options) if tensor.is_floating_point() else _histc(tensor.double(), *options).to(tensor.dtype)
+    )
 
 
 @_kernel("arange.start")

@@ -140,6 +140,12 @@ def test_a_transformer_encoder(workers):
     assert_close(actual.cpu(), expected)
 
 
+def test_a_mixture_of_experts(workers):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, num_hidden_layers=1, vocab_size=64))
+    assert_trains_alike(model, language_loss, [(torch.randint(64, (2, 8)),)] * 3, lr=1e-3)
+
+
 def test_autocast(cpu_workers):
     batches = [(torch.randint(64, (4, 16)),)] * 4
     assert_trains_alike(small_gpt(), language_loss, batches, autocast=True, lr=1e-3, tolerance=1e-3)

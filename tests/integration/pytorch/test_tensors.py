@@ -180,6 +180,14 @@ def test_a_data_loader_may_ask_for_pinned_memory():
     assert [x.to("farside", non_blocking=True).sum().to("cpu", non_blocking=True).item() for x in loader] == [1, 5]
 
 
+def test_code_that_is_written_for_any_accelerator():
+    x = torch.ones(2, 3, device=torch.accelerator.current_accelerator())
+    torch.accelerator.synchronize()
+    assert (torch.accelerator.device_count(), x.untyped_storage().new().device) == (2, x.device)
+    assert torch.vmap(torch.func.grad(lambda v: nn.functional.linear(v, v[None]).sum()))(x).tolist() == [[2] * 3] * 2
+    assert torch.distributions.Dirichlet(x).rsample().sum().item() == pytest.approx(2)
+
+
 def draws(device, **options):
     return [
         torch.randn(20, device=device, **options),

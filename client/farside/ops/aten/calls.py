@@ -121,6 +121,8 @@ class Invocation:
                 return lambda storages, numbers, device: torch.tensor(
                     number(storages, numbers, device), dtype=dtype, device=META if device is META else "cpu"
                 )
+            case {"host": _} if written:
+                raise RuntimeError("an op on a worker cannot write to a tensor on the CPU; move one with .to()")
             case {"constant": "device"}:
                 return lambda storages, numbers, device: device
             case {"constant": named}:

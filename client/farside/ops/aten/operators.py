@@ -98,7 +98,9 @@ _OWN = {operator.name: operator for operator in (ATTENTION_BACKWARD, SEEDED_STAT
 _LIKE_THE_INPUT = ("fractional_max_pool3d_backward", "multi_margin_loss_backward", "multilabel_margin_loss_backward")
 _METAS: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention_meta,
-    **dict.fromkeys(_LIKE_THE_INPUT, lambda gradient, x, *options: x.new_empty(x.shape)),  # torch has none
+    # torch has none for these.
+    "_sample_dirichlet": lambda x, *options: x.new_empty(x.shape),
+    **dict.fromkeys(_LIKE_THE_INPUT, lambda gradient, x, *options: x.new_empty(x.shape)),
 }
 
 

@@ -222,7 +222,7 @@ class TorchBackend:
             return None
         if isinstance(error, torch.linalg.LinAlgError):
             return SingularMatrixError(text)
-        if "not implemented for '" in text:
+        if "not implemented for '" in text and op not in aten.OPS:
             dtypes = " and ".join(dict.fromkeys(str(spec.dtype) for spec in specs))
             return DTypeError(
                 f"torch {torch.__version__} lacks {op.name} for {dtypes} on {self.device}; "

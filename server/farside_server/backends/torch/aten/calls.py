@@ -33,7 +33,7 @@ class Caller:
             self._promised = [View.decode(view) for view in description.get("results", ())]
         except FarsideError:
             raise
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidArgumentError(f"the description of a torch op is malformed: {error!r:.200}") from None
         operator = self._operator = self._call.operator
         self._outputs, self._device = list(outputs), device

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from farside.core.errors import InvalidArgumentError, OutOfRangeError
+from farside.core.errors import IntegerOverflowError, InvalidArgumentError, OutOfRangeError
 from farside.ops.aten.allowed import ELEMENTWISE
 from farside.ops.aten.operators import Operator
 from farside.ops.aten.private import attention_is_fused
@@ -58,7 +58,7 @@ def _check_alike(first: Sequence[int], second: Sequence[int]) -> None:
         raise InvalidArgumentError(f"the shapes {tuple(first)} and {tuple(second)} should be the same")
 
 
-# ---- Kernels that take their forward pass at its word ----
+# ---- Kernels that trust their arguments ----
 
 
 def _pooled(axes: int) -> Guard:
@@ -69,6 +69,23 @@ def _pooled(axes: int) -> Guard:
         return 0
 
     return guard
+
+
+def _fractional_pool(a: Arguments) -> int:
+    samples = a["random_samples"]
+    if not ((samples >= 0) & (samples <= 1)).all():
+        raise InvalidArgumentError("the random samples of fractional pooling have to lie between 0 and 1")
+    return 0
+
+
+def _rounded_division(a: Arguments) -> int:
+    """The processor stops the whole worker for a quotient that does not fit."""
+    x, y, dtype = a["self"], a["other"], torch.result_type(a["self"], a["other"])
+    if a["rounding_mode"] == "trunc" and dtype in (torch.int32, torch.int64):
+        x, y = (torch.as_tensor(each).to(dtype) for each in (x, y))
+        if (x == torch.iinfo(dtype).min).any() and ((x == torch.iinfo(dtype).min) & (y == -1)).any():
+            raise IntegerOverflowError(f"the least {dtype} cannot be divided by -1")
+    return 0
 
 
 def _embedding_backward(a: Arguments) -> int:
@@ -187,6 +204,7 @@ _GUARDS: dict[str, Guard] = {
     for names, guard in {
         "max_pool2d_with_indices_backward adaptive_max_pool2d_backward fractional_max_pool2d_backward": _pooled(2),
         "max_pool3d_with_indices_backward adaptive_max_pool3d_backward fractional_max_pool3d_backward": _pooled(3),
+        "fractional_max_pool2d fractional_max_pool3d": _fractional_pool,
         "embedding_dense_backward": _embedding_backward,
         "native_batch_norm _native_batch_norm_legit": _batch_norm,
         "native_batch_norm_backward": _batch_norm_backward,
@@ -210,4 +228,6 @@ _GUARDS: dict[str, Guard] = {
 
 
 def guard_for(operator: Operator) -> Guard | None:
+    if "rounding_mode" in operator.parameters:
+        return _rounded_division
     return _GUARDS[operator.family] if operator.meta is None else _GUARDS.get(operator.family)
