@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -17,7 +18,7 @@ from support.harness import W0, W1, describe, eventually, in_thread
 import farside as far
 from farside.core.waiting import WAITING
 from farside.errors import FailedPreconditionError, FarsideError, InvalidArgumentError, UnavailableError
-from farside.insight.dashboard import records, serving, workers
+from farside.insight.dashboard import activity, records, serving, workers
 from farside.insight.dashboard.records import Journal, Tally
 
 
@@ -228,6 +229,27 @@ def test_it_works_beside_a_profile_and_leaves_the_program_alone(pair, gate):
         page.until(lambda page: page.costs("movement") == {"y.numpy()": 8000, "np.asarray(y)": 8000})
     assert {span.track for span in profile._spans if span.kind == "wait"} == {threading.current_thread().name}
     assert "download" in profile.summary() and random.getstate() == state
+
+
+def test_a_look_at_a_waiting_thread_keeps_none_of_its_tensors_alive(pair, gate, monkeypatch):
+    held, looking, go_on, site_of = Hold(gate()), threading.Event(), threading.Event(), activity.site_of
+
+    def wait_for(tensor):
+        return weakref.ref(tensor.wait())
+
+    def stalled(code, offset):
+        if code is wait_for.__code__:
+            looking.set()
+            go_on.wait(60)
+        return site_of(code, offset)
+
+    monkeypatch.setattr(activity, "site_of", stalled)
+    with open_page(pair.dashboard().url), contextlib.ExitStack() as stack:
+        stack.callback(go_on.set)
+        waiting = in_thread(lambda: wait_for(held(far.ones(3, device=W0))))
+        assert looking.wait(20)
+        held.open()
+        assert waiting.result()() is None
 
 
 def test_it_says_which_lines_hold_memory_and_takes_no_published_name_for_a_line(pair, request):

@@ -22,9 +22,11 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from operator import methodcaller
 from queue import Empty, SimpleQueue
+from types import CodeType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from farside.core.assigned import assigned
+from farside.core.call_site import user_frame
 from farside.core.errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
 
 P = ParamSpec("P")
@@ -35,8 +37,14 @@ _SLICE = 0.2
 
 # Each is told, on the thread that waited, what for and since when (on `time.perf_counter`). For profiles.
 WAIT_OBSERVERS: list[Callable[[str, float], None]] = []
-# What each thread that is blocked waits for and since when, by its ident. For dashboards.
-WAITING: dict[int, tuple[str, float]] = {}
+# What each thread that is blocked waits for, since when and at which line, by its ident. For dashboards.
+WAITING: dict[int, tuple[str, float, CodeType, int]] = {}
+
+
+def _note(thread: int, what: str, began: float) -> None:
+    """A thread gives its own line. Another that read its frames would hold its handles, and so make a write copy."""
+    frame = user_frame()
+    WAITING[thread] = what, began, frame.f_code, frame.f_lasti
 
 
 def _report(what: str, began: float) -> None:
@@ -119,7 +127,7 @@ class Signal:
                     due = time.perf_counter() + _SLICE
 
         try:
-            WAITING[thread] = what, began
+            _note(thread, what, began)
             self._waiters.add(waiter)
             wait()
         finally:
@@ -134,7 +142,7 @@ class Promise(SimpleQueue[T | Exception], Generic[T]):
     def result(self, deadline: Deadline, what: str, meanwhile: Callable[[], None] | None = None) -> T:
         began, thread = time.perf_counter(), threading.get_ident()
         try:
-            WAITING[thread] = what, began
+            _note(thread, what, began)
             return self._result(deadline, what, meanwhile, began)
         finally:
             WAITING.pop(thread, None)

@@ -10,14 +10,12 @@ import contextlib
 import functools
 import itertools
 import random
-import sys
 import threading
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from farside.core.call_site import user_frame
 from farside.core.errors import FarsideError
 from farside.core.waiting import WAITING, Deadline
 from farside.insight.dashboard.feed import Watch
@@ -140,11 +138,11 @@ class Activity:
         for thread in threading.enumerate() if WAITING else ():
             if thread.ident is None or thread.name.startswith("farside") or not (wait := WAITING.get(thread.ident)):
                 continue
-            if (site := _site_of_thread(thread.ident)) is not None and WAITING.get(thread.ident) is wait:
-                what, began = wait
-                moving = what in ("the upload", "the download")
-                kind, name = ("transfer", what.removeprefix("the ")) if moving else ("wait", f"wait for {short(what)}")
-                sights[thread.ident] = Sight(f"client {thread.name}", kind, name, self._lines.number(site), wait, began)
+            what, began, code, offset = wait
+            moving = what in ("the upload", "the download")
+            kind, name = ("transfer", what.removeprefix("the ")) if moving else ("wait", f"wait for {short(what)}")
+            line = self._lines.number(site_of(code, offset))
+            sights[thread.ident] = Sight(f"client {thread.name}", kind, name, line, began, began)
         return sights
 
     def _look_at_worker(self, worker: RemoteWorker, track: _Track) -> float | None:
@@ -183,11 +181,3 @@ def _kind(definition: Definition) -> str:
     exchange = definition.step and not definition.carried
     moving = definition.moves and (exchange or definition.name in (RECEIVE.name, *_TRANSFERS))
     return "transfer" if moving else "op"
-
-
-def _site_of_thread(ident: int) -> str | None:
-    """The frames are let go at once, as they keep the program's tensors alive."""
-    if (frame := sys._current_frames().get(ident)) is None:
-        return None
-    frame = user_frame(frame)
-    return site_of(frame.f_code, frame.f_lasti)
