@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from farside.core.call_site import format_site, user_frame
@@ -122,9 +123,9 @@ def restorable(sequencer: Sequencer, deadline: Deadline) -> list[tuple[weakref.r
     named = [(name, x) for name, x in list(user_frame().f_globals.items()) if issubclass(type(x), Operand)]
     names = {id(x._origin.root): f"the base of {name}" for name, x in named if x._origin and name[0] != "_"}
     names |= {id(x): name for name, x in named if name[0] != "_"}
-    for tensor in [
-        x for x in gc.get_objects() if issubclass(type(x), Operand) and type(x) is not Operand and not x._origin
-    ]:
+    kinds = list(_kinds_of(Operand))
+    # A list of all objects would hold the handles too, and a write on another thread would then have to copy.
+    for tensor in [x for x in gc.get_referrers(*kinds) if type(x) in kinds and not x._origin]:
         handle = getattr(tensor, "_h", None)
         if isinstance(handle, RemoteHandle) or (isinstance(handle, Row) and handle.specs is None):
             parts = [part for part in handle.parts or (handle,) if isinstance(part, RemoteHandle)]
@@ -135,6 +136,12 @@ def restorable(sequencer: Sequencer, deadline: Deadline) -> list[tuple[weakref.r
                 spec, site = handle.spec, format_site(parts[0].code, parts[0].at)
                 found.append((weakref.ref(tensor), f"{name}{spec.dtype} of shape {spec.shape}, made at {site}"))
     return found
+
+
+def _kinds_of(base: type) -> Iterator[type]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _kinds_of(kind)
 
 
 def _can(handle: Any, deadline: Deadline) -> bool:
