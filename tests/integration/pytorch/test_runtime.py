@@ -275,9 +275,9 @@ def test_the_memory_limit(fleet):
 
 def test_a_broken_connection_resumes_and_a_lost_worker_raises(fleet):
     first, second = fleet.workers(2, "--backend", "torch", CUDA_VISIBLE_DEVICES="")
-    proxy = fleet.proxy(first)
-    fleet.connect(proxy, second)
-    count, other = torch.zeros((), device="farside:0"), torch.ones((), device="farside:1")
+    proxy = fleet.proxy(second)
+    fleet.connect(first, proxy)
+    count, doomed = torch.zeros((), device="farside:1"), torch.ones((), device="farside:0")
     for _ in range(3):
         for _ in range(500):
             count += 1
@@ -286,9 +286,9 @@ def test_a_broken_connection_resumes_and_a_lost_worker_raises(fleet):
     torch.rand(1, device="farside:0")
     first.kill()
     with pytest.raises(errors.UnavailableError):
-        (count + 1).item()
+        (doomed + 1).item()
     far.clear_error()
-    assert (other + 1).item() == 2
+    assert (count + 1).item() == 1501
     first.restart()
 
     def is_back():
@@ -299,7 +299,7 @@ def test_a_broken_connection_resumes_and_a_lost_worker_raises(fleet):
 
     eventually(is_back, "the worker to come back")
     with pytest.raises(errors.UnavailableError, match="lost"):
-        count + 1
+        doomed + 1
 
 
 def test_a_closed_context_and_none(torch_workers):

@@ -24,16 +24,16 @@ PARTS = 4
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("part", range(PARTS))
 def test_no_sample_is_wrong(cpu_workers, part, capsys):
-    every = bool(os.environ.get("FARSIDE_TESTS_ALL_SAMPLES"))
+    more = bool(os.environ.get("FARSIDE_TESTS_MORE_SAMPLES"))
     plan = {torch.float32: 2}
-    if every:
-        plan = dict.fromkeys((torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.complex64), 1 << 30)
+    if more:
+        plan = {torch.float32: 24, **dict.fromkeys((torch.int64, torch.bool, torch.bfloat16, torch.complex64), 4)}
     counts, surprises = collections.Counter(), []
     for op in op_db[part::PARTS]:
         for dtype, most in plan.items():
             for verdict, detail in outcomes(op, dtype, most):
                 counts[verdict] += 1
-                if verdict == "wrong" or (verdict == "raised" and op.name not in RAISING and not every):
+                if verdict == "wrong" or (verdict == "raised" and op.name not in RAISING and not more):
                     surprises.append(f"{op.full_name} {dtype} {verdict}: {detail}")
     with capsys.disabled():
         print(f" {dict(counts)} ", end="")

@@ -11,7 +11,7 @@ import torch
 
 from farside.core.errors import UnimplementedError
 from farside.ops.aten import private
-from farside.ops.aten.allowed import ALLOWED, SAVING, UNSIZED, WHOLE, family_of
+from farside.ops.aten.allowed import ALLOWED, NORMS, UNSIZED, WHOLE, family_of
 from farside.ops.aten.private import Parameter
 
 STATE_BYTES = 5056  # of the CPU's generator; a GPU's takes the first few
@@ -122,7 +122,7 @@ def operator_named(name: str) -> Operator:
     parameters = private.parameters_of(op)
     if any(p.type not in _TYPES for p in parameters) or name == "conj_physical":  # That may give its very input.
         raise refusal(name)
-    if family in UNSIZED | SAVING and any(p.is_out for p in parameters):
+    if family in UNSIZED | NORMS and any(p.is_out for p in parameters):
         raise refusal(name)
     if not any(p.type in ("Tensor", "Device") for p in parameters):
         raise refusal(name)

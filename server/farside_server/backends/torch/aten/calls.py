@@ -81,7 +81,7 @@ class Caller:
             with _drawing_from(state, self._device):
                 result = self._function(*args, **kwargs)
         if type(view := self._results) is View:
-            if self._is_tight and (result.dtype, result.shape, result.stride(), False, False) == view:
+            if self._is_tight and (result.dtype, result.shape, result.stride()) == view[:3]:
                 return [Storage(result, view, self._outputs[0])]
             return [self._stored(result.zero_() if self._clears else result, view, 0)]
         if type(view) is int:
@@ -92,9 +92,10 @@ class Caller:
         return [self._stored(tensor, view, position) for position, (tensor, view) in enumerate(pairs)]
 
     def _make_room(self, env: Environment, args: list[Any], kwargs: dict[str, Any]) -> None:
-        workspace = self._workspace + (self._guard(self._operator.named(args, kwargs)) if self._guard else 0)
-        if workspace > _UNRESERVED_BYTES:
-            env.reserve(workspace)
+        if self._workspace > _UNRESERVED_BYTES:  # first, as a guard may read every element of an expanded input
+            env.reserve(self._workspace)
+        if self._guard is not None and (more := self._guard(self._operator.named(args, kwargs))) > _UNRESERVED_BYTES:
+            env.reserve(more)
 
     def _with_saved(self, storages: Sequence[Any]) -> Any:
         for storage in storages:

@@ -71,13 +71,6 @@ def _pooled(axes: int) -> Guard:
     return guard
 
 
-def _fractional_pool(a: Arguments) -> int:
-    samples = a["random_samples"]
-    if not ((samples >= 0) & (samples <= 1)).all():
-        raise InvalidArgumentError("the random samples of fractional pooling have to lie between 0 and 1")
-    return 0
-
-
 def _rounded_division(a: Arguments) -> int:
     """The processor stops the whole worker for a quotient that does not fit."""
     x, y, dtype = a["self"], a["other"], torch.result_type(a["self"], a["other"])
@@ -204,7 +197,6 @@ _GUARDS: dict[str, Guard] = {
     for names, guard in {
         "max_pool2d_with_indices_backward adaptive_max_pool2d_backward fractional_max_pool2d_backward": _pooled(2),
         "max_pool3d_with_indices_backward adaptive_max_pool3d_backward fractional_max_pool3d_backward": _pooled(3),
-        "fractional_max_pool2d fractional_max_pool3d": _fractional_pool,
         "embedding_dense_backward": _embedding_backward,
         "native_batch_norm _native_batch_norm_legit": _batch_norm,
         "native_batch_norm_backward": _batch_norm_backward,
