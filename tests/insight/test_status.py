@@ -93,6 +93,7 @@ def test_dead_and_frozen_tasks_are_down_and_a_busy_one_is_not(status, fleet, clu
     far.clear_error()
     assert (code, [task["state"] for task in tasks]) == (1, ["down", "down", "busy", "up"])
     assert tasks[0]["reason"] == "connection refused"
+    assert "SETTINGS" not in tasks[1]["reason"]
 
 
 def test_a_draining_task_is_not_serving(status, gate):

@@ -43,6 +43,8 @@ def diagnose(error: Exception) -> Broken | FarsideError:
         return Broken(Fault.REFUSED, "connection refused")
     if re.search("ping timeout|keepalive", details, re.IGNORECASE):
         return Broken(Fault.SILENT, "no answer to pings")
+    if "timed out before receiving SETTINGS" in details:
+        return Broken(Fault.OTHER, "it takes a connection but does not answer; it may be frozen")
     reason = details.rpartition("last error: ")[2][:300] or code.name.lower()
     if "last error" in details and re.search("socket closed|reset by peer|end of tcp|ssl|tls", reason, re.IGNORECASE):
         reason += "; if it is running, check that both sides use TLS or neither, and any client certificate"
