@@ -26,6 +26,7 @@ from farside.insight.dashboard.records import Journal, Tally
 def _brisk(monkeypatch):
     monkeypatch.setattr(serving, "_MESSAGE_SECONDS", 0.02)
     monkeypatch.setattr(workers, "_MIN_SECONDS", 0.05)
+    monkeypatch.setattr(serving, "_CLOSE_SECONDS", 20)  # so that a slow machine still sends a page its last message
 
 
 def threads():
@@ -75,7 +76,7 @@ def test_silent_callers_do_not_keep_a_page_out(pair):
         callers = [stack.enter_context(socket.create_connection(address, 20)) for _ in range(serving.MAX_STRANGERS + 1)]
         assert callers[0].recv(1) == b""
         assert status(url) == 200
-        assert page.until(lambda page: page.states()) == {"worker 0": "up", "worker 1": "up"}
+        page.until(lambda page: page.states() == {"worker 0": "up", "worker 1": "up"})
 
 
 def test_asking_again_gives_the_open_one_and_closing_frees_all(pair):
@@ -131,7 +132,8 @@ def test_nothing_runs_or_is_recorded_unless_a_page_is_open(pair):
 # ---- What a page is told ----
 
 
-def test_it_finds_the_op_that_is_running_behind_ops_that_the_worker_has_not_reported(pair, gate):
+def test_it_finds_the_op_that_is_running_behind_ops_that_the_worker_has_not_reported(pair, gate, monkeypatch):
+    monkeypatch.setattr("farside.insight.dashboard.activity._PING_SECONDS", 20)  # The first look has to be right.
     first, second = Hold(gate()), Hold(gate())
     x = first(far.ones(3, device=W0))
     first.wait_until_entered()
@@ -264,6 +266,28 @@ def test_it_says_which_lines_hold_memory_and_takes_no_published_name_for_a_line(
 
 
 @pytest.mark.thorough
+def test_a_burst_is_in_the_history_although_another_answer_comes_before_the_next_frame(fleet, monkeypatch):
+    framing, take_frame = threading.Lock(), workers.Workers._take_frame
+
+    def gated(self, watch):
+        with framing:
+            return take_frame(self, watch)
+
+    def rates(page):
+        return [frame["rows"]["worker 0"][3] for frame in page.data["frames"] if "worker 0" in frame["rows"]]
+
+    monkeypatch.setattr(workers.Workers, "_take_frame", gated)
+    with open_page(fleet.connect(fleet.worker()).dashboard().url) as page:
+        page.until(lambda page: len(rates(page)) > 1 and page.data["workers"][0].get("tensors") == 0)
+        with framing:
+            x = far.ones(3, device=W0).wait()
+            page.until(lambda page: page.data["workers"][0]["tensors"] == 1)
+            del x
+            page.until(lambda page: page.data["workers"][0]["tensors"] == 0)
+        page.until(lambda page: any(rates(page)))
+
+
+@pytest.mark.thorough
 def test_it_follows_workers_that_die_return_join_and_leave(fleet, gate):
     first, second, third = fleet.workers(3)
     context, held = fleet.connect(first, second), Hold(gate())
@@ -313,14 +337,15 @@ def test_the_command_shows_a_cluster_without_being_its_client(fleet, tmp_path):
         eventually(lambda: describe(context, started[0].address).delivered, "the sender to hear that it arrived")
     with operator_dashboard("--cluster", cluster, "--token-file", token) as process, open_page(process.url) as page:
         page.until(lambda page: page.pairs() == {("worker 0", "worker 1"): 8000})
-        assert page.states() == {"worker 0": "up", "worker 1": "up", "worker 2": "down"}
+        page.until(lambda page: page.states() == {"worker 0": "up", "worker 1": "up", "worker 2": "down"})
         assert ["ones", 1] in page.data["ops"]["all"] and not page.data["ops"]["recent"]
         page.until(lambda page: [worker.get("clients") for worker in page.data["workers"]] == [0, 0, None])
         process.terminate()
         page.until(lambda page: page.data["closed"])
         assert process.wait(20) == 0
     with operator_dashboard("--cluster", cluster) as process, open_page(process.url) as page:
-        assert page.states()["worker 0"] == "refused" and "--token-file" in page.data["workers"][0]["reason"]
+        page.until(lambda page: page.states()["worker 0"] == "refused")
+        assert "--token-file" in page.data["workers"][0]["reason"]
 
 
 @pytest.mark.thorough

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from farside.insight.dashboard.feed import Watch
 from farside.insight.dashboard.names import short
 from farside.insight.dashboard.records import HISTORY_SECONDS, Cursor, Journal, Tally, clock
-from farside.insight.observer import LightObserver, Report
+from farside.insight.observer import LightObserver, Report, State
 from farside_protos.insight_pb2 import Description
 
 if TYPE_CHECKING:
@@ -36,7 +36,27 @@ class _Meter:
         self.observer = LightObserver(*task, dialer)
         self.report: Report | None = None
         self.last: Description | None = None  # kept while it is down
-        self.rates = [0.0, 0.0, 0.0]  # ops, bytes sent and bytes received
+        self._framed: Description | None = None
+        self._rates = [0.0, 0.0, 0.0]
+
+    def rates(self) -> list[float]:
+        """Of ops, bytes sent and bytes received, since the last frame. So a late answer is in the next one."""
+        before, now = self._framed, self.last
+        if now is not before or (self.report is not None and self.report.state is not State.UP):
+            self._framed, self._rates = now, [0.0, 0.0, 0.0]
+            if before is not None and now is not None and (seconds := now.clock - before.clock) > 0:
+                self._rates = [round(gain / seconds, 1) for gain in _gained(before, now) or self._rates]
+        return self._rates
+
+
+def _gained(before: Description, now: Description) -> list[int] | None:
+    """Ops, bytes sent and bytes received. None if the task was restarted."""
+    gained = [
+        now.status.ops_executed - before.status.ops_executed,
+        now.bytes_sent - before.bytes_sent,
+        now.bytes_received - before.bytes_received,
+    ]
+    return gained if min(gained) >= 0 else None
 
 
 class Workers:
@@ -93,7 +113,6 @@ class Workers:
         if self._meters.get(task) is not meter:
             return None
         report, before, now = meter.observer.look(), meter.last, meter.observer.description
-        meter.rates = [0.0, 0.0, 0.0]
         if now is not None and now is not before:
             self._count(meter, before, now)
             meter.last = now
@@ -102,18 +121,10 @@ class Workers:
         return self._until(0)
 
     def _count(self, meter: _Meter, before: Description | None, now: Description) -> None:
-        def counters(of: Description) -> tuple[float, ...]:
-            return of.clock, of.status.ops_executed, of.bytes_sent, of.bytes_received
-
         def gains(old: Mapping[str, int], new: Mapping[str, int]) -> list[tuple[str, int]]:
             return [(key, count - old.get(key, 0)) for key, count in new.items()]
 
-        base = before or Description()
-        seconds, *gained = (new - old for new, old in zip(counters(now), counters(base), strict=True))
-        if min(gained) < 0:  # It was restarted.
-            base = Description()
-        elif before is not None and seconds > 0:
-            meter.rates = [round(gain / seconds, 1) for gain in gained]
+        base = before if before is not None and _gained(before, now) else Description()
         for other, nbytes in gains(base.delivered, now.delivered):
             self._pairs.add((meter.name, short(other)), nbytes, recent=before is not None)
         for op, count in gains(base.ops, now.ops):
@@ -122,7 +133,7 @@ class Workers:
     def _take_frame(self, watch: Watch) -> float:
         self._enrol(watch)
         rows = {
-            meter.name: [now.status.live_bytes, now.status.memory_limit, now.queue_depth, *meter.rates]
+            meter.name: [now.status.live_bytes, now.status.memory_limit, now.queue_depth, *meter.rates()]
             for meter in self._meters.values()
             if (now := meter.observer.description) is not None
         }
