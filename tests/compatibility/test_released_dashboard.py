@@ -27,6 +27,6 @@ def test_a_worker_of_the_first_release_beside_one_of_this(release, fleet, tmp_pa
         page.until(lambda page: page.pairs() == {("worker 1", "worker 0"): 720_000})
         page.until(lambda page: [worker["old"] for worker in page.data["workers"]] == [True, False])
         page.until(lambda page: page.memory("worker 0") >= 720_000)
-        assert "task:0" in page.data["costs"]["memory"]["why"]
+        assert "task:0" in page.until(lambda page: page.data["costs"]["memory"])["why"]
     assert float(far.sum(back)) == 90_000
     context.close()

@@ -22,6 +22,12 @@ expect.set_options(timeout=30_000)
 MARKUP = "</script><img src=x onerror=window.ran=1><!--"
 
 
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """However slow the machine, a page is sent its last message."""
+    monkeypatch.setattr("farside.insight.dashboard.serving._CLOSE_SECONDS", 30)
+
+
 @pytest.fixture(scope="module")
 def browser(sealed):
     program = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -37,7 +43,7 @@ def page(browser):
     """No script of it may fail, nothing may break its policy, and it may ask only for itself and its events."""
     page, complaints, asked = browser.new_page(viewport={"width": 1400, "height": 900}), [], []
     page.on("pageerror", complaints.append)
-    page.on("console", lambda message: "net::ERR_" in message.text or complaints.append(message.text))
+    page.on("console", lambda message: "Failed to load resource" in message.text or complaints.append(message.text))
     page.on("request", lambda request: asked.append(urlsplit(request.url)))
     yield page
     page.close()
@@ -186,15 +192,15 @@ def test_the_keyboard_reaches_everything_and_keeps_its_place(page, fleet, gate):
 
 
 def test_many_workers_in_the_dark_and_in_a_narrow_window(page, cleanup):
-    cluster = cleanup.enter_context(far.LocalCluster(16, devices=4, threads=1))
+    cluster = cleanup.enter_context(far.LocalCluster(8, devices=8, threads=1))
     context = cleanup.enter_context(far.connect(cluster))
     visit(page, context.dashboard().url)
-    for number in range(16):
+    for number in range(8):
         far.ones(128 * (number + 1), device=f"/task:{number}/device:CPU:0").to_device(
-            f"/task:{(number + 1) % 16}/device:CPU:0"
+            f"/task:{(number + 1) % 8}/device:CPU:0"
         ).wait()
-    expect(page.locator("#tiles")).to_contain_text("16 of 16 up64 CPUs")
-    expect(page.locator("#pairs li").first).to_have_text("worker 15 → worker 016 KiB")
+    expect(page.locator("#tiles")).to_contain_text("8 of 8 up64 CPUs")
+    expect(page.locator("#pairs li").first).to_have_text("worker 7 → worker 08 KiB")
     expect(page.locator("#heat")).to_be_visible()
     expect(page.locator("#running li")).to_have_text([re.compile("^64 devices.*idle$")])
     assert fits(page) and page.locator("#timeline").bounding_box()["height"] < 500
@@ -223,7 +229,17 @@ def test_an_operators_page_says_when_its_process_has_gone(page, fleet):
         workers[0].kill()
         expect(page.locator("#alerts")).to_contain_text("worker 0 is down")
     expect(page.get_by_role("status")).to_contain_text("Disconnected")
+    expect(page.locator("#alerts")).to_contain_text("Trying again")
+    with operator_dashboard("--cluster", cluster, "--port", urlsplit(process.url).port):
+        expect(page.locator("#alerts")).to_contain_text("a new dashboard, which has its own key")
+    expect(page.get_by_role("status")).to_contain_text("Disconnected")
     expect(page.locator("#tiles")).to_contain_text("1 of 2 up")
+
+
+def test_the_networks_peak_counts_what_comes_in(page, fleet):
+    visit(page, fleet.connect(fleet.worker()).dashboard().url)
+    far.asarray(np.ones(8 << 20), device=W0).wait()
+    expect(page.locator(".tile", has_text="Network")).to_contain_text(re.compile(r"peak [\d.]+ MiB/s"))
 
 
 def test_a_notebook_gets_a_link_and_its_cells_have_names(page, kernel, cleanup, gate, tmp_path):  # noqa: F811

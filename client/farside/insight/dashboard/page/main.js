@@ -5,7 +5,7 @@ const SILENCE = 8000; // milliseconds without a message, after which the process
 const NOTHING = { time: 0, workers: [], frames: [], spans: [], running: [], lines: {} };
 const saved = JSON.parse($("saved").textContent);
 let live = saved?.data ?? NOTHING; // replaced, never changed
-let link = saved ? "saved" : "connecting"; // or "live", "lost" or "closed"
+let link = saved ? "saved" : "connecting"; // or "live", "lost", "refused" or "closed"
 
 // A message has all of most things, and what is new of the frames, the spans and the lines.
 function merge(data, message) {
@@ -27,7 +27,7 @@ function listen() {
   const stream = new EventSource(`events${location.search}`);
   let fresh, watchdog;
   const lose = () => {
-    link = "lost";
+    link = stream.readyState === EventSource.CLOSED ? "refused" : "lost"; // A browser tries again unless it was refused.
     render();
   };
   stream.onopen = () => (fresh = true);
@@ -47,15 +47,15 @@ function listen() {
 function linkTag(data) {
   if (link === "saved") return stateTag("plain", "■", `Saved ${new Date(data.time * 1000).toLocaleString()}`);
   if (link === "live") return ui.paused ? stateTag("warn", "❙❙", "Paused") : stateTag("good", "●", "Live");
-  return stateTag(...{ connecting: ["plain", "○", "Connecting"], lost: ["bad", "✕", "Disconnected"], closed: ["plain", "■", "Closed"] }[link]);
+  return stateTag(...({ connecting: ["plain", "○", "Connecting"], closed: ["plain", "■", "Closed"] }[link] ?? ["bad", "✕", "Disconnected"]));
 }
 
 function render() {
-  const data = ui.paused ?? live;
+  const data = ui.paused ?? live, cut = link === "lost" || link === "refused";
   const troubled = live.errors?.length || live.workers.some(({ state }) => STATES[state][0] === "bad");
-  document.title = `${link === "lost" || troubled ? "✕ " : ""}${data.title ? `${data.title} · ` : ""}Farside`;
+  document.title = `${cut || troubled ? "✕ " : ""}${data.title ? `${data.title} · ` : ""}Farside`;
   if (document.hidden) return;
-  document.body.classList.toggle("stale", link === "lost" || link === "closed");
+  document.body.classList.toggle("stale", cut || link === "closed");
   if (data.costs) assignLetters(data.costs);
   show($("title"), data.title);
   show($("status"), linkTag(data));

@@ -32,6 +32,7 @@ function notice(tone, title, ...body) {
 function linkAlert(data) {
   const since = data.time ? ` This is how things stood at ${timeOfDay(data.time)}.` : "";
   if (link === "closed") return notice("warn", "The dashboard was closed", h("p", null, `${since} You can still save it.`.trim()));
+  if (link === "refused") return notice("warn", "This address no longer works", h("p", null, `Something else answers here now, such as a new dashboard, which has its own key.${since}`));
   if (link !== "lost") return null;
   return notice("warn", "Disconnected", h("p", null, `The process that serves this page does not answer.${since} Trying again.`));
 }
@@ -91,7 +92,7 @@ function tiles(data) {
   const time = (data.frames.at(-1)?.time ?? 0) - (1 - (ui.moment ?? 1)) * width;
   const at = data.frames.findLastIndex((frame) => Math.abs(frame.time - time) <= frame.period / 2 + 0.05);
   const tile = (title, place, format, more = () => "", options = {}) => {
-    const values = of(place), peak = `peak ${format(most(values))}`, known = values[at] != null;
+    const values = of(place), peak = `peak ${format(most(values.concat(options.second ?? [])))}`, known = values[at] != null;
     return h("div", { class: "card tile" },
       h("h3", { class: "clip" }, ui.worker ? `${title} · ${ui.worker}` : title),
       h("p", { class: "figure clip" }, known ? format(values[at]) : "–", h("small", null, known ? more() : "")),
