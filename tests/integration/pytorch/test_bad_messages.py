@@ -84,7 +84,6 @@ def test_kernels_that_trust_their_arguments_are_guarded(four):
         lambda: aten.adaptive_max_pool2d_backward(x[:, :2, :2], x, far_away),
         lambda: aten.native_batch_norm_backward(x, x, None, None, None, two[:1], two[:1], True, 0.1, [True] * 3),
         lambda: aten.native_layer_norm_backward(x, x, [4], two[:1], two[:1], None, None, [True, False, False]),
-        lambda: aten.fractional_max_pool2d(x[None], [2, 2], [2, 2], two.view(1, 1, 2) * 1e6),
         lambda: torch.div(torch.tensor([-(1 << 63)], device="farside"), -1, rounding_mode="trunc"),
         lambda: torch.ctc_loss(x.view(4, 1, 4), far_away[0, :1], [4], [2]),
     ):

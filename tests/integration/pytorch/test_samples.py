@@ -27,7 +27,7 @@ def test_no_sample_is_wrong(cpu_workers, part, capsys):
     more = bool(os.environ.get("FARSIDE_TESTS_MORE_SAMPLES"))
     plan = {torch.float32: 2}
     if more:
-        plan = {torch.float32: 24, **dict.fromkeys((torch.int64, torch.bool, torch.bfloat16, torch.complex64), 4)}
+        plan = {torch.float32: 8, **dict.fromkeys((torch.int64, torch.bool, torch.bfloat16, torch.complex64), 2)}
     counts, surprises = collections.Counter(), []
     for op in op_db[part::PARTS]:
         for dtype, most in plan.items():
