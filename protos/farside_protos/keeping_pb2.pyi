@@ -7,7 +7,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Census(_message.Message):
-    __slots__ = ("queues", "tensors", "sizes", "variables", "unlisted", "others", "published", "in_transit")
+    __slots__ = ("queues", "tensors", "sizes", "variables", "twins", "unlisted", "others", "published", "in_transit")
+    class Twin(_message.Message):
+        __slots__ = ("of", "queue", "tensor")
+        OF_FIELD_NUMBER: _ClassVar[int]
+        QUEUE_FIELD_NUMBER: _ClassVar[int]
+        TENSOR_FIELD_NUMBER: _ClassVar[int]
+        of: int
+        queue: int
+        tensor: int
+        def __init__(self, of: _Optional[int] = ..., queue: _Optional[int] = ..., tensor: _Optional[int] = ...) -> None: ...
     class Share(_message.Message):
         __slots__ = ("count", "nbytes")
         COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +35,7 @@ class Census(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    TWINS_FIELD_NUMBER: _ClassVar[int]
     UNLISTED_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
@@ -34,11 +44,12 @@ class Census(_message.Message):
     tensors: _containers.RepeatedScalarFieldContainer[int]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     variables: _containers.RepeatedScalarFieldContainer[bool]
+    twins: _containers.RepeatedCompositeFieldContainer[Census.Twin]
     unlisted: Census.Share
     others: Census.Share
     published: _containers.MessageMap[str, Census.Share]
     in_transit: int
-    def __init__(self, queues: _Optional[_Iterable[int]] = ..., tensors: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., variables: _Optional[_Iterable[bool]] = ..., unlisted: _Optional[_Union[Census.Share, _Mapping]] = ..., others: _Optional[_Union[Census.Share, _Mapping]] = ..., published: _Optional[_Mapping[str, Census.Share]] = ..., in_transit: _Optional[int] = ...) -> None: ...
+    def __init__(self, queues: _Optional[_Iterable[int]] = ..., tensors: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., variables: _Optional[_Iterable[bool]] = ..., twins: _Optional[_Iterable[_Union[Census.Twin, _Mapping]]] = ..., unlisted: _Optional[_Union[Census.Share, _Mapping]] = ..., others: _Optional[_Union[Census.Share, _Mapping]] = ..., published: _Optional[_Mapping[str, Census.Share]] = ..., in_transit: _Optional[int] = ...) -> None: ...
 
 class Part(_message.Message):
     __slots__ = ("name", "version", "index", "count", "device", "axis", "gather", "ndarray", "shape", "dtype")

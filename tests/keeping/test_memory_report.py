@@ -64,10 +64,13 @@ def test_each_buffer_is_put_down_to_one_line_or_holder(fleet):
     del view, several, variable, total, sharded
 
 
-def test_it_waits_for_no_op(pair, gate):
+def test_it_waits_for_no_op_and_charges_no_executor_for_anothers_tensor(pair, gate):
+    for _ in range(9):  # so that the copy has the lower id
+        far.ones(1, device=W0)
     x, made = far.ones(MIB, device=W0), here()
     held = gate()
-    held(x)
+    with far.Executor():
+        held(x)
     held.wait_until_entered()
     assert (made, 8 * MIB) in [(row.where, row.nbytes) for row in pair.memory().rows]
 

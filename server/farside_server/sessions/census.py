@@ -33,10 +33,16 @@ def take_census(
     for name, value in published:
         add(census.published[name], claim(*_buffer(value)[1:]))
     held = sorted(_stored(own), key=lambda entry: (not entry[2], entry[1]))
-    sizes = [(claim(buffer, nbytes), queue, tensor, variable) for queue, tensor, variable, buffer, nbytes in held]
+    sizes = [(claim(buffer, size), queue, tensor, variable, buffer) for queue, tensor, variable, buffer, size in held]
     largest = heapq.nlargest(most, [entry for entry in sizes if entry[0]])
     if largest:
-        census.sizes[:], census.queues[:], census.tensors[:], census.variables[:] = zip(*largest, strict=True)
+        census.sizes[:], census.queues[:], census.tensors[:], census.variables[:], _ = zip(*largest, strict=True)
+    places = {entry[4]: place for place, entry in enumerate(largest)}
+    listed = {(entry[1], entry[4]) for entry in largest}
+    for queue, tensor, _, buffer, _ in held:
+        if buffer in places and (queue, buffer) not in listed and len(census.twins) < most:
+            listed.add((queue, buffer))
+            census.twins.add(of=places[buffer], queue=queue, tensor=tensor)
     census.unlisted.count = sum(bool(entry[0]) for entry in sizes) - len(largest)
     census.unlisted.nbytes = sum(entry[0] for entry in sizes) - sum(census.sizes)
     for *_, buffer, nbytes in _stored(others):

@@ -72,6 +72,10 @@ def holdings(worker: RemoteWorker, encoded: bytes, epochs: Iterable[Epoch], site
     """Largest first."""
     census = kp.Census.FromString(encoded)
     queues = {epoch.queue.id: epoch.queue for epoch in epochs if epoch.queue.session is worker.session}
+    for twin in census.twins:  # A copy within the worker takes no memory beside its source.
+        first = queues.get(census.queues[twin.of])
+        if first is not None and census.tensors[twin.of] in first.kept:
+            census.queues[twin.of], census.tensors[twin.of] = twin.queue, twin.tensor
     counts: Counter[Any] = Counter()
     sizes: Counter[Any] = Counter()
     places: dict[Any, str] = {None: ""}

@@ -138,7 +138,7 @@ def restorable(sequencer: Sequencer, deadline: Deadline) -> list[tuple[weakref.r
     return found
 
 
-def _kinds_of(base: type) -> Iterator[type]:
+def _kinds_of(base: Any) -> Iterator[type]:
     for kind in base.__subclasses__():
         yield kind
         yield from _kinds_of(kind)
