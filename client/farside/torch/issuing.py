@@ -28,7 +28,7 @@ from farside.core.errors import (
     translate,
 )
 from farside.ops.aten import CALL
-from farside.ops.aten.allowed import NORMS
+from farside.ops.aten.allowed import ELEMENTWISE, NORMS
 from farside.ops.aten.calls import Invocation, Prediction, describe, new_views, result_specs, to_text
 from farside.ops.aten.operators import Operator
 from farside.ops.aten.private import has_kernel
@@ -153,7 +153,7 @@ class Form:
         self.sized = operator.meta is not None
         self.results, self.resized = call.predict(numbers, on_cpu) if self.sized else Prediction(None, {})
         views = list(new_views(self.results))
-        self.widened = _needs_the_default(operator, description, call.views, views)
+        self.widened = _needs_the_default(operator, description, call, views)
         self.makers = [maker_of(view, self.device) for view in views]
         self.only_maker = self.makers[0] if isinstance(self.results, View) else None
         self.attrs = {
@@ -175,15 +175,36 @@ class Form:
         return made if len(made) > 1 else made[0]
 
 
-def _needs_the_default(operator: Operator, description: Any, inputs: list[View], outputs: list[View]) -> bool:
-    """Whether the results get the default dtype, which on a worker is always float32."""
-    default = _default_dtype()
-    return (
-        default is not torch.float32
-        and operator.named(description["args"], description["kwargs"]).get("dtype") is None
-        and any(view.dtype is default for view in outputs)
-        and not any(view.dtype.is_floating_point or view.dtype.is_complex for view in inputs)
-    )
+def _needs_the_default(operator: Operator, description: Any, call: Invocation, outputs: list[View]) -> bool:
+    """Whether it computes in the default dtype, which on a worker is always float32."""
+    default, named = _default_dtype(), operator.named(description["args"], description["kwargs"])
+    in_place = any(p.written and not p.is_out for p in operator.parameters.values())
+    inputs = [view for n, view in enumerate(call.views) if in_place or n not in call.written]
+    if default is torch.float32 or named.get("dtype") is not None or any(map(_is_inexact, inputs)):
+        return False
+    if operator.family not in ELEMENTWISE or in_place or "mask" in named:
+        return any(view.dtype is default for view in outputs)
+    if {"number": "float"} in named.values() or {"number": "complex"} in named.values():
+        return True
+    if call.written:  # The dtype of `out=` does not tell, so the op is tried without one.
+        storages = [_Sample() for _ in call.views]
+        args, kwargs = call.arguments(storages, [1] * (call.numbers.size // 8), torch.device("cpu"))
+        kwargs = {name: value for name, value in kwargs.items() if not operator.parameters[name].is_out}
+        return bool(getattr(getattr(torch.ops.aten, operator.family)(*args, **kwargs), "dtype", None) is default)
+    return any(view.dtype is default for view in outputs)
+
+
+class _Sample:
+    def seen_as(self, view: View, offset: int) -> Tensor:
+        return torch.ones(1, dtype=view.dtype, device="cpu")
+
+
+def _is_inexact(view: View) -> bool:
+    return bool(view.dtype.is_floating_point or view.dtype.is_complex)
+
+
+def _widened(name: str, value: Any) -> Any:
+    return value.to(_default_dtype()) if isinstance(value, Tensor) and name != "condition" else value
 
 
 def _filled(form: Any, made: Iterator[Tensor], given: list[Tensor]) -> Any:
@@ -217,6 +238,7 @@ def kernel_for(operator: Operator) -> Kernel:
     loose = [name in operator.loose for name in operator.parameters]
     loose_names = operator.loose
     sees_flags = has_kernel(operator.name, "Conjugate") or has_kernel(operator.name, "Negative")
+    writes_lists = operator.family.startswith(("_foreach_", "_fused_", "_amp_"))
     is_norm, get_frame = operator.family in NORMS, sys._getframe
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -254,23 +276,32 @@ def kernel_for(operator: Operator) -> Kernel:
             device = device or _device_of(tensors, handles)
             if form.resized:
                 for position, view in form.resized.items():
-                    _resize_output(tensors[position], view)
+                    _resize_output(operator, tensors[position], view, args)
                 return kernel(*args, **kwargs)
             if form.widened and "dtype" in operator.parameters:
                 return kernel(*args, **kwargs | {"dtype": _default_dtype()})
             if form.widened and tensors:
-                return kernel(*[x.to(_default_dtype()) if isinstance(x, Tensor) else x for x in args], **kwargs)
+                return kernel(*map(_widened, operator.parameters, args), **kwargs)
             check_runs_torch(device)
             call = Call(CALL, (*handles, literal(packed)), form.attrs, writes=writes, role=form.role)
             outputs = pinned_for(device).run(call, device, form)
         if (make := form.only_maker) is not None:
             return make(outputs[0])
+        if writes_lists:  # torch leaves this to the kernel, and without it a stale backward pass would not be refused.
+            torch.autograd.graph.increment_version([tensors[position] for position in form.written])
         return tensors[form.results] if type(form.results) is int else form.assemble(outputs, tensors)
 
     return kernel
 
 
-def _resize_output(tensor: Tensor, view: View) -> None:
+def _resize_output(operator: Operator, tensor: Tensor, view: View, inputs: Sequence[Any]) -> None:
+    """Only an `out=` may change its shape, and only if it is not an input too."""
+    if any(x is tensor for value in inputs for x in (value if isinstance(value, list | tuple) else (value,))):
+        raise TorchArgumentError(
+            f"output with shape {list(tensor.shape)} doesn't match the broadcast shape {list(view.shape)}",
+            op=f"aten::{operator.name}",
+            call_site=current_site(),
+        )
     if view.extent > view.nbytes:
         raise UnimplementedError("this op cannot resize its `out=` tensor on a worker; give one of the right shape")
     tensor.resize_(view.shape).as_strided_(view.shape, view.strides)

@@ -152,8 +152,8 @@ class _Asking(threading.local):
 
 
 _asking = _Asking()
-_SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
-_handler_of = _signal.getsignal
+_handler_of, _set_handler = _signal.getsignal, _signal.signal
+_unguarded = [True]  # until the handlers have been wrapped
 
 
 class _Again:
@@ -177,6 +177,23 @@ class _Patient:
         return self.handler(number, frame)
 
 
+def _plain(handler: Any) -> Any:
+    return handler.handler if type(handler) is _Patient else handler
+
+
+def _wrap_handlers() -> None:
+    """Those that are set and those that will be, while `signal` goes on showing the program its own."""
+
+    def set_handler(number: int, handler: Any) -> Any:
+        return _plain(_set_handler(number, _Patient(handler) if callable(handler) else handler))
+
+    _signal.signal, _signal.getsignal = set_handler, lambda number: _plain(_handler_of(number))
+    for number in signal.valid_signals():
+        if callable(handler := _plain(_handler_of(number))):
+            set_handler(number, handler)
+    _unguarded.clear()
+
+
 def _type() -> Any:
     _asking.now = False
     return _TYPE
@@ -188,14 +205,8 @@ def _look_up_type(guard: Any, raise_if_set: Callable[[], Any] = ctypes.pythonapi
     except BaseException as error:
         _asking.error = error
     _asking.now = True
-    for number in _SIGNALS:  # each time, since a notebook sets its own for each cell
-        handler = _handler_of(number)
-        if (
-            type(handler) is not _Patient
-            and callable(handler)
-            and threading.current_thread() is threading.main_thread()
-        ):
-            signal.signal(number, _Patient(handler))
+    if _unguarded and threading.current_thread() is threading.main_thread():
+        _wrap_handlers()
     return _type
 
 

@@ -155,14 +155,17 @@ def test_a_hook_may_raise(workers, register):
     assert x.grad.tolist() == [2, 2]
 
 
-def test_ctrl_c_at_any_moment_of_training(cpu_workers):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_whose_handler_raises_at_any_moment_of_training(cpu_workers, cleanup, number):
+    cleanup.callback(signal.signal, number, signal.getsignal(number))
     model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(30)]).to("farside")
     x = torch.ones(2, 4, device="farside")
     expected = torch.autograd.grad(model(x)[0].sum(), model[-1].weight)[0].tolist()
     for turn in range(60):
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook does for each cell
+        signal.signal(number, signal.default_int_handler)  # as a notebook does for each cell
         model(x)
-        sender = threading.Timer(0.02 + turn * 0.0004, os.kill, (os.getpid(), signal.SIGINT))
+        assert signal.getsignal(number) is signal.default_int_handler
+        sender = threading.Timer(0.02 + turn * 0.0004, os.kill, (os.getpid(), number))
         with pytest.raises(KeyboardInterrupt):
             sender.start()
             while True:

@@ -268,3 +268,41 @@ def test_farsides_scopes_leave_torchs_ops_alone():
     x = torch.ones(3, device="farside")
     with far.Mesh(), far.GradientTape(), far.placement_policy("explicit"):
         assert (x + 1).to("farside:1").tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_backward_pass_after_an_optimizers_step_is_refused(workers, optimizer):
+    first, second = (torch.nn.Linear(2, 2).to("farside") for _ in range(2))
+    loss = second(first(torch.ones(1, 2, device="farside"))).sum()
+    loss.backward(retain_graph=True)
+    optimizer(second.parameters(), 1.0).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_write_never_grows_to_the_shape_of_its_operand(workers):
+    base, wide = torch.arange(9.0).view(3, 3).to("farside"), torch.full((3, 3), 2.0, device="farside")
+    column = base[:, :1]
+    writes = [column.pow_, column.remainder_, column.eq_, column.atan2_, column.clamp_min_, column.add_]
+    for write in [*writes, lambda y: torch.add(column, y, out=column), lambda y: torch._foreach_pow_([column], [y])]:
+        with pytest.raises(RuntimeError, match=r"shape|size"):
+            write(wide)
+            farside.torch.synchronize()
+        far.clear_error()
+    assert column.shape == (3, 1) and base.flatten().tolist() == list(range(9))
+    assert torch.add(column, wide, out=wide.new_empty(0)).shape == (3, 3)
+
+
+def test_integers_are_promoted_to_the_clients_default_dtype(workers):
+    def results(device):
+        n = torch.tensor([2**24 + 1, 1], device=device)
+        into = [torch.empty(2, device=device) for _ in range(3)]
+        made = [n == 2.0**24, n * 1j, n / 3, n * 0.1, torch.where(n > 1, n, 0.1), n.masked_fill(n > 1, 2.5)]
+        made += [torch.div(n, 3, out=into[0]), torch.bitwise_and(n, 3, out=into[1]), torch.sqrt(n, out=into[2])]
+        return [(x.dtype, x.tolist()) for x in made]
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert results("farside") == results("cpu")
+    finally:
+        torch.set_default_dtype(torch.float32)
