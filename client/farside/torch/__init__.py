@@ -14,3 +14,4 @@ __all__ = ["from_tensor", "synchronize", "to_tensor", "use"]
 
 private.register_device(device_module)
 registration.register_kernels()
+registration.register_constructors()

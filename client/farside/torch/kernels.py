@@ -60,7 +60,10 @@ def _resize(tensor: Tensor, size: list[int], *, memory_format: Any = None) -> Te
     needed = (tensor.storage_offset() + math.prod(size)) * tensor.element_size()
     if min(size, default=1) > 0 and needed > storage.nbytes() and list(tensor.shape) != list(size):
         old = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
-        storage.handle = handle_of(aten.constant_pad_nd(old, (0, needed - len(old))))
+        grown = handle_of(aten.constant_pad_nd(old, (0, needed - len(old))))
+        if len(old):  # A shape cannot be taken back later. An empty `out=` has nothing to lose, and need not wait.
+            grown.wait()
+        storage.handle = grown
         private.regrow(storage, needed)
     return _cpu_resize(tensor, size, memory_format=memory_format)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +14,7 @@ from farside.ops.aten.allowed import ALLOWED, family_of
 from farside.ops.aten.operators import operator_named, refusal
 from farside.torch import autocast, private
 from farside.torch.issuing import Kernel, kernel_for
-from farside.torch.kernels import KERNELS
+from farside.torch.kernels import KERNELS, is_ours
 from farside.torch.layers import LAYERS
 from farside.torch.randomness import drawing
 
@@ -35,6 +36,38 @@ def _sent(name: str) -> Kernel:
 def _unpinned(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     """torch now takes us for the machine's accelerator, and a DataLoader would ask us to pin its batches."""
     return tensor.clone()
+
+
+_torchs_new, _torchs_new_tensor = torch.Tensor.new, torch.Tensor.new_tensor
+
+
+def _forgets_index(tensor: torch.Tensor, options: dict[str, Any]) -> bool:
+    """Whether torch would ask the device guard where to make a tensor like this one. That always says `farside:0`."""
+    return options.get("device") is None and is_ours(tensor) and bool(tensor.device.index)
+
+
+@functools.wraps(_torchs_new_tensor)
+def _new_tensor(self: torch.Tensor, *args: Any, **options: Any) -> Any:
+    if _forgets_index(self, options):
+        options["device"] = self.device
+    return _torchs_new_tensor(self, *args, **options)
+
+
+@functools.wraps(_torchs_new)
+def _new(self: torch.Tensor, *args: Any, **options: Any) -> Any:
+    if is_ours(self) and not args and options.keys() <= {"device"}:  # This form ignores even an index that is given.
+        return self.new_empty(0, **options)
+    if _forgets_index(self, options):
+        only = args[0] if len(args) == 1 else options.get("other")
+        if torch.is_storage(only):
+            return self.new_empty(0).set_(only)
+        if not isinstance(only, torch.Tensor):  # of which it makes an alias
+            options["device"] = self.device
+    return _torchs_new(self, *args, **options)
+
+
+def register_constructors() -> None:
+    torch.Tensor.new, torch.Tensor.new_tensor = _new, _new_tensor
 
 
 def register_kernels() -> None:
