@@ -1,7 +1,11 @@
 """Torch's tensors are made on the device that is meant, and a failure leaves them and their optimizers usable."""
 
+import copy
+
+import psutil
 import pytest
 import torch
+from support.harness import eventually
 
 import farside as far
 import farside.torch
@@ -55,3 +59,77 @@ def test_new_tensors_are_made_beside_the_old_one(workers, task):
     x = torch.ones(1, device=f"farside:{task}")
     assert x.new_tensor([1], device="cpu").is_cpu
     assert task_of(x.new_tensor([1], device=f"farside:{1 - task}")) == 1 - task
+
+
+OPTIMIZERS = {"Adam": {}, "AdamW": {"fused": True}, "RMSprop": {"foreach": False}, "SGD": {"momentum": 0.9}}
+
+
+def trainer(device, name):
+    weight = torch.arange(3.0).to(device).requires_grad_()
+    optimizer = getattr(torch.optim, name)([weight], lr=0.1, **OPTIMIZERS[name])
+
+    def step(meanwhile=lambda: None):
+        optimizer.zero_grad()
+        weight.square().sum().backward()
+        meanwhile()
+        optimizer.step()
+
+    return weight, optimizer, step
+
+
+@pytest.fixture(params=["at its first op", "after it has returned", "on another device"])
+def spoil(request, cpu_workers, torch_workers):
+    """What runs a step with an op that fails just before the optimizer's. The parameter is when that hears of it."""
+    device = "farside:1" if request.param == "on another device" else "farside:0"
+    table, index = torch.ones(1, device=device), torch.tensor([9], device=device)
+    processes = [psutil.Process(process.pid) for process in torch_workers._workers.values()]
+
+    def fail_now():
+        with pytest.raises(errors.OutOfRangeError):
+            table[index].cpu()
+
+    def early(step):
+        with pytest.raises(errors.OutOfRangeError):
+            step(fail_now)
+        far.clear_error()
+
+    def late(step):
+        try:
+            for process in processes:
+                process.suspend()
+            eventually(lambda: all(x.status() == psutil.STATUS_STOPPED for x in processes), "the workers to stop")
+            step(lambda: table[index])
+        finally:
+            for process in processes:
+                process.resume()
+        assert isinstance(far.clear_error().error, errors.OutOfRangeError)
+
+    return late if request.param == "after it has returned" else early
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimizer_whose_first_step_is_discarded_starts_again(spoil, name):
+    (weight, _, step), (expected, _, local_step) = trainer("farside", name), trainer("cpu", name)
+    for _ in range(2):
+        spoil(step)
+    for _ in range(3):
+        step(), local_step()
+    torch.testing.assert_close(weight.cpu(), expected)
+
+
+def test_an_optimizer_keeps_the_state_of_steps_that_ran(spoil):
+    (weight, _, step), (expected, _, local_step) = trainer("farside", "SGD"), trainer("cpu", "SGD")
+    step(), local_step()
+    spoil(step)
+    step(), local_step()
+    torch.testing.assert_close(weight.cpu(), expected)
+
+
+def test_an_optimizer_keeps_a_state_that_is_loaded_after_a_failure(spoil):
+    (weight, optimizer, step), (expected, local, local_step) = trainer("farside", "Adam"), trainer("cpu", "Adam")
+    local_step()
+    spoil(step)
+    optimizer.load_state_dict(copy.deepcopy(local.state_dict()))
+    weight.data.copy_(expected.data)
+    step(), local_step()
+    torch.testing.assert_close(weight.cpu(), expected)
