@@ -5,21 +5,23 @@ These run above autograd, so what they call is differentiated as usual.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from farside.core.errors import UnimplementedError
-from farside.ops.aten.operators import ATTENTION_BACKWARD, STATE, operator_named
+from farside.ops.aten.operators import ATTENTION, ATTENTION_BACKWARD, STATE, operator_named
 from farside.torch import private
-from farside.torch.issuing import Kernel, kernel_for
+from farside.torch.issuing import Kernel, TorchArgumentError, kernel_for
 from farside.torch.randomness import state_of
 
 aten = torch.ops.aten
+_SUM, _MEAN, _MAX = range(3)  # the modes of embedding_bag
 
 _linear = kernel_for(operator_named("linear"))
-_attention = kernel_for(operator_named("scaled_dot_product_attention"))
+_attention = kernel_for(ATTENTION)
 _attention_backward = kernel_for(ATTENTION_BACKWARD)
 
 
@@ -50,16 +52,15 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any, more: Any) -> Tensor:
         state = _draws(query, options[0])
         ctx.save_for_backward(query, key, value, mask)
-        ctx.options, ctx.more = options, more
+        ctx.wanted, ctx.options, ctx.more = list(ctx.needs_input_grad[:4]), options, more
         ctx.state = {name: tensor.clone() for name, tensor in state.items()}
-        return _attention(query, key, value, mask, *options, **more, **state)
+        return _attention([query, key, value, mask], ctx.wanted, *options, **more, **state)
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = list(ctx.needs_input_grad[:4])
         state = {name: tensor.clone() for name, tensor in ctx.state.items()}
-        inputs = list(ctx.saved_tensors)
+        inputs, wanted = list(ctx.saved_tensors), ctx.wanted
         gradients = iter(_attention_backward(gradient.resolve_neg(), inputs, wanted, *ctx.options, **ctx.more, **state))
         return (*[next(gradients) if want else None for want in wanted], None, None)
 
@@ -76,9 +77,10 @@ def attention(
     tensors, options = (query, key, value, attn_mask), (dropout_p, is_causal)
     if private.prefers_math_attention() or not _can_go_whole(*tensors):
         return private.composed(aten.scaled_dot_product_attention.default, *tensors, *options, **more)
+    more = {"scale": None, "enable_gqa": False} | more
     if _needs_gradient(*tensors):
-        return _Attention.apply(*tensors, options, {"scale": None, "enable_gqa": False} | more)
-    return _attention(*tensors, *options, **more, **_draws(query, dropout_p))
+        return _Attention.apply(*tensors, options, more)
+    return _attention(tensors, [False] * 4, *options, **more, **_draws(query, dropout_p))
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -101,6 +103,38 @@ def gru_cell(inputs: Tensor, hidden: Tensor, last: Tensor, input_bias: Any = Non
     return torch.addcmul(news, kept, last - news), news
 
 
+def _check_bags(weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, scales: Tensor | None) -> None:
+    """The worker looks at the offsets, so that nothing waits."""
+    if weight.ndim != 2 or not weight.is_floating_point():
+        raise TorchArgumentError(f"weight has to be a matrix of floats, not {weight.dtype} {tuple(weight.shape)}")
+    for name, x in (("indices", indices), ("offsets", offsets)):
+        if x.ndim != 1 or x.dtype not in (torch.int32, torch.int64):
+            raise TorchArgumentError(f"{name} has to be a vector of int32 or int64, not {x.dtype} {tuple(x.shape)}")
+    if mode not in (_SUM, _MEAN, _MAX):
+        raise TorchArgumentError(f"embedding_bag has no mode {mode}")
+    if scales is not None and (mode != _SUM or scales.dtype is not weight.dtype or scales.shape != indices.shape):
+        raise TorchArgumentError("per_sample_weights needs mode='sum', the dtype of weight and the shape of indices")
+    if len(offsets):
+        ends = aten.constant_pad_nd(offsets[1:], (0, 1), len(indices))
+        aten._assert_async.msg(
+            (offsets <= ends).all() & (offsets[0] == 0),
+            "the offsets of embedding_bag have to start at 0, never fall, and not pass the number of indices",
+        )
+
+
+def _greatest(rows: Tensor, bags: Tensor, count: int) -> Tensor:
+    """As in torch's kernels, the first of equals gets the whole gradient, and a NaN counts only first in its bag."""
+    values, places, none = rows.detach(), bags[:, None].expand_as(rows), len(rows)
+    positions = torch.arange(none, device=rows.device)
+    firsts = bags.new_full((count,), none).scatter_reduce(0, bags, positions, "amin")
+    leading = (firsts[bags] == positions)[:, None] & values.isnan()
+    values = values.masked_fill(values.isnan(), -math.inf).masked_fill(leading, math.inf)
+    most = values.new_full((count, rows.size(1)), -math.inf).scatter_reduce(0, places, values, "amax")
+    candidates = torch.where(values == most[bags], positions[:, None], none)
+    chosen = bags.new_full(most.shape, none).scatter_reduce(0, places, candidates, "amin")
+    return aten.constant_pad_nd(rows, (0, 0, 0, 1)).gather(0, chosen)  # An empty bag takes the row of zeros.
+
+
 def embedding_bag(
     weight: Tensor,
     indices: Tensor,
@@ -112,18 +146,27 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Any:
-    """`mode` is 0 for the sum, 1 for the mean and 2 for the maximum. Only the first result is ever used."""
+    """Only the first result is ever used."""
     if scale_grad_by_freq or sparse:
         raise UnimplementedError("on a worker, embedding_bag takes neither `sparse` nor `scale_grad_by_freq`")
+    _check_bags(weight, indices, offsets, mode, per_sample_weights)
     count = len(offsets) - include_last_offset
-    bags = torch.bucketize(torch.arange(len(indices), device=weight.device), offsets.long(), right=True) - 1
+    if count < 0:
+        raise TorchArgumentError("include_last_offset needs at least one offset")
+    positions = torch.arange(len(indices), device=weight.device)
+    bags = (torch.bucketize(positions, offsets.long().contiguous(), right=True) - 1).clamp_(min=0)
     if padding_idx is not None:
         bags = bags.masked_fill(indices == padding_idx % len(weight), count)  # to a bag that is dropped
     rows = torch.nn.functional.embedding(indices, weight)
-    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
-    places, reduction = bags[:, None].expand_as(rows), ("sum", "mean", "amax")[mode]
-    reduced = rows.new_zeros(count + 1, weight.size(1)).scatter_reduce(0, places, rows, reduction, include_self=False)
-    return reduced[:count].clone(), bags, bags, bags
+    if mode == _MAX:
+        reduced = _greatest(rows, bags, count + 1)
+    else:
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))  # A long sum would stall in 16 bits.
+        rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+        reduced = rows.new_zeros(count + 1, weight.size(1)).index_add(0, bags, rows)
+    if mode == _MEAN:
+        reduced = reduced / bags.new_zeros(count + 1).index_add_(0, bags, torch.ones_like(bags)).clamp_(min=1)[:, None]
+    return reduced[:count].to(weight.dtype, copy=True), bags, bags, bags
 
 
 LAYERS: dict[str, Kernel] = {

@@ -100,8 +100,8 @@ UNSIZED = _names("""
     linalg_lstsq masked_select nonzero repeat_interleave unique_consecutive unique_dim unique_dim_consecutive
 """)
 
-# torch composes these of other ops, but the worker's torch does better with the whole.
-WHOLE = _names("linear scaled_dot_product_attention")
+# torch composes these of other ops, but the worker's torch does better with the whole. Attention is in `operators`.
+WHOLE = _names("linear")
 
 # Their later results are only for the backward pass, and each kind of device has its own idea of them.
 NORMS = _names("_native_batch_norm_legit native_batch_norm native_group_norm native_layer_norm")

@@ -1,4 +1,4 @@
-"""What both sides know of each op that may be called: ATen's from the allow-list, and two of our own."""
+"""What both sides know of each op that may be called: ATen's from the allow-list, and a few of our own."""
 
 from __future__ import annotations
 
@@ -41,10 +41,9 @@ class Operator:
         return defaults | dict(zip(self.parameters, args, strict=False)) | kwargs
 
 
-def _attention_meta(
-    query: Any, key: Any, value: Any, attn_mask: Any = None, *options: Any, enable_gqa: bool = False, scale: Any = None
-) -> Any:
+def _attention_meta(inputs: list[Any], *options: Any, enable_gqa: bool = False, scale: Any = None) -> Any:
     """torch's own takes milliseconds, and a model that generates text needs it anew for each token."""
+    query, key, value, _ = inputs
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError(f"query, key and value need one dtype, not {query.dtype}, {key.dtype} and {value.dtype}")
     least = 3 if enable_gqa else 2
@@ -59,12 +58,30 @@ def _attention_meta(
     return torch.empty_like(query) if shape == query.shape else query.new_empty(shape)
 
 
-def _attention_backward(gradient: Any, inputs: list[Any], wanted: list[bool], *options: Any, **more: Any) -> Any:
-    """It runs the forward pass again, since what that saves differs with the kernel that the worker's torch picks."""
-    inputs = [x.detach().requires_grad_() if want else x for x, want in zip(inputs, wanted, strict=True)]
+def attention_inputs(inputs: list[Any], wanted: list[bool], dropout_p: float) -> list[Any]:
+    """As both passes give them to torch, which picks a kernel by them. Each kernel has its own way to drop weights.
+
+    A hook for saved tensors may change their strides between the passes.
+    """
+    if dropout_p:
+        inputs = [x if x is None or x.stride()[-1:] == (1,) else x.contiguous() for x in inputs]
+    return [x.detach().requires_grad_() if want else x for x, want in zip(inputs, wanted, strict=True)]
+
+
+def _attend(inputs: list[Any], wanted: list[bool], dropout_p: float, *options: Any, **more: Any) -> Any:
+    inputs = attention_inputs(inputs, wanted, dropout_p)
     with torch.enable_grad():
-        output = torch.nn.functional.scaled_dot_product_attention(*inputs, *options, **more)
-    return list(torch.autograd.grad(output, [x for x, want in zip(inputs, wanted, strict=True) if want], gradient))
+        output = torch.nn.functional.scaled_dot_product_attention(*inputs, dropout_p, *options, **more)
+    return output, [x for x, want in zip(inputs, wanted, strict=True) if want]
+
+
+def _attention(*args: Any, **more: Any) -> Any:
+    return _attend(*args, **more)[0].detach()
+
+
+def _attention_backward(gradient: Any, *args: Any, **more: Any) -> Any:
+    """It runs the forward pass again, since what that saves differs with the kernel that the worker's torch picks."""
+    return list(torch.autograd.grad(*_attend(*args, **more), gradient))
 
 
 def _attention_backward_meta(gradient: Any, inputs: list[Any], wanted: list[bool], *options: Any, **more: Any) -> Any:
@@ -86,6 +103,13 @@ def _own(name: str, function: Callable[..., Any], meta: Callable[..., Any], name
     return Operator(name, name, function, meta, parameters, frozenset(loose.split()))
 
 
+ATTENTION = _own(
+    "scaled_dot_product_attention",
+    _attention,
+    _attention_meta,
+    "inputs wanted dropout_p is_causal scale enable_gqa",
+    "dropout_p scale",
+)
 ATTENTION_BACKWARD = _own(
     "scaled_dot_product_attention_backward",
     _attention_backward,
@@ -94,10 +118,9 @@ ATTENTION_BACKWARD = _own(
     "dropout_p scale",
 )
 SEEDED_STATE = _own("manual_seed", _seeded_state, _seeded_state_meta, "seed device", "seed")
-_OWN = {operator.name: operator for operator in (ATTENTION_BACKWARD, SEEDED_STATE)}
+_OWN = {operator.name: operator for operator in (ATTENTION, ATTENTION_BACKWARD, SEEDED_STATE)}
 _LIKE_THE_INPUT = ("fractional_max_pool3d_backward", "multi_margin_loss_backward", "multilabel_margin_loss_backward")
 _METAS: dict[str, Callable[..., Any]] = {
-    "scaled_dot_product_attention": _attention_meta,
     # torch has none for these.
     "_sample_dirichlet": lambda x, *options: x.new_empty(x.shape),
     **dict.fromkeys(_LIKE_THE_INPUT, lambda gradient, x, *options: x.new_empty(x.shape)),
@@ -136,7 +159,7 @@ def operator_named(name: str) -> Operator:
         None if family in UNSIZED else _METAS.get(name, function),
         {p.name: p._replace(written=p.written or p.name in undeclared) for p in parameters},
         frozenset(p.name for p in parameters if p.type in numbers or p.name == _POSITIONS.get(family)),
-        torch.Tag.nondeterministic_seeded in op.tags and name not in WHOLE,
+        torch.Tag.nondeterministic_seeded in op.tags,
         private.count_results(op),
         private.strict_function_of(op),
     )

@@ -10,7 +10,7 @@ import torch
 
 from farside.core.errors import IntegerOverflowError, InvalidArgumentError, OutOfRangeError
 from farside.ops.aten.allowed import ELEMENTWISE
-from farside.ops.aten.operators import Operator
+from farside.ops.aten.operators import Operator, attention_inputs
 from farside.ops.aten.private import attention_is_fused
 from farside.ops.aten.views import View
 
@@ -81,6 +81,13 @@ def _rounded_division(a: Arguments) -> int:
     return 0
 
 
+def _assertion(a: Arguments) -> int:
+    """CUDA would check it inside a kernel, and a failure there leaves the GPU unusable."""
+    if not a["self"]:
+        raise RuntimeError(a.get("assert_msg") or "an assertion on a tensor failed")
+    return 0
+
+
 def _embedding_backward(a: Arguments) -> int:
     _check_within(a["indices"], a["num_weights"], "the index")
     return 0
@@ -136,10 +143,12 @@ def _ctc_loss(a: Arguments) -> int:
 
 
 def _attention(a: Arguments) -> int:
-    query, key, value, mask = a.get("inputs") or (a["query"], a["key"], a["value"], a["attn_mask"])
+    query, key, value, mask = attention_inputs(a["inputs"], a["wanted"], a["dropout_p"])
     options = {name: a[name] for name in ("dropout_p", "is_causal", "scale", "enable_gqa")}
     mask_bytes = 0 if mask is None else mask.numel() * query.element_size()
-    if attention_is_fused(query, key, value, mask, **options):
+    with torch.enable_grad():
+        fused = attention_is_fused(query, key, value, mask, **options)
+    if fused:
         return int(mask_bytes + _bytes(query))
     batch = torch.broadcast_shapes(query.shape[:-2], (*key.shape[:-3], 1) if a["enable_gqa"] else key.shape[:-2])
     return int(mask_bytes + 4 * math.prod(batch) * query.size(-2) * key.size(-2) * max(4, query.element_size()))
@@ -197,6 +206,7 @@ _GUARDS: dict[str, Guard] = {
     for names, guard in {
         "max_pool2d_with_indices_backward adaptive_max_pool2d_backward fractional_max_pool2d_backward": _pooled(2),
         "max_pool3d_with_indices_backward adaptive_max_pool3d_backward fractional_max_pool3d_backward": _pooled(3),
+        "_assert_async": _assertion,
         "embedding_dense_backward": _embedding_backward,
         "native_batch_norm _native_batch_norm_legit": _batch_norm,
         "native_batch_norm_backward": _batch_norm_backward,
