@@ -1,6 +1,8 @@
 """Bags of embeddings, attention, generators and torch's switches, each against torch on the CPU."""
 
+import itertools
 import math
+import warnings
 
 import psutil
 import pytest
@@ -170,3 +172,37 @@ def test_a_discarded_fork_leaves_the_stream_as_it_was(discarding, drawn):
         draw()
     discarding(fork)
     assert_close(draw().cpu(), expected_draw(5, drawn + 1))
+
+
+# ---- Switches ----
+
+CUDNN = torch.backends.cudnn
+SWITCHES = {
+    "use_deterministic_algorithms": (torch.use_deterministic_algorithms, True, False),
+    "cudnn.deterministic": (lambda on: setattr(CUDNN, "deterministic", on), True, False),
+    "cudnn.benchmark": (lambda on: setattr(CUDNN, "benchmark", on), True, False),
+    "cuDNN off": (lambda on: setattr(CUDNN, "enabled", on), False, True),
+    "TF32 off": (lambda on: setattr(CUDNN, "allow_tf32", on), False, True),
+    "float32 matmul": (torch.set_float32_matmul_precision, "high", "highest"),
+    "lower precision": (lambda on: setattr(torch.backends.cuda.matmul, "allow_tf32", on), True, False),
+}
+NEW_SIZES = itertools.count(1009)
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_switch_that_stays_on_the_client_warns(cpu_workers, name):
+    def product(device, size):
+        return (torch.ones(1, size, device=device) @ torch.ones(size, 1, device=device)).cpu()
+
+    switch, value, default = SWITCHES[name]
+    size = next(NEW_SIZES)
+    switch(value)
+    try:
+        with pytest.warns(UserWarning, match=f"{name}.* has no effect on the device 'farside'"):
+            ours = product("farside", size)
+    finally:
+        switch(default)
+    assert_close(ours, product("cpu", size))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        product("farside", next(NEW_SIZES))

@@ -21,6 +21,7 @@ from farside.core.errors import InvalidArgumentError, UnimplementedError
 from farside.core.tensor_spec import TensorSpec
 from farside.ops.aten.allowed import NORMS
 from farside.ops.aten.operators import STATE, Operator, operator_named
+from farside.ops.aten.switches import warn_of_switches
 from farside.ops.aten.views import DTYPES, View, dtype_name
 
 _FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d", "strided")
@@ -49,6 +50,7 @@ def describe(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
             raise UnimplementedError(f"a worker cannot be given {value!r} for aten::{operator.name}")
         return {"constant": _CONSTANT_NAMES[value]}
 
+    warn_of_switches()
     return {
         "op": operator.name,
         "args": [encode(value, name in operator.loose) for name, value in zip(operator.parameters, args, strict=False)],
