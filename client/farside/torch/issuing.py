@@ -40,6 +40,10 @@ from farside.torch.places import check_runs_torch, device_at, pinned_for
 Kernel = Callable[..., Any]
 
 _MAX_FORMS = 16384
+_RENAMED = (
+    "use() or the current context has changed since one was made, and torch takes them for one device. Go back to the"
+    " earlier choice, or move the older tensor or model with .cpu().to(device)"
+)
 _NUMBERS = frozenset({bool, int, float})
 _ALWAYS, _NEVER = itertools.repeat(True), itertools.repeat(False)
 _forms: dict[tuple[Any, ...], Form] = {}
@@ -133,9 +137,9 @@ def _scan_stranger(tensor: Tensor, key: list[Any], numbers: list[Any]) -> None:
     numbers += (number.real, number.imag) if type(number) is complex else (number,)
 
 
-def _mixed(first: object, second: object) -> FarsideError:
+def _mixed(first: object, second: object, advice: str = "move one with .to()") -> FarsideError:
     return TorchArgumentError(
-        f"Expected all tensors to be on the same device, but found {first} and {second}; move one with .to()",
+        f"Expected all tensors to be on the same device, but found {first} and {second}; {advice}",
         call_site=current_site(),
     )
 
@@ -229,7 +233,8 @@ def _device_of(tensors: list[Tensor], handles: list[RemoteHandle]) -> RemoteDevi
         if handle.device is not device:
             handles[0].check()
             handle.check()
-            raise _mixed(f"{tensors[0].device} ({device})", f"{tensor.device} ({handle.device})")
+            found = f"{tensors[0].device} ({device})", f"{tensor.device} ({handle.device})"
+            raise _mixed(*found, _RENAMED) if tensor.device == tensors[0].device else _mixed(*found)
     return device
 
 

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
-from farside.core.errors import FailedPreconditionError
+from farside.core.errors import FailedPreconditionError, UnimplementedError
 
 try:
     import torch
@@ -278,6 +278,12 @@ class _SeedSource(_Generator):  # type: ignore[misc,valid-type]
 
     device: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self.device,), super().__reduce__()[2]
+
+    def clone_state(self) -> Any:
+        return Generator(self.device).set_state(self.get_state())
+
 
 class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: Any) -> bool:
@@ -295,6 +301,24 @@ class Generator(_Generator, metaclass=_AnyGenerator):  # type: ignore[misc,valid
         return generator
 
 
+def _no_memory_figures(index: int) -> None:
+    raise UnimplementedError("torch does not count a worker's memory; call memory() on the Farside context")
+
+
+def _serve_accelerator(module: ModuleType) -> None:
+    """`torch.accelerator` would ask allocators that do not exist, and fail an assertion or crash."""
+    calls = {
+        "synchronizeDevice": module.synchronize,
+        "setDeviceIndex": module.set_device,
+        "isAllocatorInitialized": lambda: True,
+        **dict.fromkeys(["emptyCache", "emptyHostCache"], module.empty_cache),
+        **dict.fromkeys(["resetAccumulatedStats", "resetPeakStats"], lambda index: None),
+        **dict.fromkeys(["getDeviceStats", "getMemoryInfo"], _no_memory_figures),
+    }
+    for name, call in calls.items():
+        setattr(torch._C, f"_accelerator_{name}", call)
+
+
 def register_device(module: ModuleType) -> None:
     # Without the first, checkpointing would not save the generator's state. `manual_seed` needs the second.
     vars(module).update(_initialized=True, _is_in_bad_fork=lambda: False)
@@ -302,6 +326,6 @@ def register_device(module: ModuleType) -> None:
     torch.autograd.Variable._execution_engine = _Engine(module.is_initialized)
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.UntypedStorage.new = lambda storage: torch.UntypedStorage(device=storage.device)
-    torch._C._accelerator_synchronizeDevice = module.synchronize
+    _serve_accelerator(module)
     torch.UntypedStorage._write_file, torch.UntypedStorage._set_from_file = _write_file, _set_from_file
     torch.Generator = Generator

@@ -1,6 +1,7 @@
 """Torch's tensors are made on the device that is meant, and a failure leaves them and their optimizers usable."""
 
 import copy
+import pickle
 
 import psutil
 import pytest
@@ -133,3 +134,40 @@ def test_an_optimizer_keeps_a_state_that_is_loaded_after_a_failure(spoil):
     weight.data.copy_(expected.data)
     step(), local_step()
     torch.testing.assert_close(weight.cpu(), expected)
+
+
+@pytest.mark.parametrize("way", ["back", "move"])
+def test_the_advice_for_a_model_from_before_another_use_works(cpu_workers, way):
+    model, x = torch.nn.Linear(2, 1).to("farside"), torch.ones(2)
+    farside.torch.use("/job:worker/task:1")
+    with pytest.raises(RuntimeError, match=r"Go back to the earlier choice, or .* \.cpu\(\)\.to\(device\)"):
+        model(x.to("farside"))
+    if way == "back":
+        farside.torch.use("/job:worker/task:0")
+    else:
+        model.cpu().to("farside")
+    model(x.to("farside")).sum().backward()
+    assert (model.weight.grad.tolist(), task_of(model.weight.grad)) == ([[1, 1]], int(way == "move"))
+
+
+def test_the_accelerator_has_no_cache_no_figures_and_one_current_device(workers):
+    accelerator = torch.accelerator
+    for name in ("empty_cache", "empty_host_cache", "reset_peak_memory_stats", "reset_accumulated_memory_stats"):
+        assert getattr(accelerator.memory, name)() is None
+    for ask in (accelerator.memory_allocated, accelerator.memory_stats, accelerator.get_memory_info):
+        with pytest.raises(errors.UnimplementedError, match=r"call memory\(\)"):
+            ask()
+    accelerator.set_device_index(0)
+    with pytest.raises(errors.UnimplementedError, match="always means 'farside:0'"):
+        accelerator.set_device_index(1)
+
+
+def test_a_copy_of_a_generator_keeps_its_device_and_its_place(workers):
+    generator = torch.Generator("farside:1").manual_seed(3)
+    torch.rand(2, generator=generator, device="farside:1")
+    copies = [copy.copy(generator), copy.deepcopy(generator), pickle.loads(pickle.dumps(generator))]
+    copies.append(generator.clone_state())
+    expected = torch.rand(2, generator=generator, device="farside:1").tolist()
+    for each in copies:
+        assert (each.device, each.initial_seed()) == (generator.device, 3)
+        assert torch.rand(2, generator=each, device=each.device).tolist() == expected
