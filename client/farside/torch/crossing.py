@@ -14,6 +14,7 @@ from farside.core.errors import DTypeError, InvalidArgumentError
 from farside.core.wire.protocol import pack_word
 from farside.ops.aten import ADOPT, SNAPSHOT
 from farside.ops.aten.calls import to_text
+from farside.ops.aten.switches import warn_of_switches
 from farside.ops.aten.views import DTYPES, View, c_strides, dtype_name
 from farside.ops.state import TO_DEVICE
 from farside.runtime import SCOPE, Call, Handle, LocalHandle, RemoteDevice, RemoteHandle, copy_to, within
@@ -51,6 +52,7 @@ def _adopt(handle: Handle, view: View, index: int) -> torch.Tensor:
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
+    warn_of_switches()  # A switch may have been set after the ops' first calls, which alone look.
     snapshot, view = _bytes_of(tensor)
     data = snapshot.read()
     result = view.empty("cpu")

@@ -1,6 +1,5 @@
 """Bags of embeddings, attention, generators and torch's switches, each against torch on the CPU."""
 
-import itertools
 import math
 import warnings
 
@@ -186,7 +185,6 @@ SWITCHES = {
     "float32 matmul": (torch.set_float32_matmul_precision, "high", "highest"),
     "lower precision": (lambda on: setattr(torch.backends.cuda.matmul, "allow_tf32", on), True, False),
 }
-NEW_SIZES = itertools.count(1009)
 
 
 @pytest.mark.parametrize("name", SWITCHES)
@@ -195,7 +193,8 @@ def test_a_switch_that_stays_on_the_client_warns(cpu_workers, name):
         return (torch.ones(1, size, device=device) @ torch.ones(size, 1, device=device)).cpu()
 
     switch, value, default = SWITCHES[name]
-    size = next(NEW_SIZES)
+    size = 3
+    product("farside", size)
     switch(value)
     try:
         with pytest.warns(UserWarning, match=f"{name}.* has no effect on the device 'farside'"):
@@ -205,4 +204,4 @@ def test_a_switch_that_stays_on_the_client_warns(cpu_workers, name):
     assert_close(ours, product("cpu", size))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        product("farside", next(NEW_SIZES))
+        product("farside", size)
