@@ -45,7 +45,7 @@ def _farside_worker(stack: contextlib.ExitStack) -> str:
 
 def _rgpu_server(stack: contextlib.ExitStack) -> str:
     command = [sys.executable, "-m", "rgpu.server", "--device", "cpu", "--port", str(_RGPU_PORT)]
-    server = stack.enter_context(subprocess.Popen(command))
+    server = stack.enter_context(subprocess.Popen(command, env={"OMP_WAIT_POLICY": "passive", **os.environ}))
     stack.callback(server.kill)
     while server.poll() is None:
         with contextlib.suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", _RGPU_PORT)):

@@ -109,7 +109,7 @@ WORKLOADS = {
     "fan-out": Workload("rest", "parallel:client_cost"),
     "speed-up": Workload("rest", "parallel:speed_up"),
     "load": Workload("rest", "load:load"),
-    "observers": Workload("rest", "observers:observers"),
+    "observers": Workload("rest", "observers:observers", hung_seconds=480),
     "connect": Workload("rest", "connect:connect"),
     "huge": Workload("rest", "huge:huge", ("farside", "farside-tcp")),
     "soak": Workload("soak", "soak:soak"),
