@@ -42,7 +42,8 @@ def chain(job: Job) -> Iterator[Figure]:
 def tokens(job: Job) -> Iterator[Figure]:
     import transformers
 
-    count, options = job.size(64, 4), {"cache_dir": MODELS, "local_files_only": True}
+    slow = job.peer == "pytorch-rgpu"  # The whole job would take it over ten minutes.
+    count, options = job.size(8 if slow else 64, 4), {"cache_dir": MODELS, "local_files_only": True}
     tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL, **options)
     model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32, **options)
     prompt = tokenizer("Once upon a time, in a town by the sea,", return_tensors="pt")
@@ -55,7 +56,7 @@ def tokens(job: Job) -> Iterator[Figure]:
     with device_of(job.peer) as device:
         model.to(device)
         rates = []
-        for _ in range(1 + job.repeats):
+        for _ in range(2 if slow else 1 + job.repeats):
             seconds, result = timed(generate, device)
             expect(result, expected, "the tokens")
             rates.append(count / seconds)
