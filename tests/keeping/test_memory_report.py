@@ -75,6 +75,7 @@ def test_it_waits_for_no_op_and_charges_no_executor_for_anothers_tensor(pair, ga
     assert (made, 8 * MIB) in [(row.where, row.nbytes) for row in pair.memory().rows]
 
 
+@pytest.mark.thorough
 def test_a_refusal_names_the_three_largest_lines_even_of_tensors_that_have_been_dropped(fleet, gate):
     context = fleet.connect(fleet.worker("--memory-limit", "64MiB"), device=W0)
     small = far.ones(MIB, dtype=far.uint8), here()

@@ -109,6 +109,7 @@ def test_mistakes_are_named_and_replace_nothing(names):
     assert names.lookup("x").tolist() == names.lookup("even in the error state").tolist() == [1]
 
 
+@pytest.mark.thorough
 def test_a_lookup_finds_one_whole_version_while_others_are_published(names):
     mesh = far.Mesh()
 
@@ -142,6 +143,7 @@ def test_an_interrupted_publication_leaves_the_old_value_or_the_new(names):
             break
 
 
+@pytest.mark.thorough
 def test_it_outlives_a_killed_client_and_is_never_evicted(fleet):
     worker = fleet.worker("--memory-limit", "64MiB")
     program = (

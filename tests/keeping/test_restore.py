@@ -175,6 +175,7 @@ def test_cancelled_writes_go_back_to_the_last_that_ran(pair, gate):
 
 
 @pytest.mark.parametrize("mesh", [False, True])
+@pytest.mark.thorough
 def test_a_write_that_is_refused_memory_is_restored_and_then_made_in_place(fleet, mesh):
     context = fleet.connect(*fleet.workers(1 + mesh, "--memory-limit", "64MiB"))
     x = far.ones((40 << 20) * (1 + mesh), dtype=far.uint8, device=far.Mesh() if mesh else W0)
@@ -391,6 +392,7 @@ def test_a_replicated_tensor_is_restored_without_a_lost_replica(fleet, gate):
     assert far.restore(x).tolist() == [0, 1, 2]
 
 
+@pytest.mark.thorough
 def test_a_lost_worker_is_given_as_the_reason(fleet):
     worker = fleet.worker()
     context = fleet.connect(worker)

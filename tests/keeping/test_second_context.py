@@ -90,6 +90,7 @@ def test_tensors_move_between_contexts_without_the_client(pair, again):
         np.testing.assert_array_equal((copy + 1).numpy(), data[: x.shape[0]] + 1)
 
 
+@pytest.mark.thorough
 def test_tensors_move_to_a_cluster_with_another_token(fleet):
     workers = [fleet.worker(FARSIDE_TOKEN=token) for token in ("one", "two")]
     old = fleet.connect(workers[0], token="one")

@@ -17,7 +17,19 @@ from farside.runtime import HOSTED
 # Given one matrix that is split, and for the last five one that is not tall, these gather it. docs/mesh.md lists them.
 GATHERING = "cholesky det eig eigh eigvals eigvalsh inv slogdet solve matrix_rank pinv qr svd svdvals"
 # These belong to other devices, or are steps of a mesh's own ops.
-NOT_ISSUED = ("code.", "file.", "mesh.", "test.", "function", "numpy.write", "receive", "pack", "unpack", "unreplicate")
+NOT_ISSUED = (
+    "torch.",
+    "code.",
+    "file.",
+    "mesh.",
+    "test.",
+    "function",
+    "numpy.write",
+    "receive",
+    "pack",
+    "unpack",
+    "unreplicate",
+)
 
 
 def test_every_op_has_a_rule():
