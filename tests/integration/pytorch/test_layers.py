@@ -188,7 +188,10 @@ SWITCHES = {
 
 
 @pytest.mark.parametrize("name", SWITCHES)
-def test_a_switch_that_stays_on_the_client_warns(cpu_workers, name):
+def test_a_switch_that_stays_on_the_client_warns(cpu_workers, monkeypatch, name):
+    # Importing torch's own test samples forbids setting cuDNN's flags.
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", True)
+
     def product(device, size):
         return (torch.ones(1, size, device=device) @ torch.ones(size, 1, device=device)).cpu()
 
