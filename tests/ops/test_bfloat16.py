@@ -37,6 +37,7 @@ def run_python(program):
     ("mode", "count"),
     [("local", 3), *[pytest.param(mode, 40 if mode == "local" else 12, marks=pytest.mark.thorough) for mode in MODES]],
 )
+@pytest.mark.timeout(240)  # On a mesh of five it takes over a minute when the machine is busy.
 def test_every_op(mode, count, request):
     with MODES[mode][0](request) as run:
         check_every_case(run, count)
